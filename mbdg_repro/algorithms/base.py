@@ -1,0 +1,149 @@
+"""What the training loop needs of an algorithm."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+
+from mbdg_repro.data import Batch
+from mbdg_repro.networks.classifiers import NORM_GROUPS, Classifier, ConvNet
+from mbdg_repro.spec import RunSpec
+from mbdg_repro.transformations import Transformation
+from mbdg_repro.validation import Settings
+
+Terms = dict[str, Tensor]
+"""Named scalars of one step, which become the run's curves. Causes come before their sums."""
+
+ALGORITHMS: dict[str, type["Learner"]] = {}
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a learner is told about its data."""
+
+    channels: int
+    classes: tuple[str, ...]
+    sources: tuple[str, ...]
+
+
+class Learner(nn.Module, ABC):
+    """Anything that the loop trains. A subclass declared with a `name` is registered under it.
+
+    Its complete state is its `state_dict` and its `optimizers`. Random draws use the global
+    generators, which the loop seeds at every step.
+    """
+
+    class Hyperparameters(Settings):
+        learning_rate: PositiveFloat = 1e-3
+        weight_decay: NonNegativeFloat = 0.0
+        schedule: Literal["constant", "cosine"] = "constant"
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    profile_sections: ClassVar[tuple[str, ...]] = ()
+    """Sections of a profile that apply before the one with this learner's name."""
+    uses_transformation: ClassVar[bool] = False
+
+    def __init_subclass__(cls, name: str | None = None, title: str | None = None) -> None:
+        super().__init_subclass__()
+        if name is not None:
+            cls.name, cls.title = name, title or name
+            ALGORITHMS[name] = cls
+
+    def __init__(self, spec: RunSpec, task: Task) -> None:
+        super().__init__()
+        self.spec = spec
+        self.task = task
+        self.hyperparameters: Any = self.Hyperparameters.model_validate(spec.hyperparameters)
+        self.optimizers: dict[str, torch.optim.Optimizer] = {}
+        self.transformation: Transformation
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @classmethod
+    def generator_for(cls, spec: RunSpec) -> str | None:
+        """The name of the learner that must be trained before this run, if there is one."""
+        return "munit" if spec.transformation == "learned" else None
+
+    @classmethod  # noqa: B027
+    def check(cls, spec: RunSpec) -> None:
+        """Raise `InputError` if the settings, each valid alone, do not fit together."""
+
+    @abstractmethod
+    def update(self, batch: Batch) -> Terms:
+        """Take one training step."""
+
+    def add_optimizer(
+        self,
+        name: str,
+        parameters: Iterable[nn.Parameter],
+        learning_rate: float | None = None,
+        betas: tuple[float, float] = (0.9, 0.999),
+    ) -> None:
+        rate = learning_rate or self.hyperparameters.learning_rate
+        self.optimizers[name] = torch.optim.Adam(
+            [{"params": list(parameters), "initial_lr": rate}],
+            lr=rate,
+            betas=betas,
+            weight_decay=self.hyperparameters.weight_decay,
+        )
+
+    def rate_factor(self, step: int) -> float:
+        """The share of the initial learning rate that `step` uses."""
+        if self.hyperparameters.schedule == "cosine":
+            return (1 + math.cos(math.pi * step / self.spec.steps)) / 2
+        return 1.0
+
+    def descend(self, name: str, loss: Tensor, step: int) -> None:
+        """One step of the optimizer `name` on `loss`. No other parameter gets a gradient."""
+        optimizer = self.optimizers[name]
+        (group,) = optimizer.param_groups
+        group["lr"] = group["initial_lr"] * self.rate_factor(step)
+        optimizer.zero_grad()
+        loss.backward(inputs=[weight for weight in group["params"] if weight.requires_grad])
+        optimizer.step()
+
+    def complete_state(self) -> dict[str, Any]:
+        optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
+        return {"weights": self.state_dict(), "optimizers": optimizers}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state["weights"])
+        for name, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(state["optimizers"][name])
+
+
+class Algorithm(Learner):
+    """A learner that trains a classifier. Most subclasses write only `loss`."""
+
+    class Hyperparameters(Learner.Hyperparameters):
+        width: int = Field(default=64, gt=0, multiple_of=NORM_GROUPS)
+        """Channels of the ConvNet's first layer."""
+
+    profile_sections: ClassVar[tuple[str, ...]] = ("classifier",)
+
+    def __init__(self, spec: RunSpec, task: Task) -> None:
+        super().__init__(spec, task)
+        featurizer = ConvNet(task.channels, self.hyperparameters.width)
+        self.classifier = Classifier(featurizer, featurizer.size, len(task.classes))
+        self.add_optimizer("classifier", self.classifier.parameters())
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> Terms:
+        """The terms of this batch. The one named "loss" is minimised."""
+
+    def update(self, batch: Batch) -> Terms:
+        terms = self.loss(batch)
+        self.descend("classifier", terms["loss"], batch.step)
+        return terms
+
+    def predict(self, images: Tensor) -> Tensor:
+        """(N, C, H, W) in [0, 1] → (N, classes) logits."""
+        return self.classifier(images)

@@ -1,0 +1,29 @@
+"""Writing a file so that a crash or a full disk leaves either the old content or the new."""
+
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from mbdg_repro.errors import RunError
+
+PARTIAL = ".partial"
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror}. Everything saved before is kept. "
+            "Make room or allow writing there, then run the same command to go on."
+        ) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,1 @@
+"""Networks. Each takes images in [0, 1] and normalises them itself."""

@@ -1,0 +1,34 @@
+"""Classifiers: a featurizer and one linear layer."""
+
+from torch import Tensor, nn
+
+NORM_GROUPS = 8
+
+
+class ConvNet(nn.Sequential):
+    """DomainBed's digit featurizer, at `width` 64: (N, C, H, W) → (N, 2·width)."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        self.size = size = 2 * width
+        layers: list[nn.Module] = []
+        for inputs, outputs, stride in [
+            (channels, width, 1),
+            (width, size, 2),
+            (size, size, 1),
+            (size, size, 1),
+        ]:
+            convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1)
+            layers += [convolution, nn.ReLU(), nn.GroupNorm(NORM_GROUPS, outputs)]
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+class Classifier(nn.Module):
+    """(N, C, H, W) → (N, classes) logits."""
+
+    def __init__(self, featurizer: nn.Module, feature_size: int, classes: int) -> None:
+        super().__init__()
+        self.featurizer = featurizer
+        self.head = nn.Linear(feature_size, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.featurizer(images))

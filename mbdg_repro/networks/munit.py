@@ -1,0 +1,96 @@
+"""One side of MUNIT (Huang et al., 2018): an image ↔ a content map and a style vector."""
+
+from torch import Tensor, nn
+
+from mbdg_repro.networks.layers import (
+    AdaptiveResidualBlock,
+    ResidualBlock,
+    convolution,
+    initialise,
+    instance_norm,
+    perceptron,
+    upsampling,
+)
+
+
+class ContentEncoder(nn.Sequential):
+    """(N, C, H, W) → (N, width·2^d, H/2^d, W/2^d). Instance norm removes each channel's statistics."""
+
+    def __init__(self, channels: int, width: int, downsamplings: int, blocks: int) -> None:
+        layers = [convolution(channels, width, 7), instance_norm(width), nn.ReLU()]
+        for _ in range(downsamplings):
+            layers += [convolution(width, 2 * width, 4, 2), instance_norm(2 * width), nn.ReLU()]
+            width *= 2
+        super().__init__(*layers, *(ResidualBlock(width) for _ in range(blocks)))
+
+
+class StyleEncoder(nn.Sequential):
+    """(N, C, H, W) → (N, size). It has no norm, because those statistics are the style."""
+
+    def __init__(self, channels: int, width: int, downsamplings: int, size: int) -> None:
+        layers = [convolution(channels, width, 7), nn.ReLU()]
+        for level in range(downsamplings):
+            outputs = 2 * width if level < 2 else width
+            layers += [convolution(width, outputs, 4, 2), nn.ReLU()]
+            width = outputs
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, size))
+
+
+class Decoder(nn.Module):
+    """A content map, and a style that sets its AdaIN statistics → (N, C, H, W) before the tanh."""
+
+    def __init__(
+        self, channels: int, width: int, upsamplings: int, blocks: int, style_size: int
+    ) -> None:
+        super().__init__()
+        depth = width << upsamplings
+        self.statistics = perceptron(style_size, 4 * width, 4 * depth * blocks)
+        self.blocks = nn.ModuleList(AdaptiveResidualBlock(depth) for _ in range(blocks))
+        self.to_image = nn.Sequential(
+            *upsampling(depth, upsamplings), convolution(width, channels, 7)
+        )
+
+    def forward(self, content: Tensor, style: Tensor) -> Tensor:
+        shares = self.statistics(style).chunk(len(self.blocks), dim=1)
+        for block, statistics in zip(self.blocks, shares, strict=True):
+            content = block(content, statistics)
+        return self.to_image(content)
+
+
+class Autoencoder(nn.Module):
+    """Both encoders and the decoder."""
+
+    def __init__(
+        self,
+        channels: int,
+        width: int,
+        downsamplings: int,
+        residual_blocks: int,
+        style_size: int,
+        style_downsamplings: int,
+        centred: bool,
+    ) -> None:
+        """If `centred`, the networks work in [−1, 1], as MUNIT's do; otherwise in [0, 1].
+
+        Centred, black is the tanh's asymptote. On digits, which are mostly black, the decoder
+        then saturates and stops learning.
+        """
+        super().__init__()
+        self.centred = centred
+        self.content_encoder = ContentEncoder(channels, width, downsamplings, residual_blocks)
+        self.style_encoder = StyleEncoder(channels, width, style_downsamplings, style_size)
+        self.decoder = Decoder(channels, width, downsamplings, residual_blocks, style_size)
+        initialise(self)
+
+    def normalise(self, images: Tensor) -> Tensor:
+        """From [0, 1] to the range that the other methods take and `decode` returns."""
+        return 2 * images - 1 if self.centred else images
+
+    def denormalise(self, images: Tensor) -> Tensor:
+        return ((images + 1) / 2 if self.centred else images).clamp(0, 1)
+
+    def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return self.content_encoder(images), self.style_encoder(images)
+
+    def decode(self, content: Tensor, style: Tensor) -> Tensor:
+        return self.decoder(content, style).tanh()

@@ -1,0 +1,23 @@
+"""Progress bars with the time left, for terminals, logs and JupyterLab."""
+
+import os
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+TO_TERMINAL = "MBDG_PROGRESS_TO_TERMINAL"
+"""Set for the kernels that `reproduce` starts, whose notebook nobody is watching."""
+
+
+def progress_bar(description: str, total: int, done: int, unit: str, show: bool) -> "tqdm[Any]":
+    options: dict[str, Any] = dict(desc=description, total=total, initial=done, unit=unit)
+    if not show:
+        return tqdm(disable=True)
+    if "ipykernel" in sys.modules and not os.environ.get(TO_TERMINAL):
+        from tqdm.notebook import tqdm as widget
+
+        return widget(mininterval=1, smoothing=0.05, **options)
+    terminal = sys.__stderr__ if os.environ.get(TO_TERMINAL) else sys.stderr
+    interval = 0.5 if terminal is not None and terminal.isatty() else 30
+    return tqdm(file=terminal, mininterval=interval, maxinterval=60, smoothing=0.05, **options)

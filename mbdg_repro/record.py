@@ -1,0 +1,93 @@
+"""What a finished run says about itself. Plain data: reading it needs no torch."""
+
+import json
+from statistics import fmean
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict
+
+from mbdg_repro.errors import InputError
+from mbdg_repro.spec import RunSpec
+
+FORMAT = 1
+"""The version of every stored file. docs/store.md describes it."""
+
+
+def require_known_format(version: int, what: object) -> None:
+    if version > FORMAT:
+        raise InputError(
+            f"{what} has format {version}, and this release reads up to {FORMAT}. "
+            "Upgrade mbdg-repro to open it."
+        )
+
+
+class Evaluation(BaseModel):
+    """Accuracies, as fractions, after `step` updates."""
+
+    step: int
+    validation: dict[str, float]
+    """On the validation split of every domain, held out or not."""
+    target: dict[str, float]
+    """On the larger split of each held-out domain: the accuracy that tables report."""
+
+
+class Environment(BaseModel):
+    """Where some of a run's steps were taken. A run gains one each time it resumes."""
+
+    first_step: int
+    started: str
+    versions: dict[str, str]
+    commit: str | None
+    modified: bool | None
+    """Whether the package's files differed from that commit."""
+    system: str
+    processor: str
+    device: str
+    threads: int
+
+
+class History(BaseModel):
+    """What a run has measured so far."""
+
+    step: int = 0
+    seconds: float = 0.0
+    curves: dict[str, list[float]] = {}
+    """For each term, its mean over the steps up to the matching entry of `curves["step"]`."""
+    evaluations: list[Evaluation] = []
+    environments: list[Environment] = []
+
+
+class Record(History):
+    """A finished run, without its weights."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format: int = FORMAT
+    spec: RunSpec
+    channels: int
+    classes: tuple[str, ...]
+    seen: dict[str, int]
+    """The domains that training drew from, and the number of images it could draw from each."""
+    weights_sha256: str
+
+    @property
+    def target_accuracy(self) -> float | None:
+        """The mean over held-out domains at the last step, or None if there is nothing to score."""
+        scores = self.evaluations[-1].target if self.evaluations else {}
+        return fmean(scores.values()) if scores else None
+
+    @property
+    def validation_accuracy(self) -> float | None:
+        """The mean over the training domains' validation splits at the last step."""
+        scores = self.evaluations[-1].validation if self.evaluations else {}
+        own = [score for domain, score in scores.items() if domain in self.seen]
+        return fmean(own) if own else None
+
+    @classmethod
+    def parse(cls, text: str, source: object) -> Self:
+        """Raises `InputError` for a later format, and a plain `ValueError` for damage."""
+        fields = json.loads(text)
+        if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
+            raise ValueError("it has no format version")
+        require_known_format(fields["format"], source)
+        return cls.model_validate(fields)

@@ -1,0 +1,72 @@
+"""What a run is: everything that decides its result, and nothing else."""
+
+import hashlib
+import json
+from typing import Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from mbdg_repro.validation import Settings
+
+REVISION = 1
+"""Raised whenever the same spec would train to a different result, so that no stale run is reused."""
+
+Value = bool | int | float | str | None
+
+
+class RunSpec(Settings):
+    """One fully resolved run. `mbdg_repro.plan` makes these.
+
+    A field added later must have a default that keeps the earlier behaviour. Defaults are left
+    out of the key, so stored runs keep their keys.
+    """
+
+    revision: int
+    dataset: str
+    fingerprint: str
+    held_out: tuple[str, ...]
+    trial: NonNegativeInt
+    profile: str
+    algorithm: str
+    pixels: PositiveInt
+    steps: PositiveInt
+    batch_size: PositiveInt
+    """Images drawn from each training domain in a step."""
+    hyperparameters: dict[str, Value]
+    evaluate_every: NonNegativeInt = 0
+    """Steps between evaluations. The last step is always evaluated; 0 evaluates only that."""
+    transformation: str | None = None
+    generator: "RunSpec | None" = None
+    """The run that learns G."""
+
+    @property
+    def key(self) -> str:
+        """The run's name in the store: its algorithm and a hash of its canonical JSON."""
+        fields = self.model_dump(mode="json", exclude_defaults=True)
+        canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+        return f"{self.algorithm}-{hashlib.sha256(canonical.encode()).hexdigest()[:16]}"
+
+    @property
+    def uses_prior_knowledge(self) -> bool:
+        """Whether G was written by someone who knows how the domains differ."""
+        return self.transformation == "known"
+
+    @model_validator(mode="after")
+    def _refuse_a_generator_that_saw_the_target(self) -> Self:
+        generator = self.generator
+        if generator is None:
+            return self
+        remedy = "Leave out the generator setting, and a fitting one is trained."
+        if (generator.dataset, generator.fingerprint) != (self.dataset, self.fingerprint):
+            raise ValueError(
+                f"G was learned on other data ({generator.dataset}, {generator.fingerprint}), "
+                f"which may hold the held-out images. {remedy}"
+            )
+        if seen := [domain for domain in self.held_out if domain not in generator.held_out]:
+            raise ValueError(f"G has seen the held-out domain {', '.join(seen)}. {remedy}")
+        if generator.trial != self.trial:
+            raise ValueError(
+                f"G was learned in trial {generator.trial}, which deals and splits the images "
+                f"differently, so it has seen images that trial {self.trial} holds out. {remedy}"
+            )
+        return self

@@ -1,0 +1,90 @@
+"""The run store: one folder for each run, named by its key."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mbdg_repro.errors import InputError, RunError
+from mbdg_repro.files import PARTIAL, write_atomically
+from mbdg_repro.locations import home_folder
+from mbdg_repro.record import Record
+
+log = logging.getLogger(__name__)
+
+
+class RunFolder:
+    """A run's files. `record.json` is written last, so it marks the run as finished."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record_file = path / "record.json"
+        self.weights_file = path / "weights.pt"
+
+    @classmethod
+    def of(cls, key: str) -> "RunFolder":
+        return cls(home_folder() / "runs" / key)
+
+    @classmethod
+    def find(cls, run: str | Path) -> "RunFolder":
+        """A finished run, by its name in the store or the path of its folder."""
+        for folder in (cls(Path(run).expanduser()), cls.of(str(run))):
+            if folder.record_file.is_file():
+                return folder
+        raise InputError(
+            f"No finished run {str(run)!r}. Give the path of a run's folder, or the name of one "
+            f"in {home_folder() / 'runs'}."
+        )
+
+    def read_record(self) -> Record | None:
+        """None if the run is unfinished or its record is damaged."""
+        if not self.record_file.is_file():
+            return None
+        try:
+            return Record.parse(self.record_file.read_text(encoding="utf-8"), self.record_file)
+        except InputError:
+            raise
+        except ValueError:
+            return None
+
+    def write_record(self, record: Record) -> None:
+        write_atomically(self.record_file, record.model_dump_json().encode())
+
+    def checkpoint_file(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step:09d}.pt"
+
+    def checkpoint_files(self) -> list[Path]:
+        """Newest first."""
+        return sorted(self.path.glob("checkpoint-*.pt"), reverse=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only writer. The system releases the lock if the process dies."""
+        lock = FileLock(self.path / "lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            log.warning("Another process is training %s. Waiting for it.", self.path.name)
+            lock.acquire()
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to {self.path}: {error.strerror}. "
+                "Set MBDG_HOME to a folder that can be written and has room."
+            ) from error
+        try:
+            for leftover in self.path.glob(f"*{PARTIAL}"):
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+
+def open_record(run: str | Path) -> Record:
+    """The record of a finished run, by its name or path."""
+    folder = RunFolder.find(run)
+    if (record := folder.read_record()) is None:
+        raise InputError(f"{folder.record_file} is damaged. Train the run again to rebuild it.")
+    return record

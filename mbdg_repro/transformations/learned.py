@@ -1,0 +1,45 @@
+"""G from a trained MUNIT."""
+
+import torch
+from torch import Tensor
+
+from mbdg_repro.data import Batch
+from mbdg_repro.data.benchmark import resize
+from mbdg_repro.networks.munit import Autoencoder
+from mbdg_repro.transformations.base import Transformation
+
+
+class Restyling(Transformation):
+    """G(x, e) = Decoder_B(Content_A(x), e), with e ~ N(0, I).
+
+    Images of another size than G was learned at are resized on the way in and out.
+    """
+
+    def __init__(
+        self,
+        side_a: Autoencoder,
+        side_b: Autoencoder,
+        style_size: int,
+        pixels: int,
+        seen: tuple[str, ...],
+    ) -> None:
+        self.side_a, self.side_b = side_a, side_b
+        self.style_size = style_size
+        self.pixels = pixels
+        self.seen = seen
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+        content = self.side_a.content_encoder(self._prepare(images))
+        restyled = self.side_b.denormalise(self.side_b.decode(content, codes.to(images.dtype)))
+        return resize(restyled, images.shape[-1]).clamp(0, 1)
+
+    def draw_codes(self, count: int) -> Tensor:
+        return torch.randn(count, self.style_size)
+
+    @torch.no_grad()
+    def codes_towards(self, batch: Batch, examples: Batch) -> Tensor:
+        return self.side_b.style_encoder(self._prepare(examples.images))
+
+    def _prepare(self, images: Tensor) -> Tensor:
+        return self.side_a.normalise(resize(images, self.pixels))
