@@ -29,6 +29,8 @@ def evaluate(algorithm: Algorithm, domains: Sequence[Domain], step: int) -> Eval
     held_out = [domain for domain in domains if domain.name in algorithm.spec.held_out]
     return Evaluation(
         step=step,
-        validation={d.name: accuracy(algorithm, d.validation) for d in domains if len(d.validation)},
+        validation={
+            d.name: accuracy(algorithm, d.validation) for d in domains if len(d.validation)
+        },
         target={domain.name: accuracy(algorithm, domain.train) for domain in held_out},
     )

@@ -18,7 +18,7 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        partial.replace(path)
     except OSError as error:
         raise RunError(
             f"Cannot write {path}: {error.strerror}. Everything saved before is kept. "

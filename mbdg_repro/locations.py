@@ -28,5 +28,17 @@ def bundled(folder: str) -> Path:
     return (checkout() or PACKAGE / "bundled") / folder
 
 
+def default_outputs(profile: str) -> Path:
+    """Executed notebooks, and the figures of any profile but the laptop's."""
+    return (checkout() or Path.cwd()) / "outputs" / profile
+
+
+def default_figures(profile: str) -> Path | None:
+    """Where a notebook writes unless told otherwise. At the smoke profile it writes nothing."""
+    if profile == "laptop":
+        return (checkout() or Path.cwd()) / "figures"
+    return None if profile == "smoke" else default_outputs(profile) / "figures"
+
+
 def _from_environment(variable: str, default: Path) -> Path:
     return Path(os.environ.get(variable) or default).expanduser().absolute()

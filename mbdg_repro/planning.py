@@ -95,7 +95,7 @@ def _generator(
     chosen: RunSpec | str | None,
     nested: dict[str, Any],
 ) -> RunSpec | None:
-    """The spec of the `needed` generator: the `chosen` one, or the profile's with `nested` on top."""
+    """The `needed` generator's spec: the `chosen` one, or the profile's with `nested` on top."""
     if needed is None:
         if chosen is not None or nested:
             given = next(iter(nested), "generator")

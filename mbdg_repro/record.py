@@ -2,7 +2,7 @@
 
 import json
 from statistics import fmean
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -82,6 +82,26 @@ class Record(History):
         scores = self.evaluations[-1].validation if self.evaluations else {}
         own = [score for domain, score in scores.items() if domain in self.seen]
         return fmean(own) if own else None
+
+    def summary(self) -> dict[str, Any]:
+        """The facts that say what was run and how it did."""
+        spec = self.spec
+        return {
+            "run": spec.key,
+            "dataset": spec.dataset,
+            "algorithm": spec.algorithm,
+            "held_out": ", ".join(spec.held_out) or None,
+            "profile": spec.profile,
+            "trial": spec.trial,
+            "transformation": spec.transformation,
+            "prior_knowledge": spec.uses_prior_knowledge,
+            "generator": spec.generator.key if spec.generator else None,
+            "step": self.step,
+            "validation_accuracy": self.validation_accuracy,
+            "target_accuracy": self.target_accuracy,
+            "seconds": round(self.seconds, 1),
+            "weights_sha256": self.weights_sha256,
+        }
 
     @classmethod
     def parse(cls, text: str, source: object) -> Self:

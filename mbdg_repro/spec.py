@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from mbdg_repro.validation import Settings
 
 REVISION = 1
-"""Raised whenever the same spec would train to a different result, so that no stale run is reused."""
+"""Raised whenever the same spec would train to another result, so no stale run is reused."""
 
 Value = bool | int | float | str | None
 

@@ -72,7 +72,7 @@ class Learner(nn.Module, ABC):
         """The name of the learner that must be trained before this run, if there is one."""
         return "munit" if spec.transformation == "learned" else None
 
-    @classmethod  # noqa: B027
+    @classmethod
     def check(cls, spec: RunSpec) -> None:
         """Raise `InputError` if the settings, each valid alone, do not fit together."""
 

@@ -55,7 +55,11 @@ class MBDG(ModelBased, name="mbdg", title="MBDG"):
         risk = self.risk(batch, logits, transformed_logits)
         distances = prediction_distance(logits, transformed_logits)
         distance = distances.view(*self.constraint.multiplier.shape, -1).mean(dim=-1)
-        return {"risk": risk, "distance": distance, "loss": risk + self.constraint.penalty(distance)}
+        return {
+            "risk": risk,
+            "distance": distance,
+            "loss": risk + self.constraint.penalty(distance),
+        }
 
     def risk(self, batch: Batch, logits: Tensor, transformed_logits: Tensor) -> Tensor:
         return F.cross_entropy(logits, batch.labels)

@@ -9,6 +9,7 @@ from mbdg_repro.algorithms.base import Learner, Task, Terms
 from mbdg_repro.data import Batch
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.discriminator import Discriminator, least_squares
+from mbdg_repro.networks.layers import centre, start_at_mean_colour
 from mbdg_repro.networks.munit import Autoencoder
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.transformations.learned import Restyling
@@ -39,7 +40,6 @@ class MUNIT(Learner, name="munit", title="MUNIT"):
         discriminator_scales: PositiveInt = 3
         shared: bool = False
         """One autoencoder and one discriminator serve both sides, at half the cost."""
-        centred: bool = True
         adversarial_weight: NonNegativeFloat = 1.0
         image_weight: NonNegativeFloat = 10.0
         content_weight: NonNegativeFloat = 1.0
@@ -58,7 +58,6 @@ class MUNIT(Learner, name="munit", title="MUNIT"):
                 given.residual_blocks,
                 given.style_size,
                 given.style_downsamplings,
-                given.centred,
             )
             for _ in sides
         ]
@@ -94,7 +93,10 @@ class MUNIT(Learner, name="munit", title="MUNIT"):
         return super().rate_factor(step) / 2 ** (step // self.hyperparameters.halve_rate_every)
 
     def update(self, batch: Batch) -> Terms:
-        images = self.directions[0][0].normalise(batch.images)
+        images = centre(batch.images)
+        if batch.step == 0:
+            for side, _, _ in self.directions:
+                start_at_mean_colour(side.decoder.output, images)
         discriminator = self.discriminator_loss(images)
         self.descend("discriminators", discriminator, batch.step)
         terms = self.autoencoder_terms(images)

@@ -1,6 +1,8 @@
 """What training sees: batches from the source domains, a pure function of trial and step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,12 +25,15 @@ class Batch:
     """How many updates came before this one."""
 
     def to(self, device: torch.device) -> "Batch":
-        tensors = {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
-        return replace(self, **{name: value.to(device) for name, value in tensors.items()})
+        return self._map(lambda tensor: tensor.to(device))
 
     def __getitem__(self, positions: Tensor) -> "Batch":
-        tensors = {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
-        return replace(self, **{name: value[positions] for name, value in tensors.items()})
+        return self._map(lambda tensor: tensor[positions])
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        fields = vars(self).items()
+        changed: dict[str, Any] = {name: change(v) for name, v in fields if torch.is_tensor(v)}
+        return replace(self, **changed)
 
 
 class Sources:

@@ -38,7 +38,9 @@ class DigitBenchmark(Benchmark):
             name,
             stream(trial, "noise", name),
         )
-        array = torch.cat([resize(part.float(), pixels).round().byte() for part in images.split(512)])
+        array = torch.cat(
+            [resize(part.float(), pixels).round().byte() for part in images.split(512)]
+        )
         return split_domain(name, Split(array.numpy(), torch.arange(len(labels)), labels), trial)
 
     @abstractmethod

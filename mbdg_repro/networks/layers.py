@@ -1,7 +1,17 @@
 """Building blocks of the image generators."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+
+def centre(images: Tensor) -> Tensor:
+    """From [0, 1] to [−1, 1], the range of a tanh."""
+    return 2 * images - 1
+
+
+def uncentre(images: Tensor) -> Tensor:
+    return (images + 1) / 2
 
 
 def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
@@ -91,3 +101,15 @@ def initialise(network: nn.Module, deviation: float | None = None) -> None:
                 nn.init.normal_(layer.weight, std=deviation)
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
+
+
+@torch.no_grad()
+def start_at_mean_colour(output: nn.Conv2d, images: Tensor) -> None:
+    """Make the layer before a tanh paint, nearly flat, the mean colour of centred `images`.
+
+    Left at Kaiming's scale, its first updates drive the tanh into saturation on dark images, and
+    the decoder never recovers their fine shape.
+    """
+    assert output.bias is not None
+    output.weight.mul_(0.1)
+    output.bias.copy_(images.mean(dim=(0, 2, 3)).clamp(-0.95, 0.95).atanh())

@@ -14,7 +14,7 @@ from mbdg_repro.networks.layers import (
 
 
 class ContentEncoder(nn.Sequential):
-    """(N, C, H, W) → (N, width·2^d, H/2^d, W/2^d). Instance norm removes each channel's statistics."""
+    """(N, C, H, W) → (N, width·2^d, H/2^d, W/2^d). Instance norm removes the statistics."""
 
     def __init__(self, channels: int, width: int, downsamplings: int, blocks: int) -> None:
         layers = [convolution(channels, width, 7), instance_norm(width), nn.ReLU()]
@@ -46,19 +46,18 @@ class Decoder(nn.Module):
         depth = width << upsamplings
         self.statistics = perceptron(style_size, 4 * width, 4 * depth * blocks)
         self.blocks = nn.ModuleList(AdaptiveResidualBlock(depth) for _ in range(blocks))
-        self.to_image = nn.Sequential(
-            *upsampling(depth, upsamplings), convolution(width, channels, 7)
-        )
+        self.enlarge = nn.Sequential(*upsampling(depth, upsamplings))
+        self.output = convolution(width, channels, 7)
 
     def forward(self, content: Tensor, style: Tensor) -> Tensor:
         shares = self.statistics(style).chunk(len(self.blocks), dim=1)
         for block, statistics in zip(self.blocks, shares, strict=True):
             content = block(content, statistics)
-        return self.to_image(content)
+        return self.output(self.enlarge(content))
 
 
 class Autoencoder(nn.Module):
-    """Both encoders and the decoder."""
+    """Both encoders and the decoder. Images are in [−1, 1]: see `centre`."""
 
     def __init__(
         self,
@@ -68,26 +67,12 @@ class Autoencoder(nn.Module):
         residual_blocks: int,
         style_size: int,
         style_downsamplings: int,
-        centred: bool,
     ) -> None:
-        """If `centred`, the networks work in [−1, 1], as MUNIT's do; otherwise in [0, 1].
-
-        Centred, black is the tanh's asymptote. On digits, which are mostly black, the decoder
-        then saturates and stops learning.
-        """
         super().__init__()
-        self.centred = centred
         self.content_encoder = ContentEncoder(channels, width, downsamplings, residual_blocks)
         self.style_encoder = StyleEncoder(channels, width, style_downsamplings, style_size)
         self.decoder = Decoder(channels, width, downsamplings, residual_blocks, style_size)
         initialise(self)
-
-    def normalise(self, images: Tensor) -> Tensor:
-        """From [0, 1] to the range that the other methods take and `decode` returns."""
-        return 2 * images - 1 if self.centred else images
-
-    def denormalise(self, images: Tensor) -> Tensor:
-        return ((images + 1) / 2 if self.centred else images).clamp(0, 1)
 
     def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
         return self.content_encoder(images), self.style_encoder(images)

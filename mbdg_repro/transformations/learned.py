@@ -5,6 +5,7 @@ from torch import Tensor
 
 from mbdg_repro.data import Batch
 from mbdg_repro.data.benchmark import resize
+from mbdg_repro.networks.layers import centre, uncentre
 from mbdg_repro.networks.munit import Autoencoder
 from mbdg_repro.transformations.base import Transformation
 
@@ -31,7 +32,7 @@ class Restyling(Transformation):
     @torch.no_grad()
     def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
         content = self.side_a.content_encoder(self._prepare(images))
-        restyled = self.side_b.denormalise(self.side_b.decode(content, codes.to(images.dtype)))
+        restyled = uncentre(self.side_b.decode(content, codes.to(images.dtype)))
         return resize(restyled, images.shape[-1]).clamp(0, 1)
 
     def draw_codes(self, count: int) -> Tensor:
@@ -42,4 +43,4 @@ class Restyling(Transformation):
         return self.side_b.style_encoder(self._prepare(examples.images))
 
     def _prepare(self, images: Tensor) -> Tensor:
-        return self.side_a.normalise(resize(images, self.pixels))
+        return centre(resize(images, self.pixels))

@@ -1,0 +1,44 @@
+# Every target creates the environment in .venv first. To use one that you already have, such as
+# the conda environment of environment.yml, activate it and add BIN= to the command.
+PYTHON ?= python3
+BIN ?= .venv/bin/
+READY := $(if $(BIN),$(BIN)installed)
+
+.PHONY: install demo lab test lint types unit nbval figures notebooks
+
+install: $(READY)
+
+.venv/bin/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one with: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --editable '.[test]'
+	@touch $@
+
+demo: $(READY)
+	$(BIN)mbdg-repro reproduce 00_quickstart --profile laptop --output outputs/demo
+
+lab: $(READY)
+	$(BIN)jupyter-lab notebooks
+
+test: lint types unit nbval
+
+lint: $(READY)
+	$(BIN)ruff check .
+	$(BIN)ruff format --check .
+
+types: $(READY)
+	$(BIN)mypy
+
+unit: $(READY)
+	$(BIN)pytest -n 2 tests
+
+nbval: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)pytest -n 2 --dist loadscope --nbval --nbval-current-env notebooks
+
+# Train what the store lacks, and rewrite figures/.
+figures: $(READY)
+	$(BIN)mbdg-repro reproduce --profile laptop
+
+# Save the notebooks with the outputs that the records in figures/ give.
+notebooks: $(READY)
+	$(BIN)python -m mbdg_repro.notebook.refresh

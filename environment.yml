@@ -1,0 +1,40 @@
+# From the root of the checkout: conda env create -f environment.yml
+name: mbdg-repro
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - filelock>=3.13
+  - ipykernel>=6.29
+  - ipywidgets>=8.1
+  - jinja2>=3.1
+  - jupyterlab>=4.1
+  - matplotlib-base>=3.8
+  - mlxtend>=0.23
+  - nbclient>=0.10
+  - nbformat>=5.10
+  - numpy>=1.26
+  - pandas>=2.2
+  - papermill>=2.6
+  - pillow>=10.1
+  - platformdirs>=4
+  - pydantic>=2.7,<3
+  - pytorch>=2.6,<3
+  - scikit-learn>=1.4
+  - scipy>=1.12
+  - seaborn>=0.13
+  - torchvision>=0.21
+  - tqdm>=4.66
+  - typer>=0.15
+  # For `make test BIN=`
+  - hatchling>=1.24
+  - hypothesis>=6.100
+  - mypy>=1.11
+  - nbval>=0.11
+  - pytest>=8
+  - pytest-xdist>=3.5
+  - ruff>=0.8
+  - pip
+  - pip:
+      - --editable .

@@ -1,0 +1,3 @@
+from mbdg_repro.cli import main
+
+main()

@@ -1,0 +1,47 @@
+"""Checking a notebook's parameters, which papermill does not do."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
+
+from mbdg_repro.errors import require_choice
+from mbdg_repro.validation import Settings, validate
+
+INJECTED = "# Parameters\n"
+"""How the cell that papermill inserts begins."""
+
+
+Name = Annotated[str, BeforeValidator(str)]
+"""papermill turns the domain 75 into a number."""
+
+
+class Parameters(Settings):
+    """Every parameter that a notebook may declare. A name means the same in all of them."""
+
+    profile: Literal["smoke", "laptop", "paper"]
+    device: str
+    output: str
+    dataset: str = ""
+    held_out: Name = ""
+    trial: NonNegativeInt = 0
+    trials: PositiveInt = 1
+
+
+def read_parameters(namespace: Mapping[str, Any], declared: Sequence[str]) -> Parameters:
+    """The `declared` variables of a notebook, checked.
+
+    papermill only warns of a name that the notebook does not declare, and then trains with the
+    default. So its inserted cell is looked up in the kernel's history, and such a name is refused.
+    """
+    for cell in namespace.get("In", []):
+        if cell.startswith(INJECTED):
+            for name in _assigned_names(cell):
+                require_choice("notebook parameter", name, declared)
+    return validate(Parameters, {name: namespace[name] for name in declared})
+
+
+def _assigned_names(source: str) -> list[str]:
+    """What a cell of `name = literal` lines assigns to. A misspelling such as `hold-out` counts."""
+    lines = (line for line in source.splitlines() if not line.lstrip().startswith("#"))
+    return [line.partition("=")[0].strip() for line in lines if "=" in line]

@@ -1,0 +1,127 @@
+"""A notebook's link to its parameters, the run store and its recorded results."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from mbdg_repro.data import Benchmark, load
+from mbdg_repro.data.catalog import DIGITS, INSTALLED
+from mbdg_repro.devices import choose_device
+from mbdg_repro.errors import require_choice
+from mbdg_repro.locations import bundled, default_figures
+from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
+from mbdg_repro.notebook.parameters import Parameters, read_parameters
+from mbdg_repro.notebook.results import Images, ResultsFolder
+from mbdg_repro.planning import plan
+from mbdg_repro.record import Record
+from mbdg_repro.report.tables import Table
+from mbdg_repro.report.theme import plain, use_theme
+from mbdg_repro.runs import Run, train
+from mbdg_repro.spec import RunSpec
+
+
+class Study:
+    """Created in the cell after `parameters`, which it checks.
+
+    At the laptop and paper profiles, the `keep_*` methods write what they are given and return
+    it. At the smoke profile they return the recorded laptop results instead. So the training code
+    is always exercised, and a smoke number is never shown or saved.
+    """
+
+    def __init__(self, name: str, namespace: Mapping[str, Any]) -> None:
+        (notebook,) = find_notebooks([name])
+        defaults = declared_parameters(notebook)
+        self.parameters: Parameters = read_parameters(namespace, list(defaults))
+        self.device = str(choose_device(self.parameters.device))
+        self.is_smoke = self.parameters.profile == "smoke"
+        given = self.parameters
+        root = Path(given.output).expanduser() if given.output else default_figures(given.profile)
+        folder = Path(name) if self.is_smoke else Path(name, _variant(given, defaults))
+        self._destination = None if root is None else ResultsFolder(root / folder)
+        self._recorded = ResultsFolder(bundled("figures") / name)
+        use_theme()
+
+    @property
+    def trials(self) -> range:
+        """The trials to run. A smoke check needs only one."""
+        return range(1 if self.is_smoke else self.parameters.trials)
+
+    def load(self, dataset: str | None = None) -> Benchmark:
+        """The notebook's dataset. The smoke profile uses its installed counterpart, and says so."""
+        name = dataset or self.parameters.dataset
+        if self.is_smoke:
+            require_choice("dataset", name, DIGITS)
+            name = name.removesuffix(INSTALLED) + INSTALLED
+            print(f"Smoke check on {name}. The results shown are the recorded laptop ones.")
+        return load(name)
+
+    def plan(
+        self,
+        data: Benchmark,
+        algorithm: str,
+        hold_out: str | Sequence[str],
+        trial: int = 0,
+        **settings: Any,
+    ) -> RunSpec:
+        """`mbdg_repro.plan` at the notebook's profile."""
+        profile = self.parameters.profile
+        return plan(data, algorithm, hold_out, profile=profile, trial=trial, settings=settings)
+
+    def train(self, specs: Sequence[RunSpec], data: Benchmark) -> list[Run]:
+        return [train(spec, data, device=self.device, progress=not self.is_smoke) for spec in specs]
+
+    def keep_runs(self, name: str, runs: Sequence[Run]) -> list[Record]:
+        if not self.is_smoke:
+            self._source.write_runs(name, [run.record for run in runs])
+        return self._source.read_runs(name)
+
+    def keep_frame(self, name: str, frame: pd.DataFrame) -> pd.DataFrame:
+        if not self.is_smoke:
+            self._source.write_frame(name, frame)
+        return self._source.read_frame(name)
+
+    def keep_images(self, name: str, **images: Tensor) -> Images:
+        """Tensors in [0, 1], kept as 8-bit arrays."""
+        if not self.is_smoke:
+            arrays = {
+                key: (255 * value).round().byte().cpu().numpy() for key, value in images.items()
+            }
+            self._source.write_images(name, arrays)
+        return self._source.read_images(name)
+
+    def show(self, name: str, figure: Figure, caption: str) -> None:
+        """Caption a figure, save it if this profile saves, and display it."""
+        figure.supxlabel(plain(caption), fontsize="small", color="0.3", wrap=True)
+        if self._destination is not None:
+            self._destination.write_figure(name, figure)
+        plt.show()
+
+    def table(self, name: str, cells: pd.DataFrame, numbers: pd.DataFrame, caption: str) -> Table:
+        """Save a table if this profile saves, and return it for display."""
+        table = Table(cells, numbers, caption)
+        if self._destination is not None:
+            self._destination.write_table(name, table)
+        return table
+
+    @property
+    def _source(self) -> ResultsFolder:
+        return self._recorded if self.is_smoke or self._destination is None else self._destination
+
+
+def _variant(given: Parameters, defaults: Mapping[str, Any]) -> str:
+    """A subfolder for changed parameters, so that they never overwrite the recorded results."""
+    standard = Parameters.model_validate(defaults)
+    changed = {
+        name: getattr(given, name)
+        for name in defaults
+        if name not in ("profile", "device", "output")
+        and getattr(given, name) != getattr(standard, name)
+    }
+    readable = "_".join(f"{name}={value}" for name, value in changed.items())
+    return re.sub(r"[^\w=+.-]+", "-", readable).strip("-")[:200]

@@ -1,0 +1,1 @@
+"""Tables and plots. Records and data frames go in; nothing here imports torch."""

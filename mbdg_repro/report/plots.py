@@ -1,0 +1,65 @@
+"""Plots of computed estimates. Each draws on the axes it is given."""
+
+from collections.abc import Sequence
+from itertools import cycle
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+
+from mbdg_repro.report.theme import colour, plain
+
+LINE_STYLES = ("-", "--", "-.")
+
+
+def bars(ax: Axes, summary: pd.DataFrame, digits: int = 1) -> None:
+    """One bar for each row of a summary, with its standard error. Prior knowledge is hatched."""
+    drawn = ax.barh(
+        [plain(label).replace(" (", "\n(") for label in summary["label"]],
+        summary["mean"],
+        xerr=summary["stderr"] if summary["stderr"].notna().all() else None,
+        color=[colour(algorithm) for algorithm in summary["algorithm"]],
+        hatch=["//" if "known G" in label else "" for label in summary["label"]],
+        height=0.7,
+    )
+    ax.bar_label(drawn, fmt=f"%.{digits}f", padding=4)
+    ax.invert_yaxis()
+    ax.grid(visible=False, axis="y")
+
+
+def lines(ax: Axes, frame: pd.DataFrame, value: str) -> None:
+    """`value` against the step for each label: the mean over trials, and their range."""
+    for algorithm, family in frame.dropna(subset=value).groupby("algorithm", sort=False):
+        labelled = family.groupby("label", sort=False)
+        for (label, rows), style in zip(labelled, cycle(LINE_STYLES), strict=False):
+            over = rows.groupby("step")[value].agg(["mean", "min", "max"])
+            shade = colour(algorithm)
+            ax.plot(over.index, over["mean"], style, color=shade, label=plain(label))
+            ax.fill_between(over.index, over["min"], over["max"], color=shade, alpha=0.15, lw=0)
+    ax.set_xlabel("training step")
+
+
+def image_grid(
+    ax: Axes, images: ArrayLike, rows: Sequence[object], columns: Sequence[object]
+) -> None:
+    """(R, K, C, H, W) images as a labelled grid: floats in [0, 1], or 8-bit.
+
+    Two channels are shown as red and green. A cell of NaN is left blank.
+    """
+    grid = np.asarray(images)
+    grid = grid / 255 if grid.dtype == np.uint8 else grid.astype(float)
+    if grid.shape[2] == 2:
+        grid = np.concatenate([grid, 0 * grid[:, :, :1]], axis=2)
+    gap = max(1, grid.shape[-1] // 20)
+    grid = np.pad(grid, [(0, 0)] * 3 + [(0, gap)] * 2, constant_values=1)
+    count_down, count_across, _, height, width = grid.shape
+    sheet = grid.transpose(0, 3, 1, 4, 2).reshape(count_down * height, count_across * width, -1)
+    sheet = np.nan_to_num(sheet, nan=1).clip(0, 1)
+    ax.imshow(np.broadcast_to(sheet, (*sheet.shape[:2], 3)), interpolation="nearest")
+    ax.set_xticks((np.arange(count_across) + 0.5) * width - 1, map(plain, columns))
+    ax.set_yticks((np.arange(count_down) + 0.5) * height - 1, map(plain, rows))
+    ax.tick_params(length=0, labeltop=True, labelbottom=False)
+    ax.xaxis.set_label_position("top")
+    ax.grid(visible=False)
+    ax.spines[:].set_visible(False)

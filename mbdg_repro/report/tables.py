@@ -1,0 +1,153 @@
+"""Summaries over trials, and their CSV, Markdown, LaTeX and HTML forms."""
+
+import html
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from mbdg_repro.errors import InputError
+from mbdg_repro.record import Record
+from mbdg_repro.report.frames import scores
+
+MISSING = "–"
+LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "±": r"$\pm$",
+    "°": r"$^\circ$",
+    "−": "$-$",
+    MISSING: "--",
+}
+
+
+def summarise(frame: pd.DataFrame, by: Sequence[str], value: str) -> pd.DataFrame:
+    """The mean of `value` over trials, with DomainBed's standard error, n and the runs behind it.
+
+    That error is the population standard deviation over √n. One trial has none.
+    """
+    if frame.duplicated([*by, "trial"]).any():
+        raise InputError("Two runs of one trial fall in the same cell. Give each setting a label.")
+    groups = frame.groupby(list(by), sort=False)
+    n = groups[value].count()
+    columns = {
+        "mean": groups[value].mean(),
+        "stderr": (groups[value].std(ddof=0) / n**0.5).where(n > 1),
+        "n": n,
+        "runs": groups["run"].agg(" ".join),
+    }
+    return pd.DataFrame(columns).reset_index()
+
+
+def last_step_accuracy(records: Sequence[Record]) -> pd.DataFrame:
+    """Held-out accuracy in percent for each algorithm and domain. No checkpoint is selected."""
+    describe(records)
+    by = ["dataset", "profile", "algorithm", "label", "domain"]
+    return summarise(scores(records).query("last"), by, "accuracy")
+
+
+def describe(records: Sequence[Record]) -> str:
+    """The data, profile and trials behind a table or figure. A mix of these is refused."""
+    specs = [record.spec for record in records]
+    kinds = sorted({(spec.dataset, spec.profile, spec.fingerprint) for spec in specs})
+    if len(kinds) != 1:
+        raise InputError(f"Runs of different data or profiles are never pooled. Got: {kinds}.")
+    trials = len({spec.trial for spec in specs})
+    return f"{kinds[0][0]}, {kinds[0][1]} profile, {trials} trial{'s' * (trials > 1)}"
+
+
+def estimate(mean: float, stderr: float, digits: int = 1) -> str:
+    if math.isnan(mean):
+        return MISSING
+    return f"{mean:.{digits}f}" + ("" if math.isnan(stderr) else f" ± {stderr:.{digits}f}")
+
+
+def spread(summary: pd.DataFrame, rows: str, columns: str, digits: int = 1) -> pd.DataFrame:
+    """A summary as text cells, "mean ± stderr", in order of first appearance."""
+    text = [
+        estimate(*pair, digits) for pair in zip(summary["mean"], summary["stderr"], strict=True)
+    ]
+    wide = summary.assign(text=text).pivot(index=rows, columns=columns, values="text")
+    return wide.reindex(index=summary[rows].unique(), columns=summary[columns].unique())
+
+
+@dataclass(frozen=True)
+class Table:
+    """Text cells for reading, and the tidy numbers behind them for the CSV."""
+
+    cells: pd.DataFrame
+    numbers: pd.DataFrame
+    caption: str
+
+    def _rows(self) -> list[list[str]]:
+        body = self.cells.fillna(MISSING).itertuples()
+        return [[str(cell) for cell in row] for row in [("", *self.cells.columns), *body]]
+
+    def __repr__(self) -> str:
+        header, *body = self._rows()
+        widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
+        lines = [
+            "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+            for row in (header, *body)
+        ]
+        return "\n".join([self.caption, *lines])
+
+    def _repr_html_(self) -> str:
+        header, *body = ([html.escape(cell) for cell in row] for row in self._rows())
+        rows = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in body)
+        # The classes stop JupyterLab from reading a dollar sign as mathematics.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self.caption)}</p><table>'
+            f"<thead><tr><th>{'</th><th>'.join(header)}</th></tr></thead>"
+            f"<tbody>{rows}</tbody></table></div>"
+        )
+
+    def to_csv(self) -> str:
+        return self.numbers.map(_inert).to_csv(
+            index=False, float_format="%.4f", lineterminator="\n"
+        )
+
+    def to_markdown(self) -> str:
+        header, *body = ([_markdown(cell) for cell in row] for row in self._rows())
+        rule = ["---", *["---:"] * (len(header) - 1)]
+        lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
+        return "\n".join([_markdown(self.caption), "", *lines, ""])
+
+    def to_latex(self) -> str:
+        """Needs the booktabs package."""
+        header, *body = (" & ".join(map(_latex, row)) + r" \\" for row in self._rows())
+        return "\n".join(
+            [
+                r"\begin{table}",
+                r"\centering",
+                rf"\caption{{{_latex(self.caption)}}}",
+                rf"\begin{{tabular}}{{l{'r' * self.cells.shape[1]}}}",
+                *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
+                r"\end{tabular}",
+                r"\end{table}",
+                "",
+            ]
+        )
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", " ".join(text.split()))
+
+
+def _latex(text: str) -> str:
+    return "".join(LATEX.get(character, character) for character in " ".join(text.split()))
+
+
+def _inert(cell: object) -> object:
+    """Quote text that a spreadsheet would run as a formula. A name like -90% is only a number."""
+    if isinstance(cell, str) and re.match(r"[=@\t\r]|[+-](?![\d.]+%?$)", cell):
+        return f"'{cell}"
+    return cell
