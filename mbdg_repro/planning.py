@@ -66,7 +66,8 @@ def _resolve(
 ) -> RunSpec:
     nested = {k: settings.pop(k) for k in list(settings) if k.startswith(GENERATOR)}
     own = [*RUN_SETTINGS, *learner.Hyperparameters.model_fields]
-    own += ["transformation", "generator"] if learner.uses_transformation else []
+    own += ["transformation"] if learner.uses_transformation else []
+    own += ["generator"] if learner.accepts_generator else []
     for name in settings:
         require_choice(f"setting of {learner.name}", prefix + name, [prefix + n for n in own])
 
@@ -82,7 +83,7 @@ def _resolve(
     fields |= {"algorithm": learner.name, "hyperparameters": hyperparameters.model_dump()}
     spec = validate(RunSpec, fields, prefix)
 
-    generator = _generator(data, learner.generator_for(spec), shared, chosen, nested)
+    generator = _generator(data, spec, shared, chosen, nested)
     spec = validate(RunSpec, fields | {"generator": generator}, prefix)
     learner.check(spec)
     return spec
@@ -90,19 +91,21 @@ def _resolve(
 
 def _generator(
     data: Benchmark,
-    needed: str | None,
+    parent: RunSpec,
     shared: dict[str, Any],
     chosen: RunSpec | str | None,
     nested: dict[str, Any],
 ) -> RunSpec | None:
-    """The `needed` generator's spec: the `chosen` one, or the profile's with `nested` on top."""
-    if needed is None:
+    """The generator that `parent` needs: the `chosen` one, or the usual with `nested` on top."""
+    learner = ALGORITHMS[parent.algorithm]
+    if (needed := learner.generator_for(parent)) is None:
         if chosen is not None or nested:
             given = next(iter(nested), "generator")
             raise InputError(f"{given} is set, but this run learns no generator. Leave it out.")
         return None
     if chosen is None:
-        settings = {name.removeprefix(GENERATOR): value for name, value in nested.items()}
+        settings = learner.settings_for_generator(parent)
+        settings |= {name.removeprefix(GENERATOR): value for name, value in nested.items()}
         return _resolve(data, ALGORITHMS[needed], shared, settings, GENERATOR)
     if nested:
         raise InputError(f"Set either generator or {next(iter(nested))}, not both.")

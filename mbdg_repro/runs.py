@@ -10,7 +10,6 @@ from torch import Tensor
 
 from mbdg_repro import checkpoints
 from mbdg_repro.algorithms import ALGORITHMS, Algorithm, Learner, Task
-from mbdg_repro.algorithms.munit import MUNIT
 from mbdg_repro.data import Benchmark, Sources
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, require_choice
@@ -51,10 +50,7 @@ class Run:
 
     def transformation(self, device: str = "cpu") -> Transformation:
         """The G that this run of "munit" learned."""
-        model = self.model(device)
-        if not isinstance(model, MUNIT):
-            raise InputError(f"{self.record.spec.key} learned no G. Only a run of munit does.")
-        return model.as_transformation()
+        return self.model(device).as_transformation()
 
 
 def open_run(run: str | Path) -> Run:
@@ -122,10 +118,10 @@ def _complete(
     if spec.transformation == "known":
         learner.transformation = KNOWN[data.families[-1]](names)
     elif generator is not None:
-        learner.transformation = generator.transformation(device)
+        learner.use_generator(generator.model(device))
 
     domains = [data.domain(name, spec.trial, spec.pixels) for name in names]
-    sources = Sources(domains, spec.trial)
+    sources = Sources(domains, spec.trial, learner.needs_partners)
     scoring = None
     if isinstance(learner, Algorithm):
         targets = [data.domain(name, spec.trial, spec.pixels) for name in spec.held_out]

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from mbdg_repro.data import Batch
+from mbdg_repro.errors import InputError
 from mbdg_repro.networks.classifiers import NORM_GROUPS, Classifier, ConvNet
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.transformations import Transformation
@@ -48,6 +49,10 @@ class Learner(nn.Module, ABC):
     profile_sections: ClassVar[tuple[str, ...]] = ()
     """Sections of a profile that apply before the one with this learner's name."""
     uses_transformation: ClassVar[bool] = False
+    accepts_generator: ClassVar[bool] = False
+    """Whether some of its settings make it need a run that is trained first."""
+    needs_partners: bool = False
+    """Whether its batches must carry `partners`."""
 
     def __init_subclass__(cls, name: str | None = None, title: str | None = None) -> None:
         super().__init_subclass__()
@@ -71,6 +76,18 @@ class Learner(nn.Module, ABC):
     def generator_for(cls, spec: RunSpec) -> str | None:
         """The name of the learner that must be trained before this run, if there is one."""
         return "munit" if spec.transformation == "learned" else None
+
+    @classmethod
+    def settings_for_generator(cls, spec: RunSpec) -> dict[str, Any]:
+        """The settings that this run hands down to its generator."""
+        return {}
+
+    def use_generator(self, trained: "Learner") -> None:
+        """Take what is needed from the finished run of `generator_for`."""
+        self.transformation = trained.as_transformation()
+
+    def as_transformation(self) -> Transformation:
+        raise InputError(f"{self.spec.key} learned no G. Only a run of munit does.")
 
     @classmethod
     def check(cls, spec: RunSpec) -> None:
@@ -103,12 +120,18 @@ class Learner(nn.Module, ABC):
 
     def descend(self, name: str, loss: Tensor, step: int) -> None:
         """One step of the optimizer `name` on `loss`. No other parameter gets a gradient."""
-        optimizer = self.optimizers[name]
-        (group,) = optimizer.param_groups
-        group["lr"] = group["initial_lr"] * self.rate_factor(step)
-        optimizer.zero_grad()
-        loss.backward(inputs=[weight for weight in group["params"] if weight.requires_grad])
-        optimizer.step()
+        self.descend_together({name: loss}, step)
+
+    def descend_together(self, losses: Mapping[str, Tensor], step: int) -> None:
+        """`descend` on losses that share a graph. Every gradient is taken before any step."""
+        for position, (name, loss) in enumerate(losses.items(), start=1):
+            (group,) = self.optimizers[name].param_groups
+            group["lr"] = group["initial_lr"] * self.rate_factor(step)
+            self.optimizers[name].zero_grad()
+            trainable = [weight for weight in group["params"] if weight.requires_grad]
+            loss.backward(inputs=trainable, retain_graph=position < len(losses))
+        for name in losses:
+            self.optimizers[name].step()
 
     def complete_state(self) -> dict[str, Any]:
         optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}

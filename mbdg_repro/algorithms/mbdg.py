@@ -21,6 +21,7 @@ class ModelBased(Algorithm):
     """An algorithm that is given a transformation G."""
 
     uses_transformation = True
+    accepts_generator = True
 
     def risk_under_fresh_codes(self, batch: Batch) -> Tensor:
         logits = self.classifier(self.transformation.sample(batch.images))

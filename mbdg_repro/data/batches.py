@@ -1,13 +1,13 @@
 """What training sees: batches from the source domains, a pure function of trial and step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mbdg_repro.data.benchmark import Domain
+from mbdg_repro.data.benchmark import Domain, Split
 from mbdg_repro.seeding import stream
 
 
@@ -23,6 +23,19 @@ class Batch:
     """(K·B,) positions in the list of source domains."""
     step: int = 0
     """How many updates came before this one."""
+    partners: Tensor | None = None
+    """(K·B, C, H, W): for each image, another training image of its class, from any domain."""
+
+    @classmethod
+    def of(cls, splits: Sequence[Split], step: int = 0) -> "Batch":
+        """Every image of `splits`, which stand for one domain each."""
+        sizes = torch.tensor([len(split) for split in splits])
+        return cls(
+            images=torch.cat([split.images() for split in splits]),
+            labels=torch.cat([split.labels for split in splits]),
+            domains=torch.arange(len(splits)).repeat_interleave(sizes),
+            step=step,
+        )
 
     def to(self, device: torch.device) -> "Batch":
         return self._map(lambda tensor: tensor.to(device))
@@ -39,19 +52,50 @@ class Batch:
 class Sources:
     """The training splits of the source domains. Nothing else reaches an algorithm."""
 
-    def __init__(self, domains: list[Domain], trial: int) -> None:
+    def __init__(self, domains: list[Domain], trial: int, partners: bool = False) -> None:
         self.splits = {domain.name: domain.train for domain in domains}
         self.trial = trial
+        self.classmates = Classmates(list(self.splits.values())) if partners else None
 
     def batch(self, step: int, size: int) -> Batch:
         """`size` images from each domain, drawn with replacement."""
-        drawn = [
-            split[torch.randint(len(split), (size,), generator=stream(self.trial, name, step))]
+        splits = list(self.splits.values())
+        positions = [
+            torch.randint(len(split), (size,), generator=stream(self.trial, name, step))
             for name, split in self.splits.items()
         ]
-        return Batch(
-            images=torch.cat([split.images() for split in drawn]),
-            labels=torch.cat([split.labels for split in drawn]),
-            domains=torch.arange(len(drawn)).repeat_interleave(size),
-            step=step,
-        )
+        batch = Batch.of([split[own] for split, own in zip(splits, positions, strict=True)], step)
+        if self.classmates is None:
+            return batch
+        draws = stream(self.trial, "partners", step, 0)
+        partners = self.classmates.draw(batch.domains, torch.cat(positions), draws)
+        return replace(batch, partners=partners)
+
+
+class Classmates:
+    """Finds, for an image of the pooled splits, another image of the same class."""
+
+    def __init__(self, splits: list[Split]) -> None:
+        self.splits = splits
+        sizes = torch.tensor([len(split) for split in splits])
+        self.offsets = sizes.cumsum(0) - sizes
+        self.labels = torch.cat([split.labels for split in splits])
+        self.by_class = self.labels.argsort(stable=True)
+        self.ranks = self.by_class.argsort()
+        self.counts = self.labels.bincount()
+        self.starts = self.counts.cumsum(0) - self.counts
+
+    def draw(self, domains: Tensor, positions: Tensor, draws: torch.Generator) -> Tensor:
+        """Uniform over the rest of the class. Only an image alone in its class gets itself."""
+        own = self.offsets[domains] + positions
+        start, count = self.starts[self.labels[own]], self.counts[self.labels[own]]
+        jump = 1 + torch.randint(2**62, own.shape, generator=draws) % (count - 1).clamp(min=1)
+        return self._images(self.by_class[start + (self.ranks[own] - start + jump) % count])
+
+    def _images(self, pooled: Tensor) -> Tensor:
+        domains = torch.searchsorted(self.offsets, pooled, right=True) - 1
+        parts = [
+            split[pooled[domains == domain] - self.offsets[domain]].images()
+            for domain, split in enumerate(self.splits)
+        ]
+        return torch.cat(parts)[domains.argsort(stable=True).argsort()]

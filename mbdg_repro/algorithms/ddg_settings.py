@@ -1,0 +1,86 @@
+"""DDG's hyperparameters, and which of them fit together."""
+
+from typing import Any, Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from mbdg_repro.algorithms.base import Algorithm
+from mbdg_repro.errors import InputError
+from mbdg_repro.networks.discriminator import Discriminator
+
+GENERATOR_TERMS = ("blurred", "variation", "class_mean", "class", "adversarial", "cycle")
+"""Each has a hyperparameter NAME_weight."""
+
+AGAINST_LEAKS = {
+    "variation_noise": 1.0,
+    "variation_weight": 1e-4,
+    "class_mean_weight": 1e-2,
+    "blurred_weight": 3.0,
+}
+"""The defaults of the partner reading. They are zero for the printed one, as in Algorithm 1."""
+WITH_ADAIN = {"adversarial_weight": 0.01, "cycle_weight": 0.1}
+"""The defaults of the AdaIN decoder. They are zero for the simple autoencoder."""
+
+
+class JointSettings(Algorithm.Hyperparameters):
+    reading: Literal["partner", "printed"] = "partner"
+    margin: NonNegativeFloat = 0.025
+    dual_step: NonNegativeFloat = 0.01
+    multiplier: NonNegativeFloat = 0.5
+    decoder: Literal["concat", "adain"] = "concat"
+    decoder_rate: PositiveFloat = 1e-3
+    """The learning rate of v, D and the discriminator."""
+    decoder_width: PositiveInt = 16
+    downsamplings: PositiveInt = 2
+    upsamplings: NonNegativeInt = 2
+    """For concat. The AdaIN decoder has as many as there are downsamplings."""
+    residual_blocks: PositiveInt = 4
+    """For adain."""
+    variation_size: PositiveInt = 8
+    """The length of v for concat, and its channels for adain."""
+    warp: bool = False
+    """For concat: v has six more numbers, an affine map that moves the decoded image."""
+    variation_noise: NonNegativeFloat = 0.0
+    variation_weight: NonNegativeFloat = 0.0
+    class_mean_weight: NonNegativeFloat = 0.0
+    blurred_weight: NonNegativeFloat = 0.0
+    class_weight: NonNegativeFloat = 0.0
+    adversarial_weight: NonNegativeFloat = 0.0
+    cycle_weight: NonNegativeFloat = 0.0
+    gradient_penalty: NonNegativeFloat = 0.01
+    discriminator_layers: PositiveInt = 2
+    discriminator_scales: PositiveInt = 2
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_by_reading_and_decoder(cls, given: Any) -> Any:
+        by_reading = {} if given.get("reading") == "printed" else AGAINST_LEAKS
+        by_decoder = WITH_ADAIN if given.get("decoder") == "adain" else {}
+        return by_reading | by_decoder | given
+
+    def require_fit(self, pixels: int) -> None:
+        halvings = self.downsamplings
+        if self.decoder == "concat":
+            halvings = max(halvings, self.upsamplings)
+        smallest = 2**halvings + 1
+        if self.adversarial_weight:
+            depth = (self.discriminator_layers, self.discriminator_scales)
+            smallest = max(smallest, Discriminator.smallest_input(*depth))
+        if pixels < smallest:
+            raise InputError(
+                f"This generator needs at least {smallest} pixels, not {pixels}. Raise pixels, or "
+                "lower downsamplings, upsamplings, discriminator_layers or discriminator_scales."
+            )
+        if self.warp and self.decoder != "concat":
+            raise InputError("Only decoder=concat can warp. Set warp=false.")
+
+
+class DDGSettings(JointSettings):
+    pretrained: bool = False
+    """Take v and D, frozen, from a run of ddg-generator. It is trained first if it is missing."""
+
+
+class AugmentedSettings(DDGSettings):
+    swap_weight: NonNegativeFloat = 1.0
+    extrapolation: PositiveFloat = 1.0
+    """A factor on the variation of the swaps. Above 1 they go beyond the training domains."""
