@@ -19,7 +19,7 @@ class AugMix(Algorithm, name="augmix", title="AugMix"):
         weight: NonNegativeFloat = 12.0
         severity: int = Field(default=3, ge=1, le=10)
         images_per_draw: PositiveInt = 1
-        """Images that share their chains of operations. On digits, a draw costs more than a step."""
+        """Images that share their chains of operations. On digits, drawing is the main cost."""
 
     def augment(self, images: Tensor) -> Tensor:
         given = self.hyperparameters

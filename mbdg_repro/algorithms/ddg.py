@@ -11,12 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mbdg_repro.algorithms.base import Algorithm, Learner, Task, Terms
-from mbdg_repro.algorithms.ddg_settings import (
-    GENERATOR_TERMS,
-    AugmentedSettings,
-    DDGSettings,
-    JointSettings,
-)
+from mbdg_repro.algorithms.ddg_settings import AugmentedSettings, DDGSettings, JointSettings
 from mbdg_repro.data import Batch
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.ddg import AdaINGenerator, ConcatGenerator, Generator
@@ -111,9 +106,8 @@ class JointDDG(Algorithm, name="ddg-generator", title="DDG generator"):
             terms["blurred"] = F.avg_pool2d(errors, 3, 1, padding=1).abs().mean()
             if given.class_weight or given.adversarial_weight or given.cycle_weight:
                 terms |= self._swap_terms(batch, semantics.detach(), variation, others)
-            terms["generator"] = distance + sum(
-                getattr(given, f"{n}_weight") * terms[n] for n in GENERATOR_TERMS if n in terms
-            )
+            weights = given.generator_weights(batch.step)
+            terms["generator"] = distance + sum(w * terms[n] for n, w in weights.items() if w)
         return terms | {"loss": risk + self.constraint.penalty(distance)}
 
     def risk(self, batch: Batch, semantics: Tensor, other_variation: Tensor) -> Tensor:
@@ -220,8 +214,11 @@ class DDGAug(DDG, name="ddg-aug", title="DDG-Aug"):
         given = self.hyperparameters
         with torch.no_grad():
             donated = semantics if self.spec.generator is None else self.semantics(batch.images)
-            swaps = self.generator.decode(donated, given.extrapolation * other_variation)
-        on_swaps = F.cross_entropy(self.classifier(swaps), batch.labels)
+            variation = given.extrapolation * other_variation
+            swaps = self.generator.decode(donated, variation)
+            if given.keep_detail:
+                swaps += self.generator.detail(batch.images, donated, variation)
+        on_swaps = F.cross_entropy(self.classifier(swaps.clamp(0, 1)), batch.labels)
         return super().risk(batch, semantics, other_variation) + given.swap_weight * on_swaps
 
 

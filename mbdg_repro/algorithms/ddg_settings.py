@@ -8,9 +8,6 @@ from mbdg_repro.algorithms.base import Algorithm
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.discriminator import Discriminator
 
-GENERATOR_TERMS = ("blurred", "variation", "class_mean", "class", "adversarial", "cycle")
-"""Each has a hyperparameter NAME_weight."""
-
 AGAINST_LEAKS = {
     "variation_noise": 1.0,
     "variation_weight": 1e-4,
@@ -43,6 +40,8 @@ class JointSettings(Algorithm.Hyperparameters):
     variation_noise: NonNegativeFloat = 0.0
     variation_weight: NonNegativeFloat = 0.0
     class_mean_weight: NonNegativeFloat = 0.0
+    warm_up: PositiveInt = 500
+    """Steps over which those two weights grow. At full strength they can silence a new v."""
     blurred_weight: NonNegativeFloat = 0.0
     class_weight: NonNegativeFloat = 0.0
     adversarial_weight: NonNegativeFloat = 0.0
@@ -57,6 +56,17 @@ class JointSettings(Algorithm.Hyperparameters):
         by_reading = {} if given.get("reading") == "printed" else AGAINST_LEAKS
         by_decoder = WITH_ADAIN if given.get("decoder") == "adain" else {}
         return by_reading | by_decoder | given
+
+    def generator_weights(self, step: int) -> dict[str, float]:
+        growth = min(1, step / self.warm_up) ** 2
+        return {
+            "blurred": self.blurred_weight,
+            "variation": growth * self.variation_weight,
+            "class_mean": growth * self.class_mean_weight,
+            "class": self.class_weight,
+            "adversarial": self.adversarial_weight,
+            "cycle": self.cycle_weight,
+        }
 
     def require_fit(self, pixels: int) -> None:
         halvings = self.downsamplings
@@ -82,5 +92,7 @@ class DDGSettings(JointSettings):
 
 class AugmentedSettings(DDGSettings):
     swap_weight: NonNegativeFloat = 1.0
+    keep_detail: bool = False
+    """Add to each swap what decoding loses of its semantic donor."""
     extrapolation: PositiveFloat = 1.0
     """A factor on the variation of the swaps. Above 1 they go beyond the training domains."""

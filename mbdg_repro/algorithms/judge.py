@@ -35,7 +35,9 @@ class Judges(Learner, name="judges", title="Judges"):
             layers += [nn.Conv2d(2 * width, 2 * width, 3, 2, padding=1), nn.ReLU()]
             side = (side + 1) // 2
         hidden = nn.Linear(2 * width * side**2, 8 * width)
-        return nn.Sequential(*layers, nn.Flatten(), hidden, nn.ReLU(), nn.Linear(8 * width, outputs))
+        return nn.Sequential(
+            *layers, nn.Flatten(), hidden, nn.ReLU(), nn.Linear(8 * width, outputs)
+        )
 
     def read_class(self, images: Tensor) -> Tensor:
         """(N, C, H, W) → (N, classes) logits."""

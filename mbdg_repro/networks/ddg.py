@@ -47,8 +47,16 @@ class Generator(nn.Module, ABC):
         """(N, features) and N variations → (N, C, H, W)."""
         logits = self.paint(semantics, variation[:, self.pose_size :])
         if self.pose_size:
-            logits = warp(logits, variation[:, : self.pose_size])
+            logits = warp(logits, affine_map(variation[:, :POSE]))
         return (logits + self.offset).sigmoid()
+
+    def detail(self, images: Tensor, semantics: Tensor, new_variation: Tensor) -> Tensor:
+        """What decoding loses of each image, moved to the pose of `new_variation`."""
+        own = self.encode(images)
+        lost = images - self.decode(semantics, own)
+        if not self.pose_size:
+            return lost
+        return warp(lost, affine_map(-own[:, :POSE]) @ affine_map(new_variation[:, :POSE]))
 
     @abstractmethod
     def paint(self, semantics: Tensor, appearance: Tensor) -> Tensor:
@@ -149,13 +157,17 @@ class AdaINGenerator(Generator):
         return self.enlarge(maps)
 
 
-def warp(images: Tensor, pose: Tensor) -> Tensor:
-    """Move each image by the affine map exp(A), where A is its (6,) pose as a 2 × 3 matrix.
+def affine_map(pose: Tensor) -> Tensor:
+    """(N, 6) → (N, 3, 3): exp(A), where A is the pose as a 2 × 3 matrix.
 
     A pose of zero is the identity, and twice a pose is the same movement made twice.
     """
     logarithm = F.pad(POSE_UNIT * pose, (0, 3)).view(-1, 3, 3)
     # exp(A) ≈ (1 + A/64)^64. Not every device has torch.matrix_exp.
-    matrices = torch.matrix_power(torch.eye(3).to(logarithm) + logarithm / 64, 64)
-    grid = F.affine_grid(matrices[:, :2], list(images.shape), align_corners=False)
+    return torch.matrix_power(torch.eye(3).to(logarithm) + logarithm / 64, 64)
+
+
+def warp(images: Tensor, maps: Tensor) -> Tensor:
+    """Each output pixel p is read from its image at maps · p."""
+    grid = F.affine_grid(maps[:, :2], list(images.shape), align_corners=False)
     return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

@@ -1,0 +1,68 @@
+"""Small runs, and arithmetic that is independent of the package."""
+
+import os
+import subprocess
+import sys
+
+import torch
+
+import mbdg_repro
+from mbdg_repro.algorithms import ALGORITHMS, Task
+from mbdg_repro.data import Sources
+
+
+def small(data, algorithm, hold_out=None, trial=0, **settings):
+    """A smoke run of a few steps. Write generator__NAME for generator.NAME."""
+    settings = {"steps": 6, "batch_size": 4} | settings
+    settings = {name.replace("__", "."): value for name, value in settings.items()}
+    hold_out = data.domains[-1] if hold_out is None else hold_out
+    return mbdg_repro.plan(
+        data, algorithm, hold_out, profile="smoke", trial=trial, settings=settings
+    )
+
+
+def train(spec, data):
+    return mbdg_repro.train(spec, data, device="cpu", progress=False)
+
+
+def learner_and_batch(data, algorithm, step=0, **settings):
+    """An untrained learner and one of its batches, both in float64."""
+    spec = small(data, algorithm, **settings)
+    names = data.domains[:-1]
+    torch.manual_seed(0)
+    learner = ALGORITHMS[algorithm](spec, Task(data.channels, data.classes, names)).double()
+    domains = [data.domain(name, 0, spec.pixels) for name in names]
+    batch = Sources(domains, 0, partners=True).batch(step, spec.batch_size)
+    return learner, batch._map(lambda t: t.double() if t.is_floating_point() else t)
+
+
+def probabilities(logits):
+    return logits.exp() / logits.exp().sum(dim=1, keepdim=True)
+
+
+def cross_entropy(logits, labels):
+    return -probabilities(logits)[range(len(labels)), labels].log().mean()
+
+
+def kl(logits, other_logits):
+    p, q = probabilities(logits), probabilities(other_logits)
+    return (p * (p / q).log()).sum(dim=1).mean()
+
+
+def after_first_adam_step(loss, network, rate):
+    """Adam's moments start as g and g², so its first step is rate · g / (|g| + ε)."""
+    weights = list(network.parameters())
+    gradients = torch.autograd.grad(loss, weights, retain_graph=True, materialize_grads=True)
+    pairs = zip(weights, gradients, strict=True)
+    return [(weight - rate * g / (g.abs() + 1e-8)).detach() for weight, g in pairs]
+
+
+def assert_weights(network, expected):
+    torch.testing.assert_close(list(network.parameters()), expected, rtol=0, atol=1e-8)
+
+
+def python(*arguments, **options):
+    """Run this interpreter to its end."""
+    command = [sys.executable, *map(str, arguments)]
+    options = {"env": os.environ, "timeout": 600} | options
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)

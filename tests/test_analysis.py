@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import torch
+from helpers import small, train
+from scipy.stats import norm
+
+from mbdg_repro import InputError
+from mbdg_repro.analysis.disentanglement import swap_scores, unseen_images, verdicts
+from mbdg_repro.analysis.divergence import a_distance, source_and_target_features
+
+
+def gaussians(shift, sizes=(1000, 1000), width=2):
+    draws = np.random.default_rng(0)
+    source, target = (draws.normal(size=(size, width)) for size in sizes)
+    target[:, 0] += shift
+    return source, target
+
+
+@pytest.mark.parametrize("shift", [0, 1, 2, 20])
+def test_a_distance_matches_the_bayes_error_of_two_gaussians(shift):
+    exact = 2 * (1 - 2 * norm.cdf(-shift / 2))
+    assert a_distance(*gaussians(shift)).mean == pytest.approx(exact, abs=0.15)
+
+
+def test_one_distribution_stays_near_zero_when_unbalanced_or_easy_to_memorise():
+    distance = a_distance(*gaussians(0, sizes=(3000, 300), width=200))
+    assert distance.samples == 300
+    assert abs(distance.mean) < 0.2
+    assert distance.deviation > 0
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [(np.ones((9, 3)), "one width"), (np.ones((3, 2)), "3 samples"), ([[np.nan, 0]], "finite")],
+)
+def test_a_distance_refuses_bad_features(target, message):
+    with pytest.raises(InputError, match=message):
+        a_distance(np.ones((9, 2)), target)
+
+
+def test_features_come_from_validation_images(rotated):
+    model = train(small(rotated, "erm"), rotated).model()
+    source, target = source_and_target_features(model, rotated)
+    images = rotated.domain("75", 0, 14).validation.images()
+    assert len(source) == 5 * 166
+    torch.testing.assert_close(target, model.classifier.featurizer(images))
+
+
+def test_judges_are_not_fooled_by_copying_either_donor(rotated):
+    judges = train(small(rotated, "judges", (), steps=300, batch_size=8), rotated).model()
+    real = unseen_images(rotated, 0, 14)
+    on_real = verdicts(judges, real.images, real, real)
+    assert on_real["class"] > 70
+    assert on_real["angle"] > 0.7
+
+    copies_a = swap_scores(lambda a, b: a, judges, real)
+    assert copies_a["class"] == on_real["class"]
+    assert abs(copies_a["angle"]) < 0.15
+    copies_b = swap_scores(lambda a, b: b, judges, real)
+    assert copies_b["class"] < 10
+    assert copies_b["angle"] > 0.7

@@ -1,0 +1,190 @@
+"""Kills, full disks, damaged files, two processes and NaN."""
+
+import errno
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from helpers import python, small, train
+
+import mbdg_repro
+from mbdg_repro import DivergedError, InputError, RunError, checkpoints, training
+from mbdg_repro.algorithms import mbdg
+from mbdg_repro.store import RunFolder
+
+CHILD = """
+import os, pathlib, signal, sys
+import mbdg_repro
+from mbdg_repro import training
+
+spec, victim = mbdg_repro.RunSpec.model_validate_json(sys.argv[1]), sys.argv[2]
+training.CHECKPOINT_SECONDS = 0
+rename = pathlib.Path.replace
+
+def die_while_saving(partial, path):
+    if path.name == victim:
+        partial.write_bytes(partial.read_bytes()[:100])
+        os.kill(os.getpid(), signal.SIGKILL)
+    return rename(partial, path)
+
+pathlib.Path.replace = die_while_saving
+run = mbdg_repro.train(spec, mbdg_repro.load(spec.dataset), device="cpu", progress=False)
+print(run.record.model_dump_json())
+"""
+
+
+@pytest.fixture(autouse=True)
+def checkpoint_every_step(monkeypatch):
+    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+
+
+def interrupt(spec, data, at):
+    """Train `spec` until step `at` would begin, and return its folder."""
+    take_step = training.Loop._step
+
+    def step(loop, number):
+        if loop.spec == spec and number == at:
+            raise KeyboardInterrupt
+        return take_step(loop, number)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(training.Loop, "_step", step)
+        train(spec, data)
+    return RunFolder.of(spec.key)
+
+
+def outcome(run):
+    return run.record.weights_sha256, run.record.curves, run.record.evaluations
+
+
+def first_steps(run):
+    return [environment.first_step for environment in run.record.environments]
+
+
+def flip_a_bit(path):
+    """In the bytes of a weight, where a reader that skips checksums notices nothing."""
+    weights = max(torch.load(path)["weights"].values(), key=torch.numel)
+    content = bytearray(path.read_bytes())
+    content[content.index(weights.numpy().tobytes())] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "algorithm", "settings"),
+    [
+        ("colored", "erm", {"schedule": "cosine"}),
+        ("colored", "munit", {}),
+        ("colored", "mbdg", {"dual_step": 5.0, "generator__steps": 2}),
+        ("rotated", "mbdg-da", {"transformation": "known", "constraint": "per-domain"}),
+        ("rotated", "augmix", {}),
+        ("rotated", "ddg-aug", {"keep_detail": True}),
+        ("rotated", "ddg", {"decoder": "adain", "warp": False, "reading": "printed"}),
+        ("rotated", "ddg-aug", {"pretrained": True}),
+    ],
+)
+def test_resume_is_exact(request, new_home, dataset, algorithm, settings):
+    data = request.getfixturevalue(dataset)
+    spec = small(data, algorithm, evaluate_every=3, **settings)
+    unbroken = train(spec, data)
+    new_home()
+    interrupt(spec, data, at=4)
+    resumed = train(spec, data)
+    assert first_steps(resumed) == [0, 4]
+    assert outcome(resumed) == outcome(unbroken)
+
+
+@pytest.mark.parametrize(
+    ("victim", "resumes_at"),
+    [("checkpoint-000000003.pt", 2), ("weights.pt", 5), ("record.json", 5)],
+)
+def test_a_process_killed_while_saving_resumes_exactly(colored, new_home, victim, resumes_at):
+    spec = small(colored, "mbdg", transformation="known")
+    unbroken = train(spec, colored)
+    new_home()
+    assert python("-c", CHILD, spec.model_dump_json(), victim).returncode == -signal.SIGKILL
+    resumed = train(spec, colored)
+    assert first_steps(resumed) == [0, resumes_at]
+    assert outcome(resumed) == outcome(unbroken)
+    assert {path.name for path in resumed.path.iterdir()} - {"lock"} == {
+        "record.json",
+        "weights.pt",
+    }
+
+
+def test_two_processes_share_one_run(colored, new_home):
+    spec = small(colored, "mbdg", steps=100)
+    with ThreadPoolExecutor(2) as pool:
+        children = list(pool.map(lambda _: python("-c", CHILD, spec.model_dump_json(), ""), "ab"))
+    first, second = (json.loads(child.stdout) for child in children)
+    assert first == second
+    assert len(first["environments"]) == 1
+    new_home()
+    assert train(spec, colored).record.weights_sha256 == first["weights_sha256"]
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, lambda path: path.write_bytes(b"PK")])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(colored, new_home, damage):
+    spec = small(colored, "erm")
+    unbroken = train(spec, colored)
+    new_home()
+    damage(interrupt(spec, colored, at=4).checkpoint_files()[0])
+    resumed = train(spec, colored)
+    assert first_steps(resumed) == [0, 3]
+    assert outcome(resumed) == outcome(unbroken)
+
+
+def test_damaged_final_weights_are_named_and_rebuilt(colored):
+    spec = small(colored, "erm")
+    run = train(spec, colored)
+    flip_a_bit(run.path / "weights.pt")
+    with pytest.raises(InputError, match="missing or damaged"):
+        run.model()
+    assert checkpoints.digest(train(spec, colored).model().state_dict()) == outcome(run)[0]
+
+
+def test_a_full_disk_loses_nothing(colored, monkeypatch):
+    finished, spec = train(small(colored, "erm"), colored), small(colored, "erm", trial=1)
+    interrupt(spec, colored, at=2)
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        with pytest.raises(RunError, match="No space left on device"):
+            train(spec, colored)
+        assert train(finished.record.spec, colored) == finished
+    assert first_steps(train(spec, colored)) == [0, 2]
+
+
+def test_nan_stops_the_run_names_the_term_and_keeps_a_good_checkpoint(colored, monkeypatch):
+    distance, factors = mbdg.prediction_distance, iter([1, 1, 1, torch.nan])
+    monkeypatch.setattr(mbdg, "prediction_distance", lambda *both: next(factors) * distance(*both))
+    spec = small(colored, "mbdg", transformation="known")
+    with pytest.raises(DivergedError, match=r"'distance' became nan at step 4.*000003\.pt"):
+        train(spec, colored)
+    kept = checkpoints.newest_checkpoint(RunFolder.of(spec.key))
+    assert all(weights.isfinite().all() for weights in kept["weights"].values())
+
+
+def test_a_checkpoint_cannot_run_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"format": 1, "weights": Payload()}, tmp_path / "weights.pt")
+    assert checkpoints.load(tmp_path / "weights.pt") is None
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_later_format_is_refused_and_left_alone(colored):
+    run = train(small(colored, "erm"), colored)
+    later = json.dumps(run.record.model_dump(mode="json") | {"format": 99})
+    (run.path / "record.json").write_text(later)
+    for attempt in (lambda: mbdg_repro.open_run(run.path), lambda: train(run.record.spec, colored)):
+        with pytest.raises(InputError, match=r"format 99.*Upgrade"):
+            attempt()
+    assert (run.path / "record.json").read_text() == later
