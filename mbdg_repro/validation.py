@@ -31,4 +31,6 @@ def _describe(problem: Mapping[str, Any], prefix: str) -> str:
     if not problem["loc"]:
         return f"{message}."
     name = prefix + ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "missing":
+        return f"{name} is not set."
     return f"{name}={problem['input']!r} is not valid: {message[0].lower()}{message[1:]}."

@@ -56,15 +56,25 @@ def test_printed_step_is_algorithm_1(rotated, previous_as_other, algorithm):
 
 def test_partner_step_equals_hand_arithmetic(rotated):
     weights = {"blurred_weight": 2.0, "variation_weight": 0.4, "class_mean_weight": 0.8}
-    settings = {"variation_noise": 0, "warm_up": 2, "warp": True, **weights, **DUAL, **RATES}
+    settings = {
+        "variation_noise": 0,
+        "warm_up": 2,
+        "strain_weight": 0.6,
+        **weights,
+        **DUAL,
+        **RATES,
+    }
     learner, batch = learner_and_batch(rotated, "ddg", 1, **settings)
     (f, s, v, decode), x, y = parts(learner), batch.images, batch.labels
     errors = decode(s(batch.partners), v(x)) - x
     distance = errors.abs().mean()
-    blurred = torch.conv2d(errors, torch.ones(1, 1, 3, 3).double() / 9, padding=1).abs().mean()
+    blurred = torch.conv2d(errors, torch.ones(1, 1, 5, 5).double() / 25, padding=2).abs().mean()
     variation = sum(code[6:] @ code[6:] for code in v(x)) / len(x)
     class_mean = sum(v(x)[y == label].mean(dim=0).square().sum() for label in y) / len(x)
-    total = distance + 2 * blurred + (1 / 2) ** 2 * (0.4 * variation + 0.8 * class_mean)
+    linear = v(x)[:, :6].view(-1, 2, 3)[:, :, :2]
+    strain = ((linear + linear.mT) / 2).square().sum() / len(x)
+    toll = 0.4 * variation + 0.8 * class_mean + 0.6 * strain
+    total = distance + 2 * blurred + (1 / 2) ** 2 * toll
     classifier = after_first_adam_step(cross_entropy(f(x), y) + 3 * distance, f, 0.01)
     generator = after_first_adam_step(total, learner.generator, 0.002)
 

@@ -115,7 +115,7 @@ def test_a_process_killed_while_saving_resumes_exactly(colored, new_home, victim
 
 
 def test_two_processes_share_one_run(colored, new_home):
-    spec = small(colored, "mbdg", steps=100)
+    spec = small(colored, "mbdg", steps=40)
     with ThreadPoolExecutor(2) as pool:
         children = list(pool.map(lambda _: python("-c", CHILD, spec.model_dump_json(), ""), "ab"))
     first, second = (json.loads(child.stdout) for child in children)

@@ -14,7 +14,7 @@ from mbdg_repro.algorithms.base import Algorithm, Learner, Task, Terms
 from mbdg_repro.algorithms.ddg_settings import AugmentedSettings, DDGSettings, JointSettings
 from mbdg_repro.data import Batch
 from mbdg_repro.errors import InputError
-from mbdg_repro.networks.ddg import AdaINGenerator, ConcatGenerator, Generator
+from mbdg_repro.networks.ddg import AdaINGenerator, ConcatGenerator, Generator, strain
 from mbdg_repro.networks.discriminator import Discriminator, gradient_penalty, least_squares
 from mbdg_repro.networks.layers import centre
 from mbdg_repro.primal_dual import Constraint
@@ -32,9 +32,10 @@ class JointDDG(Algorithm, name="ddg-generator", title="DDG generator"):
     The classifier descends ℓ(x) + λ (d − γ), and λ ← max(0, λ + η (d − γ)). The generator
     descends d and these terms, each with its weight, where x* = D(s(x), v(x̃)) is a swap:
 
-        blurred      |x̂ − x| after a 3 × 3 mean, which has a slope where thin strokes miss
+        blurred      |x̂ − x| after a 5 × 5 mean, which has a slope where thin strokes miss
         variation    ‖v(x)‖², which with the noise on v limits what v can carry
         class_mean   ‖the mean of v over x's class‖², so that v tells little about the class
+        strain       how much a warp stretches and shears, beyond turning and shifting
         class        ℓ(x*) with x's label
         adversarial  (Dis(x*) − 1)²
         cycle        |D(s(x*), v(x̃*)) − x|, where x̃* is the swap that was given x's variation
@@ -99,11 +100,11 @@ class JointDDG(Algorithm, name="ddg-generator", title="DDG generator"):
             errors = self.generator.decode(partners, variation) - images
             distance = errors.abs().mean()
 
-        risk = self.risk(batch, semantics, variation[others])
+        risk = self.risk(batch, semantics, code[others])
         terms = {"risk": risk, "distance": distance}
         if "generator" in self.optimizers:
             terms |= self._code_terms(code, batch.labels)
-            terms["blurred"] = F.avg_pool2d(errors, 3, 1, padding=1).abs().mean()
+            terms["blurred"] = F.avg_pool2d(errors, 5, 1, padding=2).abs().mean()
             if given.class_weight or given.adversarial_weight or given.cycle_weight:
                 terms |= self._swap_terms(batch, semantics.detach(), variation, others)
             weights = given.generator_weights(batch.step)
@@ -122,10 +123,11 @@ class JointDDG(Algorithm, name="ddg-generator", title="DDG generator"):
         """Norms are summed over channels, and averaged over the places of a map."""
         classmates = (labels[:, None] == labels).to(code)
         class_means = (classmates / classmates.sum(dim=1, keepdim=True)) @ code.flatten(1)
-        return {
+        terms = {
             "variation": code[:, self.generator.pose_size :].square().sum(dim=1).mean(),
             "class_mean": class_means.view(code.shape).square().sum(dim=1).mean(),
         }
+        return terms | ({"strain": strain(code).mean()} if self.generator.pose_size else {})
 
     def _swap_terms(
         self, batch: Batch, semantics: Tensor, variation: Tensor, others: Tensor

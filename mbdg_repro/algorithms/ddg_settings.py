@@ -10,8 +10,9 @@ from mbdg_repro.networks.discriminator import Discriminator
 
 AGAINST_LEAKS = {
     "variation_noise": 1.0,
-    "variation_weight": 1e-4,
-    "class_mean_weight": 1e-2,
+    "variation_weight": 1e-3,
+    "class_mean_weight": 5e-3,
+    "strain_weight": 5e-3,
     "blurred_weight": 3.0,
 }
 """The defaults of the partner reading. They are zero for the printed one, as in Algorithm 1."""
@@ -40,8 +41,9 @@ class JointSettings(Algorithm.Hyperparameters):
     variation_noise: NonNegativeFloat = 0.0
     variation_weight: NonNegativeFloat = 0.0
     class_mean_weight: NonNegativeFloat = 0.0
+    strain_weight: NonNegativeFloat = 0.0
     warm_up: PositiveInt = 500
-    """Steps over which those two weights grow. At full strength they can silence a new v."""
+    """Steps over which those three weights grow. At full strength they can silence a new v."""
     blurred_weight: NonNegativeFloat = 0.0
     class_weight: NonNegativeFloat = 0.0
     adversarial_weight: NonNegativeFloat = 0.0
@@ -63,6 +65,7 @@ class JointSettings(Algorithm.Hyperparameters):
             "blurred": self.blurred_weight,
             "variation": growth * self.variation_weight,
             "class_mean": growth * self.class_mean_weight,
+            "strain": growth * self.strain_weight * self.warp,
             "class": self.class_weight,
             "adversarial": self.adversarial_weight,
             "cycle": self.cycle_weight,

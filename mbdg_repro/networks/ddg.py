@@ -162,9 +162,14 @@ def affine_map(pose: Tensor) -> Tensor:
 
     A pose of zero is the identity, and twice a pose is the same movement made twice.
     """
-    logarithm = F.pad(POSE_UNIT * pose, (0, 3)).view(-1, 3, 3)
-    # exp(A) ≈ (1 + A/64)^64. Not every device has torch.matrix_exp.
-    return torch.matrix_power(torch.eye(3).to(logarithm) + logarithm / 64, 64)
+    # exp(A) = exp(A/64)^64, by a short series. Not every device has torch.matrix_exp.
+    small = F.pad(POSE_UNIT * pose, (0, 3)).view(-1, 3, 3) / 64
+    return torch.matrix_power(torch.eye(3).to(small) + small + small @ small / 2, 64)
+
+
+def strain(pose: Tensor) -> Tensor:
+    """(N, 6 or more) → (N,): the squared norm of A's symmetric part. A rigid movement has none."""
+    return pose[:, 0].square() + pose[:, 4].square() + (pose[:, 1] + pose[:, 3]).square() / 2
 
 
 def warp(images: Tensor, maps: Tensor) -> Tensor:

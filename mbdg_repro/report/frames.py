@@ -14,6 +14,9 @@ TITLES = {
     "mbdg-da": "MBDG-DA",
     "mbdg-reg": "MBDG-Reg",
     "munit": "MUNIT",
+    "augmix": "AugMix",
+    "ddg": "DDG",
+    "ddg-aug": "DDG-Aug",
 }
 PRIOR_KNOWLEDGE = "known G: prior knowledge"
 
@@ -25,22 +28,31 @@ def label(spec: RunSpec) -> str:
         notes.append(PRIOR_KNOWLEDGE if spec.uses_prior_knowledge else f"{spec.transformation} G")
     if spec.hyperparameters.get("constraint") == "per-domain":
         notes.append("per-domain")
+    if spec.hyperparameters.get("reading") == "printed":
+        notes.append("printed")
+    if spec.hyperparameters.get("pretrained"):
+        notes.append("frozen generator")
     title = TITLES.get(spec.algorithm, spec.algorithm)
     return f"{title} ({', '.join(notes)})" if notes else title
 
 
-def scores(records: Sequence[Record]) -> pd.DataFrame:
-    """One row for each run, evaluation and held-out domain. Accuracies are in percent."""
+def scores(records: Sequence[Record], labels: Sequence[str] | None = None) -> pd.DataFrame:
+    """One row for each run, evaluation and held-out domain. Accuracies are in percent.
+
+    `labels` names the records, if they differ in settings that `label` does not mention.
+    """
+    names = labels or [label(record.spec) for record in records]
     return pd.DataFrame(
         _identity(record)
         | {
+            "label": name,
             "domain": domain,
             "step": evaluation.step,
             "last": evaluation.step == record.step,
             "accuracy": 100 * accuracy,
             "validation": 100 * pd.Series(evaluation.validation)[list(record.seen)].mean(),
         }
-        for record in records
+        for record, name in zip(records, names, strict=True)
         for evaluation in record.evaluations
         for domain, accuracy in evaluation.target.items()
     )

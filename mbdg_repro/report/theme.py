@@ -10,6 +10,9 @@ COLOURS = {
     "mbdg-da": PALETTE[9],
     "mbdg-reg": PALETTE[4],
     "munit": PALETTE[0],
+    "augmix": PALETTE[8],
+    "ddg": PALETTE[2],
+    "ddg-aug": PALETTE[3],
 }
 REFERENCE = {"color": "0.15", "linestyle": ":", "linewidth": 1.2}
 """The style of a line that marks a margin, a ceiling or an exact answer."""
