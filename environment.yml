@@ -19,11 +19,14 @@ dependencies:
   - papermill>=2.6
   - pillow>=10.1
   - platformdirs>=4
+  - pyarrow>=15
   - pydantic>=2.7,<3
   - pytorch>=2.6,<3
+  - requests>=2.31
   - scikit-learn>=1.4
   - scipy>=1.12
   - seaborn>=0.13
+  - timm>=1.0.9
   - torchvision>=0.21
   - tqdm>=4.66
   - typer>=0.15

@@ -11,6 +11,7 @@ from mbdg_repro.errors import DivergedError, InputError, MissingDataError, RunEr
 
 if TYPE_CHECKING:
     from mbdg_repro.data import load
+    from mbdg_repro.fitting import fit
     from mbdg_repro.planning import plan
     from mbdg_repro.primal_dual import Constraint, prediction_distance
     from mbdg_repro.runs import Run, open_run, train
@@ -26,6 +27,7 @@ __all__ = [
     "Run",
     "RunError",
     "RunSpec",
+    "fit",
     "load",
     "open_run",
     "plan",
@@ -37,6 +39,7 @@ _MODULES = {
     "Constraint": "primal_dual",
     "Run": "runs",
     "RunSpec": "spec",
+    "fit": "fitting",
     "load": "data",
     "open_run": "runs",
     "plan": "planning",

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 
 from mbdg_repro.errors import InputError
-from mbdg_repro.spec import RunSpec
+from mbdg_repro.spec import OOD_VALIDATION, RunSpec
 
 FORMAT = 1
 """The version of every stored file. docs/store.md describes it."""
@@ -29,6 +29,8 @@ class Evaluation(BaseModel):
     """On the validation split of every domain, held out or not."""
     target: dict[str, float]
     """On the larger split of each held-out domain: the accuracy that tables report."""
+    worst_region: dict[str, float] = {}
+    """For FMoW: the lowest accuracy of a region, in each domain's scored split."""
 
 
 class Environment(BaseModel):
@@ -69,6 +71,8 @@ class Record(History):
     seen: dict[str, int]
     """The domains that training drew from, and the number of images it could draw from each."""
     weights_sha256: str
+    skipped: dict[str, str] = {}
+    """The image files that were left out, each with the reason."""
 
     @property
     def target_accuracy(self) -> float | None:
@@ -85,7 +89,8 @@ class Record(History):
 
     def summary(self) -> dict[str, Any]:
         """The facts that say what was run and how it did."""
-        spec = self.spec
+        spec, last = self.spec, self.evaluations[-1] if self.evaluations else None
+        worst = [last.worst_region.get(domain) for domain in spec.held_out] if last else []
         return {
             "run": spec.key,
             "dataset": spec.dataset,
@@ -98,7 +103,10 @@ class Record(History):
             "generator": spec.generator.key if spec.generator else None,
             "step": self.step,
             "validation_accuracy": self.validation_accuracy,
+            "ood_validation_accuracy": last.validation.get(OOD_VALIDATION) if last else None,
             "target_accuracy": self.target_accuracy,
+            "worst_region_accuracy": worst[0] if worst else None,
+            "skipped": list(self.skipped) or None,
             "seconds": round(self.seconds, 1),
             "weights_sha256": self.weights_sha256,
         }

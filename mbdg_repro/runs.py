@@ -1,26 +1,32 @@
 """Getting a finished run: reuse it, resume it, or train it along with the generator it needs."""
 
 import logging
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mbdg_repro import checkpoints
+from mbdg_repro import checkpoints, prediction
 from mbdg_repro.algorithms import ALGORITHMS, Algorithm, Learner, Task
 from mbdg_repro.data import Benchmark, Sources
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.evaluation import evaluate
+from mbdg_repro.prediction import PathLike
 from mbdg_repro.record import Record
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.store import RunFolder, open_record
 from mbdg_repro.training import Loop
 from mbdg_repro.transformations import Transformation
+from mbdg_repro.transformations.fixed import FIXED
 from mbdg_repro.transformations.known import KNOWN
+from mbdg_repro.transformations.own import ImageFunction, OwnTransformation
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +37,8 @@ class Run:
 
     record: Record
     path: Path
+    backbone: nn.Module | None = field(default=None, compare=False)
+    """The user's own module, if the run has one. Its code is not stored."""
 
     def __repr__(self) -> str:
         return f"Run({self.record.spec.key})"
@@ -44,18 +52,50 @@ class Run:
                 f"The weights in {self.path} are missing or damaged. "
                 "Train the run again to rebuild them."
             )
-        learner = _build(record.spec, Task(record.channels, record.classes, tuple(record.seen)))
-        learner.load_state_dict(weights)
+        task = Task(record.channels, record.classes, tuple(record.seen), self.backbone)
+        learner = _build(record.spec, task)
+        try:
+            learner.load_state_dict(weights)
+        except RuntimeError as error:
+            raise InputError(f"The backbone does not fit the weights of {self}: {error}") from None
         return learner.to(choose_device(device)).eval().requires_grad_(False)
 
     def transformation(self, device: str = "cpu") -> Transformation:
         """The G that this run of "munit" learned."""
         return self.model(device).as_transformation()
 
+    def predict(
+        self,
+        images: PathLike | Iterable[PathLike],
+        *,
+        skip_unreadable: bool = False,
+        device: str = "auto",
+    ) -> pd.DataFrame:
+        """The path, label and probability of each image in the given files and folders."""
+        paths = [images] if isinstance(images, str | os.PathLike) else images
+        return prediction.predict(self._classifier(device), paths, skip_unreadable)
 
-def open_run(run: str | Path) -> Run:
-    """A finished run, by its name in the store or the path of its folder."""
-    return Run(open_record(run), RunFolder.find(run).path)
+    def evaluate(self, data: Benchmark, *, device: str = "auto") -> pd.DataFrame:
+        """Accuracy in each domain. Of the run's own data, only images that it never trained on."""
+        return prediction.evaluate_on(self._classifier(device), data)
+
+    def export(self, path: PathLike) -> None:
+        """Write the classifier as a file that `torch.export.load` opens without this package."""
+        prediction.export(self._classifier("cpu"), Path(path).expanduser())
+
+    def _classifier(self, device: str) -> Algorithm:
+        model = self.model(device)
+        if not isinstance(model, Algorithm):
+            raise InputError(f"{self.record.spec.key} trained no classifier.")
+        return model
+
+
+def open_run(run: str | Path, *, backbone: nn.Module | None = None) -> Run:
+    """A finished run, by its name in the store or the path of its folder.
+
+    A run with your own backbone needs a module of the same architecture. Its weights are ignored.
+    """
+    return Run(open_record(run), RunFolder.find(run).path, backbone)
 
 
 def train(spec: RunSpec, data: Benchmark, *, device: str = "auto", progress: bool = True) -> Run:
@@ -67,6 +107,18 @@ def train(spec: RunSpec, data: Benchmark, *, device: str = "auto", progress: boo
         device: "auto", "cpu", "mps", "cuda" or "cuda:N".
         progress: whether to show progress bars.
     """
+    return train_with(spec, data, device, progress, backbone=None, function=None)
+
+
+def train_with(
+    spec: RunSpec,
+    data: Benchmark,
+    device: str,
+    progress: bool,
+    backbone: nn.Module | None,
+    function: ImageFunction | None,
+) -> Run:
+    """`train`, given the user's own backbone and G that `spec` names."""
     device = str(choose_device(device))
     if (data.name, data.fingerprint) != (spec.dataset, spec.fingerprint):
         raise InputError(
@@ -74,20 +126,40 @@ def train(spec: RunSpec, data: Benchmark, *, device: str = "auto", progress: boo
             f"{data.name} ({data.fingerprint}). Plan it again on this data."
         )
     folder = RunFolder.of(spec.key)
-    if (run := _finished(folder)) is not None:
-        return run
-    generator = None
+    if (record := _finished(folder)) is not None:
+        return Run(record, folder.path, backbone)
+
+    # The classifier comes first, so that missing weights show before a generator is trained.
+    learner = _build(spec, Task(data.channels, data.classes, data.sources(spec.held_out), backbone))
+    with seeded(spec.trial, "pretrained weights"):
+        learner.load_pretrained()
+    learner.to(torch.device(device))
     if spec.generator is not None:
-        generator = train(spec.generator, data, device=device, progress=progress)
+        generator = train_with(spec.generator, data, device, progress, backbone, None)
+        learner.use_generator(generator.model(device))
+    elif spec.transformation is not None:
+        learner.transformation = _given_transformation(learner, data, function)
     with folder.locked():
-        return _finished(folder) or _complete(spec, data, generator, folder, device, progress)
+        record = _finished(folder) or _complete(learner, data, folder, progress)
+    return Run(record, folder.path, backbone)
 
 
-def _finished(folder: RunFolder) -> Run | None:
+def _given_transformation(
+    learner: Learner, data: Benchmark, function: ImageFunction | None
+) -> Transformation:
+    name = str(learner.spec.transformation)
+    if name == "known":
+        return KNOWN[data.families[-1]](learner.task.sources)
+    if name in FIXED:
+        return FIXED[name]
+    if function is None:
+        raise InputError(f"G is your own ({name}). Hand the function to fit(..., transformation=).")
+    return OwnTransformation(function)
+
+
+def _finished(folder: RunFolder) -> Record | None:
     record = folder.read_record()
-    if record is None or _verified_weights(folder, record) is None:
-        return None
-    return Run(record, folder.path)
+    return None if record is None or _verified_weights(folder, record) is None else record
 
 
 def _verified_weights(folder: RunFolder, record: Record) -> dict[str, Tensor] | None:
@@ -103,29 +175,16 @@ def _build(spec: RunSpec, task: Task) -> Learner:
         return ALGORITHMS[spec.algorithm](spec, task)
 
 
-def _complete(
-    spec: RunSpec,
-    data: Benchmark,
-    generator: Run | None,
-    folder: RunFolder,
-    device: str,
-    progress: bool,
-) -> Run:
+def _complete(learner: Learner, data: Benchmark, folder: RunFolder, progress: bool) -> Record:
     if folder.record_file.exists():
         log.warning("The files in %s are damaged. Training the run again.", folder.path)
-    names = tuple(name for name in data.domains if name not in spec.held_out)
-    learner = _build(spec, Task(data.channels, data.classes, names)).to(torch.device(device))
-    if spec.transformation == "known":
-        learner.transformation = KNOWN[data.families[-1]](names)
-    elif generator is not None:
-        learner.use_generator(generator.model(device))
-
+    spec, names = learner.spec, learner.task.sources
     domains = [data.domain(name, spec.trial, spec.pixels) for name in names]
-    sources = Sources(domains, spec.trial, learner.needs_partners)
+    sources = Sources(domains, spec.trial, learner.needs_partners, spec.augmentation != "none")
     scoring = None
     if isinstance(learner, Algorithm):
-        targets = [data.domain(name, spec.trial, spec.pixels) for name in spec.held_out]
-        scoring = partial(evaluate, learner, domains + targets)
+        others = [data.domain(n, spec.trial, spec.pixels) for n in data.domains if n not in names]
+        scoring = partial(evaluate, learner, domains + others)
     history = Loop(learner, sources, folder, scoring).run(progress)
 
     weights = {name: tensor.cpu() for name, tensor in learner.state_dict().items()}
@@ -136,9 +195,10 @@ def _complete(
         classes=data.classes,
         seen={name: len(split) for name, split in sources.splits.items()},
         weights_sha256=checkpoints.digest(weights),
+        skipped=dict(data.skipped),
     )
     checkpoints.save(folder.weights_file, {"weights": weights})
     folder.write_record(record)
     for checkpoint in folder.checkpoint_files():
         checkpoint.unlink()
-    return Run(record, folder.path)
+    return record

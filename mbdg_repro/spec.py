@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
@@ -12,6 +12,12 @@ REVISION = 1
 """Raised whenever the same spec would train to another result, so no stale run is reused."""
 
 Value = bool | int | float | str | None
+OOD_VALIDATION = "ood-validation"
+"""WILDS' domain for choosing a model. It is scored, and never trained on."""
+NETWORK_SETTINGS = ("backbone", "backbone_weights", "freeze_batch_norm", "augmentation")
+"""The fields that only a classifier's run has."""
+OWN = "own:"
+"""How the name of a user's own backbone or transformation begins."""
 
 
 class RunSpec(Settings):
@@ -35,6 +41,11 @@ class RunSpec(Settings):
     hyperparameters: dict[str, Value]
     evaluate_every: NonNegativeInt = 0
     """Steps between evaluations. The last step is always evaluated; 0 evaluates only that."""
+    backbone: str = "convnet"
+    """DomainBed's digit network, or a timm name."""
+    backbone_weights: Literal["pretrained", "random"] = "random"
+    freeze_batch_norm: bool = False
+    augmentation: Literal["none", "domainbed"] = "none"
     transformation: str | None = None
     generator: "RunSpec | None" = None
     """The run that learns G."""

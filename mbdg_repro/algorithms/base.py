@@ -1,5 +1,6 @@
 """What the training loop needs of an algorithm."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 
 from mbdg_repro.data import Batch
 from mbdg_repro.errors import InputError
+from mbdg_repro.networks.backbones import Backbone, TimmNetwork
 from mbdg_repro.networks.classifiers import NORM_GROUPS, Classifier, ConvNet
-from mbdg_repro.spec import RunSpec
+from mbdg_repro.spec import OWN, RunSpec
 from mbdg_repro.transformations import Transformation
 from mbdg_repro.validation import Settings
 
@@ -30,6 +32,8 @@ class Task:
     channels: int
     classes: tuple[str, ...]
     sources: tuple[str, ...]
+    backbone: nn.Module | None = None
+    """The user's own module, if the spec names one."""
 
 
 class Learner(nn.Module, ABC):
@@ -81,6 +85,9 @@ class Learner(nn.Module, ABC):
     def settings_for_generator(cls, spec: RunSpec) -> dict[str, Any]:
         """The settings that this run hands down to its generator."""
         return {}
+
+    def load_pretrained(self) -> None:
+        """Load the weights that training starts from. A finished run never needs them."""
 
     def use_generator(self, trained: "Learner") -> None:
         """Take what is needed from the finished run of `generator_for`."""
@@ -154,9 +161,30 @@ class Algorithm(Learner):
 
     def __init__(self, spec: RunSpec, task: Task) -> None:
         super().__init__(spec, task)
-        featurizer = ConvNet(task.channels, self.hyperparameters.width)
+        featurizer = self._featurizer()
         self.classifier = Classifier(featurizer, featurizer.size, len(task.classes))
         self.add_optimizer("classifier", self.classifier.parameters())
+
+    def _featurizer(self) -> ConvNet | Backbone:
+        spec, task = self.spec, self.task
+        if spec.backbone == "convnet":
+            return ConvNet(task.channels, self.hyperparameters.width)
+        if not spec.backbone.startswith(OWN):
+            network: nn.Module = TimmNetwork(spec.backbone)
+        elif task.backbone is not None:
+            network = copy.deepcopy(task.backbone)
+        else:
+            raise InputError(
+                f"{spec.key} has your own backbone ({spec.backbone}), whose code is not stored. "
+                "In Python, hand the module to fit(..., backbone=) or open_run(..., backbone=)."
+            )
+        return Backbone(network, (task.channels, spec.pixels), spec.freeze_batch_norm)
+
+    def load_pretrained(self) -> None:
+        if self.spec.backbone_weights == "pretrained":
+            network = self.classifier.featurizer.network
+            assert isinstance(network, TimmNetwork)
+            network.load_pretrained()
 
     @abstractmethod
     def loss(self, batch: Batch) -> Terms:

@@ -18,7 +18,7 @@ from mbdg_repro.networks.ddg import AdaINGenerator, ConcatGenerator, Generator, 
 from mbdg_repro.networks.discriminator import Discriminator, gradient_penalty, least_squares
 from mbdg_repro.networks.layers import centre
 from mbdg_repro.primal_dual import Constraint
-from mbdg_repro.spec import RunSpec
+from mbdg_repro.spec import NETWORK_SETTINGS, RunSpec
 
 
 class JointDDG(Algorithm, name="ddg-generator", title="DDG generator"):
@@ -177,14 +177,16 @@ class DDG(JointDDG, name="ddg", title="DDG"):
     @classmethod
     def settings_for_generator(cls, spec: RunSpec) -> dict[str, Any]:
         shared = {name: spec.hyperparameters[name] for name in JointSettings.model_fields}
-        return shared | {"pixels": spec.pixels, "steps": spec.steps, "batch_size": spec.batch_size}
+        return shared | spec.model_dump(
+            include={"pixels", "steps", "batch_size", *NETWORK_SETTINGS}
+        )
 
     @classmethod
     def check(cls, spec: RunSpec) -> None:
         if spec.generator is None:
             return super().check(spec)
-        own, frozen = (s.hyperparameters | {"pixels": s.pixels} for s in (spec, spec.generator))
-        for name in ("pixels", "width"):
+        own, frozen = (s.hyperparameters | dict(s) for s in (spec, spec.generator))
+        for name in ("pixels", "width", "backbone"):
             if own[name] != frozen[name]:
                 raise InputError(
                     f"The generator has {name}={frozen[name]}, so it cannot decode the features "
@@ -216,12 +218,17 @@ class DDGAug(DDG, name="ddg-aug", title="DDG-Aug"):
         given = self.hyperparameters
         with torch.no_grad():
             donated = semantics if self.spec.generator is None else self.semantics(batch.images)
-            variation = given.extrapolation * other_variation
-            swaps = self.generator.decode(donated, variation)
-            if given.keep_detail:
-                swaps += self.generator.detail(batch.images, donated, variation)
-        on_swaps = F.cross_entropy(self.classifier(swaps.clamp(0, 1)), batch.labels)
+            swaps = self.augment(batch.images, donated, other_variation)
+        on_swaps = F.cross_entropy(self.classifier(swaps), batch.labels)
         return super().risk(batch, semantics, other_variation) + given.swap_weight * on_swaps
+
+    def augment(self, images: Tensor, semantics: Tensor, other_variation: Tensor) -> Tensor:
+        """The x* that the classifier trains on."""
+        variation = self.hyperparameters.extrapolation * other_variation
+        swaps = self.generator.decode(semantics, variation)
+        if self.hyperparameters.keep_detail:
+            swaps = swaps + self.generator.detail(images, semantics, variation)
+        return swaps.clamp(0, 1)
 
 
 def derangement(count: int) -> Tensor:

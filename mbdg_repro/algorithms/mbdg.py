@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mbdg_repro.algorithms.base import Algorithm, Task, Terms
 from mbdg_repro.data import Batch
+from mbdg_repro.errors import InputError
 from mbdg_repro.primal_dual import Constraint, prediction_distance
 from mbdg_repro.spec import RunSpec
 
@@ -49,6 +50,15 @@ class MBDG(ModelBased, name="mbdg", title="MBDG"):
         self.pooled = given.constraint == "pooled"
         count = None if self.pooled else len(task.sources)
         self.constraint = Constraint(given.margin, given.dual_step, given.multiplier, count)
+
+    @classmethod
+    def check(cls, spec: RunSpec) -> None:
+        aims = spec.transformation in ("learned", "known")
+        if spec.hyperparameters["constraint"] == "per-domain" and not aims:
+            raise InputError(
+                "constraint=per-domain needs a G that can send an image to a given domain: "
+                "learned or known. Use constraint=pooled."
+            )
 
     def loss(self, batch: Batch) -> Terms:
         batch, transformed = self.transform(batch)

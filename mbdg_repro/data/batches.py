@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mbdg_repro.data.augmentation import domainbed_augmentation
 from mbdg_repro.data.benchmark import Domain, Split
-from mbdg_repro.seeding import stream
+from mbdg_repro.seeding import seeded, stream
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,10 @@ class Batch:
 class Sources:
     """The training splits of the source domains. Nothing else reaches an algorithm."""
 
-    def __init__(self, domains: list[Domain], trial: int, partners: bool = False) -> None:
+    def __init__(
+        self, domains: list[Domain], trial: int, partners: bool = False, augment: bool = False
+    ) -> None:
+        self.augment = augment
         self.splits = {domain.name: domain.train for domain in domains}
         self.trial = trial
         self.classmates = Classmates(list(self.splits.values())) if partners else None
@@ -65,11 +69,18 @@ class Sources:
             for name, split in self.splits.items()
         ]
         batch = Batch.of([split[own] for split, own in zip(splits, positions, strict=True)], step)
+        batch = replace(batch, images=self._augmented(batch.images, "images", step))
         if self.classmates is None:
             return batch
         draws = stream(self.trial, "partners", step, 0)
         partners = self.classmates.draw(batch.domains, torch.cat(positions), draws)
-        return replace(batch, partners=partners)
+        return replace(batch, partners=self._augmented(partners, "partners", step))
+
+    def _augmented(self, images: Tensor, role: str, step: int) -> Tensor:
+        if not self.augment:
+            return images
+        with seeded(self.trial, "augment", role, step):
+            return domainbed_augmentation(images)
 
 
 class Classmates:

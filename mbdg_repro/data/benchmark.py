@@ -1,8 +1,9 @@
 """Named domains of labelled images, each split by the trial."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -11,8 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mbdg_repro.seeding import stream
+from mbdg_repro.spec import OOD_VALIDATION
 
 VALIDATION_SHARE = 0.2
+NO_REGION = -1
 
 
 @dataclass(frozen=True)
@@ -25,16 +28,23 @@ class Split:
     """(N,) positions in `array`."""
     labels: Tensor
     """(N,) class indices."""
+    pixels: int | None = None
+    """The size that `images` gives, if the array has another."""
+    regions: Tensor | None = None
+    """(N,) the groups of FMoW's worst-region accuracy."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, positions: Tensor | slice) -> "Split":
-        return replace(self, rows=self.rows[positions], labels=self.labels[positions])
+        rows, labels = self.rows[positions], self.labels[positions]
+        regions = None if self.regions is None else self.regions[positions]
+        return replace(self, rows=rows, labels=labels, regions=regions)
 
     def images(self) -> Tensor:
         """(N, C, H, W) in [0, 1]."""
-        return torch.from_numpy(self.array[self.rows.numpy()]).float().div_(255)
+        images = torch.from_numpy(self.array[self.rows.numpy()]).float().div_(255)
+        return images if self.pixels is None else resize(images, self.pixels)
 
     def chunks(self, size: int) -> Iterator["Split"]:
         return (self[start : start + size] for start in range(0, len(self), size))
@@ -60,6 +70,18 @@ class Benchmark(ABC):
     domains: tuple[str, ...]
     classes: tuple[str, ...]
     channels: int
+    official_held_out: tuple[str, ...] = ()
+    """If the benchmark's protocol fixes the test domains: those."""
+    skipped: Mapping[str, str] = MappingProxyType({})
+    """Files that are left out, each with the reason."""
+
+    def sources(self, held_out: Sequence[str]) -> tuple[str, ...]:
+        """The domains that a run which holds out `held_out` trains on."""
+        unseen = [*held_out, OOD_VALIDATION] if self.official_held_out else held_out
+        return tuple(name for name in self.domains if name not in unseen)
+
+    def prepare(self, pixels: int) -> None:  # noqa: B027
+        """Say which size is coming, so that one pass over the files serves the fingerprint too."""
 
     @abstractmethod
     def domain(self, name: str, trial: int, pixels: int) -> Domain:

@@ -1,9 +1,20 @@
-"""Datasets by name."""
+"""Datasets by name or by path."""
 
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from mbdg_repro.data import wilds
 from mbdg_repro.data.benchmark import Benchmark
 from mbdg_repro.data.digits import ColoredMNIST, DigitBenchmark, RotatedMNIST
+from mbdg_repro.data.folders import list_folder
+from mbdg_repro.data.images import ImageBenchmark
+from mbdg_repro.data.listing import match_classes, tidy
+from mbdg_repro.data.manifest import list_manifest
 from mbdg_repro.data.mnist import full_mnist, installed_digits
-from mbdg_repro.errors import require_choice
+from mbdg_repro.errors import InputError, MissingDataError, require_choice
 from mbdg_repro.locations import data_folder
 
 INSTALLED = "-5k"
@@ -13,10 +24,84 @@ DIGITS: dict[str, type[DigitBenchmark]] = {
     "rotated-mnist": RotatedMNIST,
     "rotated-mnist-5k": RotatedMNIST,
 }
+OFFICIAL_COUNTS = {
+    "pacs": {"art_painting": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929},
+    "vlcs": {"Caltech101": 1415, "LabelMe": 2656, "SUN09": 3282, "VOC2007": 3376},
+}
 
 
-def load(data: str) -> Benchmark:
-    """Open a dataset by name. Names ending in -5k use installed digits; others need `MBDG_DATA`."""
-    require_choice("dataset", data, DIGITS)
-    digits = installed_digits() if data.endswith(INSTALLED) else full_mnist(data_folder())
-    return DIGITS[data](data, digits)
+def _domain_folders(
+    name: str, folder: Path, skip_unreadable: bool, class_map: Mapping[str, str] | None = None
+) -> ImageBenchmark:
+    listing, counts = list_folder(folder, has_domains=True), OFFICIAL_COUNTS[name]
+    spelling = {domain.lower(): domain for domain in counts}
+    domains = [spelling.get(domain.lower(), domain) for domain in listing.rows["domain"]]
+    if unknown := sorted(set(domains) - set(counts)):
+        raise InputError(
+            f"{folder} has the domain folders {', '.join(unknown)}, but {name} has "
+            f"{', '.join(counts)}. Rename them, or give the folder's path in place of {name}."
+        )
+    listing = replace(listing, rows=listing.rows.assign(domain=domains))
+    listing = match_classes(listing, class_map or {})
+    return ImageBenchmark(name, listing, skip_unreadable, [name], counts)
+
+
+@dataclass(frozen=True)
+class Published:
+    folder: str
+    """Its name under MBDG_DATA."""
+    read: Callable[..., ImageBenchmark]
+
+
+PUBLISHED = {
+    "pacs": Published("PACS", partial(_domain_folders, "pacs")),
+    "vlcs": Published("VLCS", partial(_domain_folders, "vlcs")),
+    "camelyon17": Published("camelyon17_v1.0", wilds.camelyon17),
+    "camelyon17-wilds": Published("camelyon17_v1.0", wilds.camelyon17_wilds),
+    "fmow-wilds": Published("fmow_v1.1", wilds.fmow_wilds),
+}
+
+
+def load(
+    data: str | os.PathLike[str],
+    *,
+    class_map: Mapping[str, str] | None = None,
+    skip_unreadable: bool = False,
+) -> Benchmark:
+    """Open a dataset. Its images are read when a run is first planned on it.
+
+    Args:
+        data: a name, such as "pacs" or "colored-mnist-5k", or the path of a folder or manifest.
+            Names ending in -5k use installed digits, and the others look under `MBDG_DATA`.
+        class_map: new names for classes. A key is a class, or DOMAIN/CLASS.
+        skip_unreadable: leave out images that cannot be read. Each run records which.
+    """
+    name = data if isinstance(data, str) and data in (*DIGITS, *PUBLISHED) else None
+    if name is None:
+        return _own_images(os.fspath(data), class_map or {}, skip_unreadable)
+    if class_map and name not in OFFICIAL_COUNTS:
+        raise InputError(f"The classes of {name} are fixed. Leave out the class map.")
+    if name in DIGITS:
+        digits = installed_digits() if name.endswith(INSTALLED) else full_mnist(data_folder())
+        return DIGITS[name](name, digits)
+    folder = data_folder() / PUBLISHED[name].folder
+    if not folder.is_dir():
+        archive = " --archive FILE" * (name == "fmow-wilds")
+        raise MissingDataError(
+            f"{name} is missing: there is no {folder}. Run `mbdg-repro download {name}{archive}`, "
+            f"or set MBDG_DATA to the folder that holds {folder.name}."
+        )
+    return PUBLISHED[name].read(folder, skip_unreadable, *([class_map] if class_map else []))
+
+
+def _own_images(given: str, class_map: Mapping[str, str], skip_unreadable: bool) -> ImageBenchmark:
+    path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100  (keeps a link's name)
+    if not (given and path.exists()):
+        if os.sep in given or path.suffix:
+            raise InputError(f"There is no folder or manifest {given}.")
+        require_choice("dataset or path", given, [*DIGITS, *PUBLISHED])
+    listing = list_folder(path) if path.is_dir() else list_manifest(path)
+    name = tidy(path.name if path.is_dir() else path.stem)
+    # Only a copy whose counts were checked may carry a benchmark's name into a table.
+    name += "-own" * (name in (*DIGITS, *PUBLISHED))
+    return ImageBenchmark(name, match_classes(listing, class_map), skip_unreadable)

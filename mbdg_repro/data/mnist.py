@@ -16,6 +16,10 @@ from numpy.typing import NDArray
 from mbdg_repro.errors import InputError, MissingDataError
 
 PARTS = {"train": 60_000, "t10k": 10_000}
+REMEDY = (
+    "Run `mbdg-repro download mnist`, or set MBDG_DATA to the folder that holds MNIST/raw. The "
+    "datasets colored-mnist-5k and rotated-mnist-5k use 5,000 installed digits and need no download."
+)
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,11 @@ def _read(folder: Path, name: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
     raw = folder / "MNIST" / "raw"
     path = next((path for path in (raw / name, raw / f"{name}.gz") if path.is_file()), None)
     if path is None:
-        raise MissingDataError(f"MNIST is missing: {raw} has no {name}(.gz). {_remedy(folder)}")
+        raise MissingDataError(f"MNIST is missing: {raw} has no {name}(.gz). {REMEDY}")
     try:
         return _parse_idx(path.read_bytes(), shape)
     except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {error}. Remove it. {_remedy(folder)}") from None
+        raise InputError(f"Cannot read {path}: {error}. Remove it. {REMEDY}") from None
 
 
 def _parse_idx(content: bytes, shape: tuple[int, ...]) -> NDArray[np.uint8]:
@@ -65,11 +69,3 @@ def _parse_idx(content: bytes, shape: tuple[int, ...]) -> NDArray[np.uint8]:
     if len(content) != (expected := len(header) + math.prod(shape)):
         raise ValueError(f"it holds {len(content):,} bytes, not {expected:,}")
     return np.frombuffer(content, np.uint8, offset=len(header)).reshape(shape)
-
-
-def _remedy(folder: Path) -> str:
-    return (
-        f"Fetch MNIST in Python with torchvision.datasets.MNIST({str(folder)!r}, download=True), "
-        "or set MBDG_DATA to the folder that holds MNIST/raw. The datasets colored-mnist-5k and "
-        "rotated-mnist-5k use 5,000 installed digits and need no download."
-    )

@@ -25,7 +25,8 @@ def label(spec: RunSpec) -> str:
     """The name of a run's row in a table, and of its line in a plot."""
     notes = []
     if spec.transformation is not None:
-        notes.append(PRIOR_KNOWLEDGE if spec.uses_prior_knowledge else f"{spec.transformation} G")
+        name = spec.transformation.split(":")[0]
+        notes.append(PRIOR_KNOWLEDGE if spec.uses_prior_knowledge else f"{name} G")
     if spec.hyperparameters.get("constraint") == "per-domain":
         notes.append("per-domain")
     if spec.hyperparameters.get("reading") == "printed":
@@ -50,7 +51,7 @@ def scores(records: Sequence[Record], labels: Sequence[str] | None = None) -> pd
             "step": evaluation.step,
             "last": evaluation.step == record.step,
             "accuracy": 100 * accuracy,
-            "validation": 100 * pd.Series(evaluation.validation)[list(record.seen)].mean(),
+            "validation": 100 * pd.Series(evaluation.validation).reindex(list(record.seen)).mean(),
         }
         for record, name in zip(records, names, strict=True)
         for evaluation in record.evaluations

@@ -6,7 +6,12 @@ import pandas as pd
 
 from mbdg_repro.report.tables import estimate
 
-DATASETS = {"colored-mnist": "ColoredMNIST", "rotated-mnist": "RotatedMNIST"}
+DATASETS = {
+    "colored-mnist": "ColoredMNIST",
+    "rotated-mnist": "RotatedMNIST",
+    "pacs": "PACS",
+    "vlcs": "VLCS",
+}
 
 
 def published(paper: str, dataset: str, selection: str, domain: str) -> dict[str, str]:
@@ -16,7 +21,7 @@ def published(paper: str, dataset: str, selection: str, domain: str) -> dict[str
         "paper": paper,
         "dataset": DATASETS.get(dataset.removesuffix("-5k"), dataset),
         "selection": selection.replace("-", "_"),
-        "domain": domain,
+        "domain": domain[0].upper() if dataset in ("pacs", "vlcs") else domain,
     }
     rows = rows[(rows[list(wanted)] == pd.Series(wanted)).all(axis=1)]
     return {row.algorithm: estimate(row.mean, row.stderr) for row in rows.itertuples()}

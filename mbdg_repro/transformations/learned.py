@@ -13,7 +13,8 @@ from mbdg_repro.transformations.base import Transformation
 class Restyling(Transformation):
     """G(x, e) = Decoder_B(Content_A(x), e), with e ~ N(0, I).
 
-    Images of another size than G was learned at are resized on the way in and out.
+    Images of another size than G was learned at are resized on the way in and out. The
+    fine detail that shrinking loses is added back, so a small G does not blur large images.
     """
 
     def __init__(
@@ -33,7 +34,9 @@ class Restyling(Transformation):
     def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
         content = self.side_a.content_encoder(self._prepare(images))
         restyled = uncentre(self.side_b.decode(content, codes.to(images.dtype)))
-        return resize(restyled, images.shape[-1]).clamp(0, 1)
+        size = images.shape[-1]
+        detail = images - resize(resize(images, self.pixels), size) if size > self.pixels else 0
+        return (resize(restyled, size) + detail).clamp(0, 1)
 
     def draw_codes(self, count: int) -> Tensor:
         return torch.randn(count, self.style_size)

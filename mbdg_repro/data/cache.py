@@ -1,0 +1,150 @@
+"""Decoding a list of images once, into a file that is then memory-mapped."""
+
+import hashlib
+import json
+import os
+import shutil
+import unicodedata
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from mbdg_repro.data.decoding import UnreadableImageError, read_image, to_square
+from mbdg_repro.errors import RunError
+from mbdg_repro.files import PARTIAL, write_atomically, writing_atomically
+from mbdg_repro.locations import home_folder
+from mbdg_repro.progress import progress_bar
+
+FORMAT = 1
+"""Part of a cache's name. A cache of another format is rebuilt from the images."""
+CHUNK = 256
+MOST_THREADS = 8
+BAR_FROM = 2000
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What reading every image once found."""
+
+    digests: list[str]
+    """Of each image's pixels at full size, so they depend on no name or format. "" if unread."""
+    unreadable: dict[int, str]
+    """The reason, by position."""
+
+
+class ImageCache:
+    """The decoded images of one source. A change to any file's size or times starts a new cache."""
+
+    def __init__(self, source: Path, root: Path, paths: Sequence[str]) -> None:
+        self.source, self.root, self.paths = source, root, paths
+        self._survey: Survey | None = None
+
+    @cached_property
+    def _signature(self) -> str:
+        sha = hashlib.sha256(str(FORMAT).encode())
+        for path in self.paths:
+            sha.update(os.fsencode(path) + b"\0")
+            with suppress(OSError):
+                s = self._locate(path).stat()
+                sha.update(f"{s.st_size} {s.st_mtime_ns} {s.st_ctime_ns} {s.st_ino}".encode())
+        return sha.hexdigest()[:16]
+
+    @property
+    def folder(self) -> Path:
+        source = hashlib.sha256(os.fsencode(self.source.resolve())).hexdigest()[:16]
+        return home_folder() / "cache" / source / self._signature
+
+    def survey(self) -> Survey:
+        if self._survey is None:
+            self._build(None)
+        assert self._survey is not None
+        return self._survey
+
+    def array(self, pixels: int) -> NDArray[np.uint8]:
+        """(images, 3, pixels, pixels), on disk. The row of an unreadable image is black."""
+        if not self._has(pixels):
+            self._build(pixels)
+        return np.memmap(
+            self._file(pixels), np.uint8, "r", shape=(len(self.paths), 3, pixels, pixels)
+        )
+
+    def _file(self, pixels: int) -> Path:
+        return self.folder / f"{pixels}.rgb"
+
+    def _has(self, pixels: int) -> bool:
+        file = self._file(pixels)
+        return file.is_file() and file.stat().st_size == len(self.paths) * 3 * pixels**2
+
+    def _build(self, pixels: int | None) -> None:
+        try:
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder.parent / "lock"):
+                self._survey = self._survey or self._saved_survey()
+                if self._survey is None or (pixels and not self._has(pixels)):
+                    self._remove_stale_files()
+                    self._decode(pixels)
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to {self.folder.parent}: {error.strerror}. "
+                "Set MBDG_HOME to a folder that can be written and has room."
+            ) from error
+
+    def _remove_stale_files(self) -> None:
+        for other in self.folder.parent.iterdir():
+            if other.is_dir() and other != self.folder:
+                shutil.rmtree(other, ignore_errors=True)
+        for leftover in self.folder.glob(f"*{PARTIAL}"):
+            leftover.unlink()
+
+    def _saved_survey(self) -> Survey | None:
+        try:
+            saved = json.loads((self.folder / "survey.json").read_bytes())
+            return Survey(saved["digests"], dict(saved["unreadable"]))
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def _decode(self, pixels: int | None) -> None:
+        survey = Survey([], {})
+        with writing_atomically(self._file(pixels)) if pixels else nullcontext() as file:
+            for position, (digest, reason, content) in enumerate(self._read_all(pixels)):
+                survey.digests.append(digest)
+                if reason:
+                    survey.unreadable[position] = reason
+                if file is not None:
+                    file.write(content)
+            if self._survey is not None and survey.digests != self._survey.digests:
+                raise RunError(f"Images of {self.source} changed after loading. Load it again.")
+        saved = {"digests": survey.digests, "unreadable": list(survey.unreadable.items())}
+        write_atomically(self.folder / "survey.json", json.dumps(saved).encode())
+        self._survey = survey
+
+    def _read_all(self, pixels: int | None) -> Iterator[tuple[str, str, bytes]]:
+        count, threads = len(self.paths), min(MOST_THREADS, os.cpu_count() or 1)
+        bar = progress_bar("Decoding images", count, 0, "image", show=count >= BAR_FROM)
+        with ThreadPoolExecutor(threads) as pool, bar:
+            for start in range(0, count, CHUNK):
+                chunk = self.paths[start : start + CHUNK]
+                yield from pool.map(partial(self._read, pixels=pixels), chunk)
+                bar.update(len(chunk))
+
+    def _read(self, path: str, pixels: int | None) -> tuple[str, str, bytes]:
+        try:
+            image = read_image(self._locate(path))
+        except UnreadableImageError as error:
+            return "", str(error), bytes(3 * (pixels or 0) ** 2)
+        sha = hashlib.sha256(str(image.size).encode())
+        sha.update(image.tobytes())
+        return sha.hexdigest()[:24], "", to_square(image, pixels).tobytes() if pixels else b""
+
+    def _locate(self, path: str) -> Path:
+        """A manifest and the disk may spell an accent in different ways."""
+        forms = [] if path.isascii() else [unicodedata.normalize(f, path) for f in ("NFC", "NFD")]
+        spellings = [self.root / spelling for spelling in (path, *forms)]
+        return next(filter(Path.exists, spellings), spellings[0]) if forms else spellings[0]

@@ -1,0 +1,87 @@
+"""A list of image files with their labels and domains, before any image is read."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import pandas as pd
+
+from mbdg_repro.errors import InputError, require_choice
+
+MOST_DOMAINS = 1000
+ONLY_DOMAIN = "all"
+"""The domain of images that were given none."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    source: Path
+    """The folder or manifest that was read."""
+    root: Path
+    """What relative paths start from."""
+    rows: pd.DataFrame
+    """Text columns path, label and domain. An official benchmark may add part and region."""
+    misplaced: dict[str, str] = field(default_factory=dict)
+    """Images that have no label, each with the reason."""
+
+    def __post_init__(self) -> None:
+        if self.rows.empty:
+            raise InputError(f"{self.source} holds no labelled images.")
+        if (count := self.rows["domain"].nunique()) > MOST_DOMAINS:
+            raise InputError(
+                f"{self.source} has {count:,} domains, and the limit is {MOST_DOMAINS:,}. "
+                "Group them, or leave the domains out: MBDG and DDG need none."
+            )
+
+
+def tidy(name: str) -> str:
+    """One spelling for a name. macOS stores é as two characters, and others as one."""
+    text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def match_classes(listing: Listing, class_map: Mapping[str, str]) -> Listing:
+    """Rename classes, and refuse names that seem to differ between the domains.
+
+    A key of `class_map` is a class, or DOMAIN/CLASS for that class in one domain.
+    """
+    rows, renames = listing.rows, {tidy(str(k)): tidy(str(v)) for k, v in class_map.items()}
+    if renames:
+        qualified = rows["domain"] + "/" + rows["label"]
+        for old, new in renames.items():
+            if not new:
+                raise InputError(f"The class {old!r} is mapped to an empty name.")
+            if not (qualified == old).any():
+                require_choice("class to map", old, sorted(rows["label"].unique()))
+        labels = [
+            renames.get(specific, renames.get(label, label))
+            for specific, label in zip(qualified, rows["label"], strict=True)
+        ]
+        rows = rows.assign(label=labels)
+    _require_agreement(rows, confirmed=set(renames.values()))
+    return replace(listing, rows=rows)
+
+
+def _require_agreement(rows: pd.DataFrame, confirmed: set[str]) -> None:
+    """Lacking a class is fine. Lacking one while having one that no other has is suspect."""
+    names = {domain: set(labels.unique()) for domain, labels in rows.groupby("domain")["label"]}
+    spread = Counter(name for own in names.values() for name in own)
+    lone = {name for name, domains in spread.items() if domains == 1} - confirmed
+    suspects = [domain for domain, own in names.items() if own & lone and len(own) < len(spread)]
+    if not suspects:
+        return
+    shown = list(dict.fromkeys([*suspects, *names]))[:12]
+    lines = [f"  {domain}: {', '.join(sorted(names[domain]))}" for domain in sorted(shown)]
+    raise InputError(
+        "\n".join(
+            [
+                "The domains disagree on their class names:",
+                *lines,
+                f"Found in one domain only: {', '.join(sorted(lone))}.",
+                "Map each to its common name with --map-class OLD=NEW, or class_map={'OLD': 'NEW'} "
+                "in Python. Map a name to itself if it really is a class of its own.",
+            ]
+        )
+    )

@@ -1,0 +1,104 @@
+"""Featurizers for real images: timm's models by name, or the user's own module."""
+
+from difflib import get_close_matches
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from mbdg_repro.data.channels import to_rgb
+from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.seeding import stream
+
+
+class Backbone(nn.Module):
+    """(N, C, H, W) in [0, 1] → (N, size). A network that returns maps has them averaged."""
+
+    def __init__(self, network: nn.Module, shape: tuple[int, int], freeze_batch_norm: bool) -> None:
+        super().__init__()
+        self.network = network
+        self.freeze_batch_norm = freeze_batch_norm
+        self.size = probe(network, *shape).shape[1]
+        self.train()
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.network(images)
+        return features if features.ndim == 2 else features.mean(dim=(2, 3))
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen BatchNorm keeps its statistics. Its scale and shift are still trained."""
+        super().train(mode)
+        for layer in self.modules():
+            if self.freeze_batch_norm and isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.eval()
+        return self
+
+
+class TimmNetwork(nn.Module):
+    """A timm model without its head, behind the normalisation that its weights expect."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+        self.model = _create(name, pretrained=False)
+        configuration = self.model.pretrained_cfg
+        self.register_buffer("mean", torch.tensor(configuration["mean"]).view(-1, 1, 1))
+        self.register_buffer("deviation", torch.tensor(configuration["std"]).view(-1, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model((to_rgb(images) - self.mean) / self.deviation)
+
+    def load_pretrained(self) -> None:
+        try:
+            weights = _create(self.name, pretrained=True).state_dict()
+        except Exception as error:  # The hub's client, timm and safetensors each have their own.
+            raise InputError(
+                f"Cannot load the pretrained weights of {self.name}: {str(error).rstrip('.')}. "
+                "They are fetched once from the Hugging Face Hub and kept under HF_HOME. To start "
+                "from random weights on purpose, set backbone_weights=random."
+            ) from None
+        self.model.load_state_dict(weights)
+
+
+def require_timm_model(name: str) -> None:
+    import timm
+
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(architecture):
+        close = get_close_matches(architecture, timm.list_models(), n=3)
+        hint = f" Did you mean {' or '.join(close)}?" if close else ""
+        raise InputError(f"Unknown backbone {name!r}.{hint} Give convnet, or a name from timm.")
+    if tag:
+        require_choice("backbone", name, timm.list_pretrained(f"{architecture}.*"))
+
+
+def _create(name: str, pretrained: bool) -> Any:
+    import timm  # It takes a second to import, and the digit benchmarks do without it.
+
+    return timm.create_model(name, pretrained=pretrained, num_classes=0)
+
+
+def probe(network: nn.Module, channels: int, pixels: int) -> Tensor:
+    """The features of two fixed images, or an error that says why `network` cannot serve."""
+    images = probe_images(channels, pixels)
+    try:
+        with torch.no_grad():
+            features = network.eval()(images)
+    except Exception as error:  # The user's module may raise anything.
+        raise InputError(
+            f"The backbone fails on images of shape {tuple(images.shape)}: {error}. "
+            "If it needs another size, set pixels."
+        ) from error
+    if not isinstance(features, Tensor) or features.ndim not in (2, 4) or len(features) != 2:
+        got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise InputError(
+            f"For 2 images the backbone must return (2, F) or (2, F, h, w), not {got}."
+        )
+    return features
+
+
+def probe_images(channels: int, pixels: int) -> Tensor:
+    return torch.rand(2, channels, pixels, pixels, generator=stream("probe"))
