@@ -30,6 +30,7 @@ dependencies:
   - torchvision>=0.21
   - tqdm>=4.66
   - typer>=0.15
+  - urllib3>=2.2
   # For `make test BIN=`
   - hatchling>=1.24
   - hypothesis>=6.100

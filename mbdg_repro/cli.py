@@ -8,13 +8,16 @@ import json
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 import mbdg_repro
 from mbdg_repro.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from mbdg_repro.data import Benchmark
 
 app = typer.Typer(
     help="Train and reproduce MBDG and DDG. Data is read from MBDG_DATA; runs go to MBDG_HOME.",
@@ -24,14 +27,27 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+Data = Annotated[
+    str,
+    Argument(
+        help="A folder, a CSV or TSV manifest, or a name: colored-mnist or rotated-mnist (add -5k "
+        "for the installed digits), pacs, vlcs, camelyon17, camelyon17-wilds, fmow-wilds."
+    ),
+]
 Profile = Annotated[str, Option(help="smoke, laptop or paper.")]
 Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+ClassMap = Annotated[
+    list[str] | None,
+    Option("--map-class", metavar="OLD=NEW", help="Rename a class. OLD may be DOMAIN/CLASS."),
+]
+Skip = Annotated[bool, Option("--skip-unreadable", help="Leave out images that cannot be read.")]
 
 
 @app.command()
 def train(
-    data: Annotated[str, Argument(help="colored-mnist or rotated-mnist; add -5k for no download.")],
-    algorithm: Annotated[str, Option(help="Such as erm or mbdg.")],
+    data: Data,
+    algorithm: Annotated[str, Option(help="Such as erm, mbdg or ddg-aug.")],
     hold_out: Annotated[
         list[str] | None, Option(help="The domain to test on, such as --hold-out=-90%.")
     ] = None,
@@ -41,12 +57,14 @@ def train(
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Such as steps=500 or transformation=known."),
     ] = None,
+    class_map: ClassMap = None,
+    skip_unreadable: Skip = False,
     device: Device = "auto",
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Train one run. A finished run is reused, and an interrupted one resumes."""
-    settings = _parse_assignments(assignments or [])
-    benchmark = mbdg_repro.load(data)
+    settings = _parse_pairs("--set", assignments)
+    benchmark = _load(data, class_map, skip_unreadable)
     spec = mbdg_repro.plan(
         benchmark, algorithm, hold_out or (), profile=profile, trial=trial, settings=settings
     )
@@ -55,10 +73,49 @@ def train(
     if as_json:
         print(json.dumps(summary))
         return
+    summary["skipped"] = summary["skipped"] and f"{len(summary['skipped'])} (see record.json)"
     for name, value in summary.items():
         if value is not None:
             shown = f"{value:.1%}" if name.endswith("accuracy") else value
-            print(f"{name.replace('_', ' '):<21}{shown}")
+            print(f"{name.replace('_', ' '):<25}{shown}")
+
+
+@app.command()
+def inspect(data: Data, class_map: ClassMap = None, as_json: Json = False) -> None:
+    """Count a dataset's images, and list unreadable ones and those found in two domains."""
+    from mbdg_repro.data import inspection
+
+    report = inspection.inspect(_load(data, class_map, skip_unreadable=True))
+    print(json.dumps(report) if as_json else inspection.describe(report))
+
+
+@app.command()
+def predict(
+    run: Annotated[str, Argument(help="The name or the folder of a finished run.")],
+    images: Annotated[list[Path], Argument(metavar="IMAGE_OR_FOLDER...")],
+    skip_unreadable: Skip = False,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Print each image's path, predicted label and its probability, as CSV."""
+    from mbdg_repro.report.tables import to_csv
+
+    rows = mbdg_repro.open_run(run).predict(images, skip_unreadable=skip_unreadable, device=device)
+    print(json.dumps(rows.to_dict("records")) if as_json else to_csv(rows).removesuffix("\n"))
+
+
+@app.command()
+def download(
+    name: Annotated[str, Argument(help="mnist, pacs, vlcs, camelyon17 or fmow-wilds.")],
+    archive: Annotated[
+        Path | None, Option(help="Install from this zip, tar or parquet file instead.")
+    ] = None,
+    url: Annotated[str | None, Option(help="Fetch such a file from this address instead.")] = None,
+) -> None:
+    """Put a dataset under MBDG_DATA, and print its folder. An interrupted download resumes."""
+    from mbdg_repro.download import download
+
+    print(download(name, archive, url))
 
 
 @app.command()
@@ -81,16 +138,21 @@ def reproduce(
     """Run notebooks through papermill. smoke redraws the recorded results; the others train."""
     from mbdg_repro.notebook.batch import reproduce_all
 
-    parameters = _parse_assignments(assignments or []) | {"profile": profile, "device": device}
+    parameters = {"profile": profile, "device": device} | _parse_pairs("--set", assignments)
     if not reproduce_all(notebooks or [], parameters, output):
         raise typer.Exit(1)
 
 
-def _parse_assignments(assignments: list[str]) -> dict[str, str]:
-    for assignment in assignments:
-        if "=" not in assignment:
-            raise InputError(f"--set takes KEY=VALUE, such as steps=500, not {assignment!r}.")
-    pairs = (assignment.split("=", 1) for assignment in assignments)
+def _load(data: str, class_map: list[str] | None, skip_unreadable: bool) -> "Benchmark":
+    renames = _parse_pairs("--map-class", class_map)
+    return mbdg_repro.load(data, class_map=renames, skip_unreadable=skip_unreadable)
+
+
+def _parse_pairs(option: str, given: list[str] | None) -> dict[str, str]:
+    for text in given or []:
+        if "=" not in text:
+            raise InputError(f"{option} takes NAME=VALUE, not {text!r}.")
+    pairs = (text.split("=", 1) for text in given or [])
     return {name.strip(): value.strip() for name, value in pairs}
 
 

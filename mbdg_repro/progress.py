@@ -10,8 +10,11 @@ TO_TERMINAL = "MBDG_PROGRESS_TO_TERMINAL"
 """Set for the kernels that `reproduce` starts, whose notebook nobody is watching."""
 
 
-def progress_bar(description: str, total: int, done: int, unit: str, show: bool) -> "tqdm[Any]":
+def progress_bar(
+    description: str, total: int | None, done: int, unit: str, show: bool
+) -> "tqdm[Any]":
     options: dict[str, Any] = dict(desc=description, total=total, initial=done, unit=unit)
+    options["unit_scale"] = unit == "B"
     if not show:
         return tqdm(disable=True)
     if "ipykernel" in sys.modules and not os.environ.get(TO_TERMINAL):

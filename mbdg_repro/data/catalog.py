@@ -13,7 +13,7 @@ from mbdg_repro.data.folders import list_folder
 from mbdg_repro.data.images import ImageBenchmark
 from mbdg_repro.data.listing import match_classes, tidy
 from mbdg_repro.data.manifest import list_manifest
-from mbdg_repro.data.mnist import full_mnist, installed_digits
+from mbdg_repro.data.mnist import installed_digits, read_mnist
 from mbdg_repro.errors import InputError, MissingDataError, require_choice
 from mbdg_repro.locations import data_folder
 
@@ -82,7 +82,8 @@ def load(
     if class_map and name not in OFFICIAL_COUNTS:
         raise InputError(f"The classes of {name} are fixed. Leave out the class map.")
     if name in DIGITS:
-        digits = installed_digits() if name.endswith(INSTALLED) else full_mnist(data_folder())
+        raw = data_folder() / "MNIST" / "raw"
+        digits = installed_digits() if name.endswith(INSTALLED) else read_mnist(raw)
         return DIGITS[name](name, digits)
     folder = data_folder() / PUBLISHED[name].folder
     if not folder.is_dir():

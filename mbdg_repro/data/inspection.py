@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any
 
+import pandas as pd
+
 from mbdg_repro.data.benchmark import Benchmark
 from mbdg_repro.data.images import ImageBenchmark
 from mbdg_repro.data.listing import tidy
@@ -36,3 +38,19 @@ def inspect(data: Benchmark) -> dict[str, Any]:
         "skipped": [{"path": path, "reason": reason} for path, reason in data.skipped.items()],
         "duplicates": duplicates,
     }
+
+
+def describe(report: dict[str, Any]) -> str:
+    """The report of `inspect`, for reading."""
+    counts = pd.DataFrame(report["domains"], index=report["classes"]).fillna(0).astype(int)
+    lines = [
+        f"{report['name']}: {counts.to_numpy().sum():,} images",
+        "",
+        pd.concat([counts, counts.sum().to_frame("(all)").T]).to_string(),
+        "",
+        f"Unusable images: {len(report['skipped']):,}",
+        *(f"  {file['path']}: {file['reason']}" for file in report["skipped"]),
+        f"Identical images in different domains: {len(report['duplicates']):,}",
+        *(f"  {' = '.join(paths)}" for paths in report["duplicates"]),
+    ]
+    return "\n".join(lines)

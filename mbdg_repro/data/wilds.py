@@ -35,7 +35,7 @@ def camelyon17_wilds(folder: Path, skip_unreadable: bool = False) -> ImageBenchm
 
 
 def fmow_wilds(folder: Path, skip_unreadable: bool = False) -> ImageBenchmark:
-    """Train on the years before 2013, each a domain. Validate on 2013–2015, and test on the rest."""
+    """Train on the years before 2013, each a domain. Validate on 2013–2015, then test."""
     file = folder / "rgb_metadata.csv"
     table = _read(file, ["split", "category", "country_code", "timestamp"])
     table = table[table["split"] != "seq"]

@@ -8,7 +8,7 @@ from mbdg_repro.data.mnist import installed_digits
 
 
 def showcase(data: Benchmark, trial: int, pixels: int, per_domain: int = 8) -> Batch:
-    """Validation images of every domain, which no run of `trial` trains on, one domain after another.
+    """Validation images, which no run of `trial` trains on, one domain after another.
 
     Classes take turns, and nothing is picked by its looks. Of MNIST, only the 5,000 installed
     digits are shown.

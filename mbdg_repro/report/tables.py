@@ -111,9 +111,7 @@ class Table:
         )
 
     def to_csv(self) -> str:
-        return self.numbers.map(_inert).to_csv(
-            index=False, float_format="%.4f", lineterminator="\n"
-        )
+        return to_csv(self.numbers)
 
     def to_markdown(self) -> str:
         header, *body = ([_markdown(cell) for cell in row] for row in self._rows())
@@ -136,6 +134,10 @@ class Table:
                 "",
             ]
         )
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    return frame.map(_inert).to_csv(index=False, float_format="%.4f", lineterminator="\n")
 
 
 def _markdown(text: str) -> str:

@@ -33,7 +33,7 @@ class OwnTransformation(Transformation):
         joined = torch.cat(changed).to(images)
         if not ((joined > -ROUNDING) & (joined < 1 + ROUNDING)).all():
             raise InputError(
-                f"The transformation returned values from {joined.min():.3g} to {joined.max():.3g}. "
+                f"The transformation gave values from {joined.min():.3g} to {joined.max():.3g}. "
                 "It must stay in [0, 1]: clamp its result, and leave normalising to the backbone."
             )
         return joined.clamp(0, 1)

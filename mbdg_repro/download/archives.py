@@ -1,0 +1,72 @@
+"""Unpacking a zip or tar file, and nothing outside its folder."""
+
+import gzip
+import lzma
+import shutil
+import stat
+import tarfile
+import zipfile
+import zlib
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import IO
+
+from tqdm.utils import CallbackIOWrapper
+
+from mbdg_repro.errors import InputError
+from mbdg_repro.progress import progress_bar
+
+DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, lzma.LZMAError, zlib.error)
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """The content decides the format, and the file's name does not."""
+    bar = progress_bar("Unpacking", archive.stat().st_size, 0, "B", show=True)
+    with archive.open("rb") as raw, bar:
+        start, file = raw.peek(64)[:64], CallbackIOWrapper(bar.update, raw)
+        if start.lstrip().startswith(b"<"):
+            raise InputError(f"{archive} is an HTML page, not an archive. Download it again.")
+        try:
+            (_unzip if start.startswith(b"PK") else _untar)(file, folder)
+        except (*DAMAGE, EOFError) as error:
+            reason = str(error).splitlines()[0].rstrip(":")
+            raise InputError(
+                f"{archive} is cut off, damaged, or no zip or tar archive ({reason}). Get it again."
+            ) from None
+        except (NotImplementedError, RuntimeError) as error:
+            raise InputError(f"Cannot unpack {archive}: {error}. Unpack it yourself.") from None
+
+
+def _unzip(file: IO[bytes], folder: Path) -> None:
+    with zipfile.ZipFile(file) as archive:
+        members = [member for member in archive.infolist() if not member.is_dir()]
+        paths = [_place(m.filename, folder, stat.S_ISLNK(m.external_attr >> 16)) for m in members]
+        for member, path in zip(members, paths, strict=True):
+            _copy(archive.open(member), path)
+
+
+def _untar(file: IO[bytes], folder: Path) -> None:
+    with tarfile.open(fileobj=file) as archive:
+        for member in archive:
+            path = _place(member.name, folder, not (member.isfile() or member.isdir()))
+            if (content := archive.extractfile(member)) is not None:
+                _copy(content, path)
+        # tarfile takes a cut between two members for the end, and never reads gzip's checksum.
+        assert archive.fileobj is not None
+        archive.fileobj.seek(archive.offset)
+        if len(archive.fileobj.read()) < tarfile.BLOCKSIZE:
+            raise EOFError("it ends too early")
+
+
+def _place(name: str, folder: Path, is_special: bool) -> Path:
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or PureWindowsPath(name).drive:
+        raise InputError(f"The archive's member {name!r} lies outside its folder. It is refused.")
+    if is_special:
+        raise InputError(f"The archive's member {name!r} is a link or a device. It is refused.")
+    return folder / path
+
+
+def _copy(content: IO[bytes], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with content, path.open("wb") as file:
+        shutil.copyfileobj(content, file)
