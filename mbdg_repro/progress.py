@@ -17,10 +17,15 @@ def progress_bar(
     options["unit_scale"] = unit == "B"
     if not show:
         return tqdm(disable=True)
-    if "ipykernel" in sys.modules and not os.environ.get(TO_TERMINAL):
+    if _in_a_kernel() and not os.environ.get(TO_TERMINAL):
         from tqdm.notebook import tqdm as widget
 
         return widget(mininterval=1, smoothing=0.05, **options)
     terminal = sys.__stderr__ if os.environ.get(TO_TERMINAL) else sys.stderr
     interval = 0.5 if terminal is not None and terminal.isatty() else 30
     return tqdm(file=terminal, mininterval=interval, maxinterval=60, smoothing=0.05, **options)
+
+
+def _in_a_kernel() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

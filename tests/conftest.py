@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from image_sets import write_folder
 
 import mbdg_repro
+from mbdg_repro.cli import main
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -49,3 +51,29 @@ def real_data():
         return path
 
     return find
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Three domains of two classes, with five images each."""
+    return write_folder(tmp_path / "pets")
+
+
+@pytest.fixture
+def data_folder(tmp_path, monkeypatch):
+    """An empty MBDG_DATA."""
+    monkeypatch.setenv("MBDG_DATA", str(tmp_path / "data"))
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Call it with the arguments of `mbdg-repro`, for its exit code, output and errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["mbdg-repro", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

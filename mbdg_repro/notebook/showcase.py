@@ -15,7 +15,8 @@ def showcase(data: Benchmark, trial: int, pixels: int, per_domain: int = 8) -> B
     """
     splits = []
     for position, name in enumerate(data.domains):
-        split = data.domain(name, trial, pixels).validation
+        domain = data.domain(name, trial, pixels)
+        split = domain.train if name in data.official_held_out else domain.validation
         if isinstance(data, DigitBenchmark):
             installed = {image.tobytes() for image in installed_digits().images}
             originals = data.digits.images[data.dealt(name, trial)[split.rows].numpy()]

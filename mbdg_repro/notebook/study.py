@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from mbdg_repro.data import Benchmark, load
-from mbdg_repro.data.catalog import DIGITS, INSTALLED
+from mbdg_repro.data.catalog import DIGITS, INSTALLED, PUBLISHED
 from mbdg_repro.devices import choose_device
-from mbdg_repro.errors import require_choice
+from mbdg_repro.notebook.example import EXAMPLE, example_folder
 from mbdg_repro.locations import bundled, default_figures
 from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
 from mbdg_repro.notebook.parameters import Parameters, read_parameters
@@ -53,13 +53,17 @@ class Study:
         return range(1 if self.is_smoke else self.parameters.trials)
 
     def load(self, dataset: str | None = None) -> Benchmark:
-        """The notebook's dataset. The smoke profile uses its installed counterpart, and says so."""
+        """The notebook's dataset. The smoke profile uses an installed stand-in, and says so."""
         name = dataset or self.parameters.dataset
-        if self.is_smoke:
-            require_choice("dataset", name, DIGITS)
-            name = name.removesuffix(INSTALLED) + INSTALLED
-            print(f"Smoke check on {name}. The results shown are the recorded laptop ones.")
-        return load(name)
+        if name == EXAMPLE:
+            return load(example_folder())
+        if not self.is_smoke:
+            return load(name)
+        if name not in (*DIGITS, *PUBLISHED):
+            load(name)
+        data = load(name.removesuffix(INSTALLED) + INSTALLED if name in DIGITS else example_folder())
+        print(f"Smoke check on {data.name}. The results shown are the recorded laptop ones.")
+        return data
 
     def plan(
         self,

@@ -6,7 +6,7 @@ from itertools import cycle
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from mbdg_repro.report.theme import colour, plain
 
@@ -38,6 +38,15 @@ def lines(ax: Axes, frame: pd.DataFrame, value: str) -> None:
             ax.plot(over.index, over["mean"], style, color=shade, label=plain(label))
             ax.fill_between(over.index, over["min"], over["max"], color=shade, alpha=0.15, lw=0)
     ax.set_xlabel("training step")
+
+
+def rows_of(images: ArrayLike, groups: ArrayLike, count: int) -> NDArray[np.float64]:
+    """(N, C, H, W) images → a grid with a row for each of `count` groups. Gaps are NaN."""
+    pictures, rows = np.asarray(images), np.asarray(groups)
+    grid = np.full((count, np.bincount(rows, minlength=1).max(), *pictures.shape[1:]), np.nan)
+    for row in range(count):
+        grid[row, : (rows == row).sum()] = pictures[rows == row]
+    return grid
 
 
 def image_grid(

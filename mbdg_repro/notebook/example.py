@@ -1,0 +1,47 @@
+"""A small folder of RGB images, made from the installed digits, that stands in for a user's own."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from PIL import Image
+
+from mbdg_repro.data.mnist import installed_digits
+from mbdg_repro.locations import home_folder
+
+EXAMPLE = "painted-digits"
+CLASSES = {"zero": 0, "one": 1, "four": 4, "seven": 7}
+PAINTS = {
+    "chalk": ((40, 70, 55), (235, 235, 225)),
+    "ink": ((235, 225, 200), (30, 40, 110)),
+    "neon": ((35, 20, 55), (250, 80, 200)),
+}
+"""Each domain's usual background and stroke."""
+PER_CLASS = 40
+
+
+def example_folder() -> Path:
+    """DOMAIN/CLASS/N.png under `MBDG_HOME`, written on first use. It is no benchmark."""
+    folder = home_folder() / "examples" / EXAMPLE
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.is_dir():
+            unfinished = folder.with_suffix(".partial")
+            shutil.rmtree(unfinished, ignore_errors=True)
+            _paint(unfinished)
+            unfinished.rename(folder)
+    return folder
+
+
+def _paint(folder: Path) -> None:
+    digits, draws = installed_digits(), np.random.RandomState(0)
+    for name, digit in CLASSES.items():
+        shapes = iter(digits.images[digits.labels == digit] / 255)
+        for domain, colours in PAINTS.items():
+            (folder / domain / name).mkdir(parents=True)
+            for number in range(PER_CLASS):
+                background, stroke = colours + draws.uniform(-25, 25, (2, 3))
+                image = background + next(shapes)[:, :, None] * (stroke - background)
+                pixels = image.clip(0, 255).astype(np.uint8)
+                Image.fromarray(pixels).save(folder / domain / name / f"{number}.png")

@@ -1,0 +1,70 @@
+import csv
+import json
+
+import pytest
+from helpers import python
+
+import mbdg_repro
+
+DIGITS = ("train", "colored-mnist-5k", "--profile", "smoke")
+
+
+def test_train_prints_one_json_object(cli):
+    arguments = ("--algorithm", "mbdg", "--hold-out=-90%", "--set", "steps=3", "--json")
+    code, output, progress = cli(*DIGITS, *arguments)
+    result = json.loads(output)
+    record = mbdg_repro.open_run(result["run"]).record
+    assert (code, result["step"]) == (0, 3)
+    assert result["target_accuracy"] == record.evaluations[-1].target["-90%"]
+    assert result["weights_sha256"] == record.weights_sha256
+    assert "MUNIT, trial 0" in progress
+
+
+def test_a_folder_goes_from_inspect_to_train_to_predict(cli, folder):
+    for domain in folder.iterdir():
+        (domain / "cat").rename(domain / "=cat()")
+    (folder / "day/dog/bad.jpg").write_text("no image")
+    report = json.loads(cli("inspect", folder, "--json")[1])
+    assert report["domains"]["day"] == {"=cat()": 5, "dog": 5}
+    assert [file["path"] for file in report["skipped"]] == ["day/dog/bad.jpg"]
+    assert "day/dog/bad.jpg: not an image" in cli("inspect", folder)[1]
+
+    training = ("train", folder, "--algorithm", "erm", "--profile", "smoke", "--set", "steps=40")
+    assert cli(*training)[0] == 2
+    result = json.loads(cli(*training, "--skip-unreadable", "--json")[1])
+    assert result["skipped"] == ["day/dog/bad.jpg"]
+
+    assert cli("predict", result["run"], folder)[:2] == (2, "")
+    _, output, _ = cli(
+        "predict", result["run"], folder / "night/=cat()/0.png", folder / "night/dog"
+    )
+    labels = [row["label"] for row in csv.DictReader(output.splitlines())]
+    assert labels == ["'=cat()"] + ["dog"] * 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((*DIGITS, "--algorithm", "sgd"), "Choose from"),
+        ((*DIGITS, "--algorithm", "erm", "--set", "steps"), "NAME=VALUE"),
+        ((*DIGITS, "--algorithm", "erm", "--set", "steps=many"), "steps='many'"),
+        (("train", "colored-mnist", "--algorithm", "erm"), "mbdg-repro download mnist"),
+        (("inspect", "pac"), "Did you mean 'pacs'"),
+        (("inspect", "no/such.csv"), "no folder or manifest"),
+        (("predict", "erm-0", "a.png"), "No finished run"),
+        (("download", "imagenet"), "Choose from"),
+        (("reproduce", "99"), "00_quickstart"),
+        (("reproduce", "--profile", "huge"), "'smoke', 'laptop' or 'paper'"),
+        (("reproduce", "00", "--set", "trail=1"), "Did you mean 'trial'"),
+    ],
+)
+def test_bad_input_exits_with_2_and_one_message(cli, data_folder, arguments, message):
+    code, output, error = cli(*arguments)
+    assert (code, output) == (2, "")
+    assert message in error
+    assert error.count("\n") == 1
+
+
+def test_the_command_line_and_the_reports_load_no_torch():
+    script = "import sys, mbdg_repro.cli, mbdg_repro.report.tables; print('torch' in sys.modules)"
+    assert python("-c", script).stdout == "False\n"

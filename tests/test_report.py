@@ -1,0 +1,42 @@
+import matplotlib.pyplot as plt
+import pandas as pd
+import pytest
+from helpers import small, train
+
+from mbdg_repro import InputError
+from mbdg_repro.report import plots, tables
+from mbdg_repro.report.published import published
+
+
+def test_standard_error_is_domainbeds_and_one_trial_has_none():
+    frame = pd.DataFrame(
+        {"label": list("aab"), "trial": [0, 1, 0], "run": list("xyz"), "value": [70, 74, 5]}
+    )
+    summary = tables.summarise(frame.assign(domain="d"), ["label", "domain"], "value")
+    assert tables.spread(summary, "label", "domain")["d"].tolist() == ["72.0 ± 1.4", "5.0"]
+    assert summary["runs"].tolist() == ["x y", "z"]
+
+
+def test_a_known_g_is_labelled_and_datasets_are_never_pooled(colored, rotated):
+    record = train(small(colored, "mbdg", transformation="known"), colored).record
+    assert "prior knowledge" in tables.last_step_accuracy([record])["label"].item()
+    with pytest.raises(InputError, match="never pooled"):
+        tables.last_step_accuracy([record, train(small(rotated, "erm"), rotated).record])
+
+
+def test_users_text_stays_text():
+    name = r"=<b>$\bad{|_&$"
+    table = tables.Table(pd.DataFrame({"-90%": [name]}), pd.DataFrame({"x": [name, "-90%"]}), name)
+    assert "<b>" not in table._repr_html_()
+    assert r"=\<b\>\$\\bad{\|\_\&\$" in table.to_markdown()
+    assert r"\$\textbackslash{}bad\{\textbar{}\_\&\$" in table.to_latex()
+    assert table.to_csv().splitlines() == ["x", f"'{name}", "-90%"]
+    figure, ax = plt.subplots()
+    plots.image_grid(ax, [[[[[0.5]]]]], [name], [name])
+    figure.canvas.draw()
+    plt.close(figure)
+
+
+def test_published_numbers_are_only_given_for_the_whole_benchmark():
+    assert published("MBDG", "pacs", "leave-one-domain-out", "sketch")["MBDG"] == "85.2 ± 0.2"
+    assert published("MBDG", "pacs-partial", "leave-one-domain-out", "sketch") == {}
