@@ -66,6 +66,14 @@ def test_blank_images_stay_finite_through_g_and_its_training(colored, shade):
     assert ((restyled >= 0) & (restyled <= 1)).all()
 
 
+def test_a_colour_blind_start_leaves_colour_to_the_style(colored):
+    munit, batch = learner_and_batch(colored, "munit", colour_blind_start=True)
+    encode = munit.autoencoders[0].encode
+    (content, style), (same, other) = encode(batch.images), encode(batch.images.flip(1))
+    torch.testing.assert_close(content, same)
+    assert not torch.allclose(style, other)
+
+
 def test_learned_g_records_what_it_saw_and_reads_its_code(colored):
     run = train(small(colored, "munit"), colored)
     g, images = run.transformation(), colored.domain("+90%", 0, 28).train[:4].images()

@@ -40,6 +40,8 @@ class MUNIT(Learner, name="munit", title="MUNIT"):
         discriminator_scales: PositiveInt = 3
         shared: bool = False
         """One autoencoder and one discriminator serve both sides, at half the cost."""
+        colour_blind_start: bool = False
+        """The content encoder starts out unable to tell the channels apart, and may learn to."""
         adversarial_weight: NonNegativeFloat = 1.0
         image_weight: NonNegativeFloat = 10.0
         content_weight: NonNegativeFloat = 1.0
@@ -61,6 +63,9 @@ class MUNIT(Learner, name="munit", title="MUNIT"):
             )
             for _ in sides
         ]
+        if given.colour_blind_start:
+            for autoencoder in autoencoders:
+                autoencoder.content_encoder.start_colour_blind()
         shape = (task.channels, given.width, given.discriminator_layers, given.discriminator_scales)
         discriminators = [Discriminator(*shape) for _ in sides]
         self.autoencoders = nn.ModuleList(autoencoders)

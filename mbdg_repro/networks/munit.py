@@ -1,5 +1,6 @@
 """One side of MUNIT (Huang et al., 2018): an image ↔ a content map and a style vector."""
 
+import torch
 from torch import Tensor, nn
 
 from mbdg_repro.networks.layers import (
@@ -22,6 +23,15 @@ class ContentEncoder(nn.Sequential):
             layers += [convolution(width, 2 * width, 4, 2), instance_norm(2 * width), nn.ReLU()]
             width *= 2
         super().__init__(*layers, *(ResidualBlock(width) for _ in range(blocks)))
+
+    @torch.no_grad()
+    def start_colour_blind(self) -> None:
+        """Give every input channel the same first weights, at the same variance.
+
+        Content and style race to carry colour. If content wins, G never recolours anything.
+        """
+        weights = next(self.parameters())
+        weights.copy_(weights.mean(dim=1, keepdim=True) * weights.shape[1] ** 0.5)
 
 
 class StyleEncoder(nn.Sequential):
