@@ -29,7 +29,8 @@ PathLike = str | os.PathLike[str]
 
 
 def predict(model: Algorithm, paths: Iterable[PathLike], skip_unreadable: bool) -> pd.DataFrame:
-    files, rows, unreadable = list(_files(paths)), [], {}
+    files, unreadable = list(_files(paths)), {}
+    rows: list[tuple[str, str, float]] = []
     for start in range(0, len(files), CHUNK):
         images = []
         for file in files[start : start + CHUNK]:

@@ -53,7 +53,7 @@ def _untar(file: IO[bytes], folder: Path) -> None:
         # tarfile takes a cut between two members for the end, and never reads gzip's checksum.
         assert archive.fileobj is not None
         archive.fileobj.seek(archive.offset)
-        if len(archive.fileobj.read()) < tarfile.BLOCKSIZE:
+        if len(archive.fileobj.read(2**24)) < tarfile.BLOCKSIZE:
             raise EOFError("it ends too early")
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from mbdg_repro.data import Benchmark, load
 from mbdg_repro.data.catalog import DIGITS, INSTALLED, PUBLISHED
 from mbdg_repro.devices import choose_device
-from mbdg_repro.notebook.example import EXAMPLE, example_folder
 from mbdg_repro.locations import bundled, default_figures
 from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
+from mbdg_repro.notebook.example import EXAMPLE, example_folder
 from mbdg_repro.notebook.parameters import Parameters, read_parameters
 from mbdg_repro.notebook.results import Images, ResultsFolder
 from mbdg_repro.planning import plan
@@ -61,7 +61,9 @@ class Study:
             return load(name)
         if name not in (*DIGITS, *PUBLISHED):
             load(name)
-        data = load(name.removesuffix(INSTALLED) + INSTALLED if name in DIGITS else example_folder())
+        data = load(
+            name.removesuffix(INSTALLED) + INSTALLED if name in DIGITS else example_folder()
+        )
         print(f"Smoke check on {data.name}. The results shown are the recorded laptop ones.")
         return data
 

@@ -1,0 +1,86 @@
+"""What `pytest --nbval` does not see: papermill's parameters, the wheel, and the saved files."""
+
+import os
+import re
+import tomllib
+import zipfile
+from pathlib import Path
+
+import nbformat
+import pytest
+from helpers import python
+
+from mbdg_repro import InputError, locations
+from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
+from mbdg_repro.notebook.parameters import Parameters
+from mbdg_repro.notebook.results import ResultsFolder
+from mbdg_repro.notebook.study import Study
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("path", find_notebooks([]), ids=lambda path: path.stem)
+def test_a_notebook_is_small_executed_and_smoke_by_default(path):
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert all(cell.execution_count for cell in cells)
+    assert Parameters(**declared_parameters(path)).profile == "smoke"
+    assert path.stat().st_size < 10**6
+    assert str(ROOT) not in path.read_text(encoding="utf-8")
+
+
+def test_recorded_runs_are_laptop_runs_of_reported_trials():
+    files = sorted(ROOT.glob("figures/*/records/*.jsonl"))
+    records = [r for file in files for r in ResultsFolder(file.parents[1]).read_runs(file.stem)]
+    assert {record.spec.profile for record in records} == {"laptop"}
+    assert max(record.spec.trial for record in records) < 100
+
+
+def test_a_misspelt_parameter_given_to_papermill_stops_it_before_training(tmp_path, home):
+    (notebook,) = find_notebooks(["00"])
+    child = python("-m", "papermill", notebook, tmp_path / "out.ipynb", "-p", "profle", "laptop")
+    assert child.returncode == 1
+    assert "Did you mean 'profile'" in child.stderr
+    assert not (home / "runs").exists()
+
+
+def test_changed_parameters_never_overwrite_the_recorded_results(tmp_path):
+    given = declared_parameters(*find_notebooks(["00"])) | {"output": str(tmp_path)}
+    Study("00_quickstart", given | {"profile": "laptop", "held_out": 75}).keep_runs("runs", [])
+    assert (tmp_path / "00_quickstart/held_out=75/records/runs.jsonl").is_file()
+    assert locations.default_figures("smoke") is None
+    with pytest.raises(InputError, match="trial='first'"):
+        Study("00_quickstart", given | {"trial": "first"})
+
+
+def test_the_wheel_reproduces_outside_the_checkout(tmp_path):
+    built = python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+    assert built.returncode == 0, built.stderr
+    zipfile.ZipFile(*tmp_path.glob("*.whl")).extractall(tmp_path / "site")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    child = python("-m", "mbdg_repro", "reproduce", "00", cwd=tmp_path, env=environment)
+    assert child.returncode == 0, child.stdout + child.stderr
+    assert "laptop profile" in child.stdout
+    redrawn = tmp_path / "outputs/smoke/figures/00_quickstart/accuracy.csv"
+    assert redrawn.read_text() == (ROOT / "figures/00_quickstart/accuracy.csv").read_text()
+
+
+def test_the_conda_environment_has_every_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    conda = (ROOT / "environment.yml").read_text()
+    conda = conda.replace("pytorch", "torch").replace("matplotlib-base", "matplotlib")
+    wanted = {*project["dependencies"], *project["optional-dependencies"]["test"]}
+    assert wanted <= set(re.findall(r"- (\S+)", conda))
+
+
+def test_the_readmes_loop_runs():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    (loop,) = (block for block in blocks if "Constraint(" in block)
+    namespace = {}
+    setup = (
+        "import torch\n"
+        "model, G = torch.nn.Linear(4, 2), lambda x: -9 * x\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.01)\n"
+        "loader = [(torch.eye(4), torch.tensor([0, 1, 0, 1]))] * 3\n"
+    )
+    exec(setup + loop, namespace)
+    assert namespace["constraint"].multiplier != 1
