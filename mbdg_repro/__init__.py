@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from mbdg_repro.fitting import fit
     from mbdg_repro.planning import plan
     from mbdg_repro.primal_dual import Constraint, prediction_distance
-    from mbdg_repro.runs import Run, open_run, train
+    from mbdg_repro.runs import Run, open_run
     from mbdg_repro.spec import RunSpec
+    from mbdg_repro.training import train
 
 __version__ = "0.1.0"
 
@@ -44,7 +45,7 @@ _MODULES = {
     "open_run": "runs",
     "plan": "planning",
     "prediction_distance": "primal_dual",
-    "train": "runs",
+    "train": "training",
 }
 
 

@@ -4,6 +4,7 @@ Results go to standard output and progress to standard error. Heavy imports wait
 commands, so that `--help` answers at once.
 """
 
+import io
 import json
 import logging
 import sys
@@ -157,6 +158,8 @@ def _parse_pairs(option: str, given: list[str] | None) -> dict[str, str]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     try:
         app(prog_name="mbdg-repro")

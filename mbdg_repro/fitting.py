@@ -15,9 +15,10 @@ from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.backbones import probe, probe_images
 from mbdg_repro.planning import draft, plan
-from mbdg_repro.runs import Run, train_with
+from mbdg_repro.runs import Run
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import OWN
+from mbdg_repro.training import train_with
 from mbdg_repro.transformations.own import ImageFunction, OwnTransformation
 
 PROBE_DRAWS = 32

@@ -1,126 +1,119 @@
-"""The resumable loop."""
+"""Getting a finished run: reuse it, resume it, or train it along with the generator it needs."""
 
-import math
-import time
-from collections.abc import Callable
+import logging
+from functools import partial
 
 import torch
+from torch import nn
 
 from mbdg_repro import checkpoints
-from mbdg_repro.algorithms.base import Learner, Terms
-from mbdg_repro.data import Sources
-from mbdg_repro.errors import DivergedError
-from mbdg_repro.progress import progress_bar
-from mbdg_repro.provenance import describe_environment
-from mbdg_repro.record import Evaluation, History
+from mbdg_repro.algorithms import Algorithm, Learner, Task
+from mbdg_repro.data import Benchmark, Sources
+from mbdg_repro.devices import choose_device
+from mbdg_repro.errors import InputError
+from mbdg_repro.evaluation import evaluate
+from mbdg_repro.loop import Loop
+from mbdg_repro.record import Record
+from mbdg_repro.runs import Run, build, verified_weights
 from mbdg_repro.seeding import seeded
+from mbdg_repro.spec import RunSpec
 from mbdg_repro.store import RunFolder
+from mbdg_repro.transformations import Transformation
+from mbdg_repro.transformations.fixed import FIXED
+from mbdg_repro.transformations.known import KNOWN
+from mbdg_repro.transformations.own import ImageFunction, OwnTransformation
 
-CURVE_POINTS = 100
-LONGEST_STRETCH = 50
-CHECKPOINT_SECONDS = 20.0
+log = logging.getLogger(__name__)
 
 
-class Loop:
-    """Trains a learner in short stretches, each ending in a point on the curves.
+def train(spec: RunSpec, data: Benchmark, *, device: str = "auto", progress: bool = True) -> Run:
+    """Return the finished run of `spec`, training only what the store lacks.
 
-    Terms stay on the device until their stretch ends. A checkpoint is only written there, after
-    the terms and weights were found finite, so every checkpoint is a good one.
+    Args:
+        spec: what `plan` returned.
+        data: the benchmark that `spec` was planned on.
+        device: "auto", "cpu", "mps", "cuda" or "cuda:N".
+        progress: whether to show progress bars.
     """
+    return train_with(spec, data, device, progress, backbone=None, function=None)
 
-    def __init__(
-        self,
-        learner: Learner,
-        sources: Sources,
-        folder: RunFolder,
-        evaluate: Callable[[int], Evaluation] | None,
-    ) -> None:
-        self.learner = learner
-        self.spec = learner.spec
-        self.sources = sources
-        self.folder = folder
-        self.evaluate = evaluate
-        self.history = History()
 
-    def run(self, progress: bool) -> History:
-        self._resume()
-        spec, history = self.spec, self.history
-        title = f"{self.learner.title}, trial {spec.trial}"
-        saved_at = -math.inf
-        with progress_bar(title, spec.steps, history.step, "step", progress) as bar:
-            while history.step < spec.steps:
-                started = time.monotonic()
-                self._train_stretch(bar.update)
-                self._evaluate_if_due()
-                history.seconds += time.monotonic() - started
-                if history.step < spec.steps and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
-                    self._save()
-                    saved_at = time.monotonic()
-        return history
-
-    def _resume(self) -> None:
-        if (checkpoint := checkpoints.newest_checkpoint(self.folder)) is not None:
-            self.learner.restore(checkpoint)
-            self.history = History.model_validate(checkpoint["history"])
-        environment = describe_environment(self.learner.device, self.history.step)
-        self.history.environments.append(environment)
-
-    def _save(self) -> None:
-        content = self.learner.complete_state() | {
-            "spec": self.spec.model_dump(mode="json"),
-            "history": self.history.model_dump(mode="json"),
-        }
-        checkpoints.save_checkpoint(self.folder, self.history.step, content)
-
-    def _train_stretch(self, advance: Callable[[], object]) -> None:
-        self.learner.train()
-        end = self._end_of_stretch()
-        stretch = []
-        for step in range(self.history.step, end):
-            stretch.append(self._step(step))
-            advance()
-        names = list(stretch[0])
-        values = torch.stack([torch.stack([terms[n] for n in names]) for terms in stretch]).cpu()
-        self._require_finite(names, values)
-        self.history.step = end
-        self.history.curves.setdefault("step", []).append(end)
-        for name, mean in zip(names, values.double().mean(dim=0).tolist(), strict=True):
-            self.history.curves.setdefault(name, []).append(float(f"{mean:.5g}"))
-
-    def _end_of_stretch(self) -> int:
-        spec, step = self.spec, self.history.step
-        length = min(LONGEST_STRETCH, math.ceil(spec.steps / CURVE_POINTS))
-        periods = (length, spec.evaluate_every or spec.steps, spec.steps)
-        return min((step // period + 1) * period for period in periods)
-
-    def _step(self, step: int) -> Terms:
-        device = self.learner.device
-        batch = self.sources.batch(step, self.spec.batch_size).to(device)
-        with seeded(self.spec.trial, "update", step, device=device):
-            return {name: term.detach() for name, term in self.learner.update(batch).items()}
-
-    def _evaluate_if_due(self) -> None:
-        spec, step = self.spec, self.history.step
-        due = step == spec.steps or step % (spec.evaluate_every or spec.steps) == 0
-        if self.evaluate is not None and due:
-            self.learner.eval()
-            self.history.evaluations.append(self.evaluate(step))
-
-    def _require_finite(self, names: list[str], values: torch.Tensor) -> None:
-        """`values` is (steps, terms). The first term to fail, at its first step, is the cause."""
-        if failures := (~values.isfinite()).nonzero().tolist():
-            row, column = failures[0]
-            cause = f"The term {names[column]!r} became {values[row, column].item()}"
-            raise self._diverged(cause, self.history.step + row + 1)
-        for name, weights in self.learner.state_dict().items():
-            if not weights.isfinite().all():
-                step = self.history.step + len(values)
-                raise self._diverged(f"The weights {name!r} were no longer finite", step)
-
-    def _diverged(self, cause: str, step: int) -> DivergedError:
-        saved = self.folder.checkpoint_files()
-        kept = f"The last good checkpoint is {saved[0]}." if saved else "No step was saved yet."
-        return DivergedError(
-            f"{cause} at step {step} of {self.spec.key}. {kept} "
-            "A lower learning_rate or dual_step usually cures this."
+def train_with(
+    spec: RunSpec,
+    data: Benchmark,
+    device: str,
+    progress: bool,
+    backbone: nn.Module | None,
+    function: ImageFunction | None,
+) -> Run:
+    """`train`, given the user's own backbone and G that `spec` names."""
+    device = str(choose_device(device))
+    if (data.name, data.fingerprint) != (spec.dataset, spec.fingerprint):
+        raise InputError(
+            f"The run was planned on {spec.dataset} ({spec.fingerprint}), but was given "
+            f"{data.name} ({data.fingerprint}). Plan it again on this data."
         )
+    folder = RunFolder.of(spec.key)
+    if (record := _finished(folder)) is not None:
+        return Run(record, folder.path, backbone)
+
+    # The classifier comes first, so that missing weights show before a generator is trained.
+    learner = build(spec, Task(data.channels, data.classes, data.sources(spec.held_out), backbone))
+    with seeded(spec.trial, "pretrained weights"):
+        learner.load_pretrained()
+    learner.to(torch.device(device))
+    if spec.generator is not None:
+        generator = train_with(spec.generator, data, device, progress, backbone, None)
+        learner.use_generator(generator.model(device))
+    elif spec.transformation is not None:
+        learner.transformation = _given_transformation(learner, data, function)
+    with folder.locked():
+        record = _finished(folder) or _complete(learner, data, folder, progress)
+    return Run(record, folder.path, backbone)
+
+
+def _given_transformation(
+    learner: Learner, data: Benchmark, function: ImageFunction | None
+) -> Transformation:
+    name = str(learner.spec.transformation)
+    if name == "known":
+        return KNOWN[data.families[-1]](learner.task.sources)
+    if name in FIXED:
+        return FIXED[name]
+    if function is None:
+        raise InputError(f"G is your own ({name}). Hand the function to fit(..., transformation=).")
+    return OwnTransformation(function)
+
+
+def _finished(folder: RunFolder) -> Record | None:
+    record = folder.read_record()
+    return None if record is None or verified_weights(folder, record) is None else record
+
+
+def _complete(learner: Learner, data: Benchmark, folder: RunFolder, progress: bool) -> Record:
+    if folder.record_file.exists():
+        log.warning("The files in %s are damaged. Training the run again.", folder.path)
+    spec, names = learner.spec, learner.task.sources
+    domains = [data.domain(name, spec.trial, spec.pixels) for name in names]
+    sources = Sources(domains, spec.trial, learner.needs_partners, spec.augmentation != "none")
+    scoring = None
+    if isinstance(learner, Algorithm):
+        others = [data.domain(n, spec.trial, spec.pixels) for n in data.domains if n not in names]
+        scoring = partial(evaluate, learner, domains + others)
+    history = Loop(learner, sources, folder, scoring).run(progress)
+
+    weights = {name: tensor.cpu() for name, tensor in learner.state_dict().items()}
+    record = Record(
+        **dict(history),
+        spec=spec,
+        channels=data.channels,
+        classes=data.classes,
+        seen={name: len(split) for name, split in sources.splits.items()},
+        weights_sha256=checkpoints.digest(weights),
+        skipped=dict(data.skipped),
+    )
+    checkpoints.save(folder.weights_file, {"weights": weights})
+    folder.write_record(record)
+    for checkpoint in folder.checkpoint_files():
+        checkpoint.unlink()
+    return record

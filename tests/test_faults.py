@@ -11,17 +11,17 @@ import torch
 from helpers import python, small, train
 
 import mbdg_repro
-from mbdg_repro import DivergedError, InputError, RunError, checkpoints, training
+from mbdg_repro import DivergedError, InputError, RunError, checkpoints, loop
 from mbdg_repro.algorithms import mbdg
 from mbdg_repro.store import RunFolder
 
 CHILD = """
 import os, pathlib, signal, sys
 import mbdg_repro
-from mbdg_repro import training
+from mbdg_repro import loop
 
 spec, victim = mbdg_repro.RunSpec.model_validate_json(sys.argv[1]), sys.argv[2]
-training.CHECKPOINT_SECONDS = 0
+loop.CHECKPOINT_SECONDS = 0
 rename = pathlib.Path.replace
 
 def die_while_saving(partial, path):
@@ -38,20 +38,20 @@ print(run.record.model_dump_json())
 
 @pytest.fixture(autouse=True)
 def checkpoint_every_step(monkeypatch):
-    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
 
 
 def interrupt(spec, data, at):
     """Train `spec` until step `at` would begin, and return its folder."""
-    take_step = training.Loop._step
+    take_step = loop.Loop._step
 
-    def step(loop, number):
-        if loop.spec == spec and number == at:
+    def step(self, number):
+        if self.spec == spec and number == at:
             raise KeyboardInterrupt
-        return take_step(loop, number)
+        return take_step(self, number)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(training.Loop, "_step", step)
+        patch.setattr(loop.Loop, "_step", step)
         train(spec, data)
     return RunFolder.of(spec.key)
 

@@ -53,6 +53,8 @@ def test_labels_stay_text_and_domains_are_optional(folder):
         ("path,label,domain\na.png,cat,x\nb.png,dog,\n", "line 3: no domain"),
         ("path,label\na.png,cat\na.png,dog\n", "lines 2 and 3"),
         ("path,label,Label\na.png,cat,dog\n", "two columns named label"),
+        ("path,label,domain\na.png,cat,day\nb.png,dog,Day\n", "domains 'day' and 'Day'"),
+        ("path,label\na.png,cat\nb.png,Cat\n", "classes 'Cat' and 'cat'"),
         (b"PK\x03\x04", "spreadsheet"),
     ],
 )

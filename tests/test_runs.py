@@ -3,13 +3,13 @@ import torch
 from helpers import small, train
 
 import mbdg_repro
-from mbdg_repro import training
+from mbdg_repro import loop
 
 
 def test_a_finished_run_is_reused(colored, monkeypatch):
     spec = small(colored, "mbdg", generator__steps=2)
     run = train(spec, colored)
-    monkeypatch.setattr(training.Loop, "run", lambda *_: pytest.fail("trained again"))
+    monkeypatch.setattr(loop.Loop, "run", lambda *_: pytest.fail("trained again"))
     assert train(spec, colored) == run == mbdg_repro.open_run(spec.key)
 
 

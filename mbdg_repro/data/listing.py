@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,6 +13,10 @@ from mbdg_repro.errors import InputError, require_choice
 MOST_DOMAINS = 1000
 ONLY_DOMAIN = "all"
 """The domain of images that were given none."""
+MAPPING = (
+    "Map a name to its common one with --map-class OLD=NEW, or class_map={'OLD': 'NEW'} in Python. "
+    "Map it to itself if it really is a class of its own."
+)
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,27 @@ class Listing:
                 f"{self.source} has {count:,} domains, and the limit is {MOST_DOMAINS:,}. "
                 "Group them, or leave the domains out: MBDG and DDG need none."
             )
+        if alike := _alike(self.rows["domain"].unique()):
+            raise InputError(
+                f"{self.source} has the domains {alike}. Holding out one would leave the other in "
+                "training. Spell them the same, or clearly apart."
+            )
 
 
 def tidy(name: str) -> str:
     """One spelling for a name. macOS stores é as two characters, and others as one."""
     text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
     return unicodedata.normalize("NFC", text).strip()
+
+
+def _alike(names: Iterable[str]) -> str | None:
+    """Two names that differ only in case, letter width or a final full stop."""
+    seen: dict[str, str] = {}
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if seen.setdefault(plain, name) != name:
+            return f"{seen[plain]!r} and {name!r}"
+    return None
 
 
 def match_classes(listing: Listing, class_map: Mapping[str, str]) -> Listing:
@@ -61,6 +80,8 @@ def match_classes(listing: Listing, class_map: Mapping[str, str]) -> Listing:
         ]
         rows = rows.assign(label=labels)
     _require_agreement(rows, confirmed=set(renames.values()))
+    if alike := _alike(sorted(set(rows["label"].unique()) - set(renames))):
+        raise InputError(f"{listing.source} has the classes {alike}. {MAPPING}")
     return replace(listing, rows=rows)
 
 
@@ -80,8 +101,7 @@ def _require_agreement(rows: pd.DataFrame, confirmed: set[str]) -> None:
                 "The domains disagree on their class names:",
                 *lines,
                 f"Found in one domain only: {', '.join(sorted(lone))}.",
-                "Map each to its common name with --map-class OLD=NEW, or class_map={'OLD': 'NEW'} "
-                "in Python. Map a name to itself if it really is a class of its own.",
+                MAPPING,
             ]
         )
     )

@@ -110,7 +110,9 @@ def _entries(file: TextIO, manifest: Path) -> Iterator[tuple[str, str, str, int]
                     raise InputError(
                         f"{manifest}, line {line}: no {name}. Fill it in or remove it."
                     )
-            if any(mark in cell for cell in row.values() for mark in "\r\n\0"):
+            if any("\0" in cell for cell in row.values()):
+                raise InputError(f"{manifest}, line {line}: a NUL character. Remove it.")
+            if any(mark in cell for cell in row.values() for mark in "\r\n"):
                 raise InputError(f"{manifest}, line {line}: a cell spans lines. Close its quotes.")
             path = row["path"].replace("\\", "/").removeprefix("./")
             yield path, tidy(row["label"]), tidy(row.get("domain", "")), line

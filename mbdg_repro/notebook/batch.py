@@ -1,6 +1,8 @@
 """Running notebooks through papermill, one after another."""
 
+import os
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,13 @@ from mbdg_repro.validation import validate
 
 class OwnKernel(AsyncKernelManager):
     """Starts this interpreter, whichever Python the user's "python3" kernel points to."""
+
+    def __init__(self, **options: Any) -> None:
+        # Sockets in a private folder, where there are such: no other user can listen in.
+        if os.name == "posix":
+            self._sockets = tempfile.TemporaryDirectory()
+            options |= {"transport": "ipc", "ip": str(Path(self._sockets.name, "kernel"))}
+        super().__init__(**options)
 
     @property
     def kernel_spec(self) -> KernelSpec:

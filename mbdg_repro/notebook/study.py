@@ -22,8 +22,9 @@ from mbdg_repro.planning import plan
 from mbdg_repro.record import Record
 from mbdg_repro.report.tables import Table
 from mbdg_repro.report.theme import plain, use_theme
-from mbdg_repro.runs import Run, train
+from mbdg_repro.runs import Run
 from mbdg_repro.spec import RunSpec
+from mbdg_repro.training import train
 
 
 class Study:
@@ -67,6 +68,11 @@ class Study:
         print(f"Smoke check on {data.name}. The results shown are the recorded laptop ones.")
         return data
 
+    def domain(self, data: Benchmark, name: str) -> str:
+        """`name`, or the last domain of the folder that stands in for the dataset that has it."""
+        stands_in = self.is_smoke and data.name == EXAMPLE != self.parameters.dataset
+        return data.domains[-1] if stands_in else str(name)
+
     def plan(
         self,
         data: Benchmark,
@@ -77,6 +83,7 @@ class Study:
     ) -> RunSpec:
         """`mbdg_repro.plan` at the notebook's profile."""
         profile = self.parameters.profile
+        hold_out = self.domain(data, hold_out) if isinstance(hold_out, str | int) else hold_out
         return plan(data, algorithm, hold_out, profile=profile, trial=trial, settings=settings)
 
     def train(self, specs: Sequence[RunSpec], data: Benchmark) -> list[Run]:

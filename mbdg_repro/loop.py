@@ -1,0 +1,126 @@
+"""The resumable loop."""
+
+import math
+import time
+from collections.abc import Callable
+
+import torch
+
+from mbdg_repro import checkpoints
+from mbdg_repro.algorithms.base import Learner, Terms
+from mbdg_repro.data import Sources
+from mbdg_repro.errors import DivergedError
+from mbdg_repro.progress import progress_bar
+from mbdg_repro.provenance import describe_environment
+from mbdg_repro.record import Evaluation, History
+from mbdg_repro.seeding import seeded
+from mbdg_repro.store import RunFolder
+
+CURVE_POINTS = 100
+LONGEST_STRETCH = 50
+CHECKPOINT_SECONDS = 20.0
+
+
+class Loop:
+    """Trains a learner in short stretches, each ending in a point on the curves.
+
+    Terms stay on the device until their stretch ends. A checkpoint is only written there, after
+    the terms and weights were found finite, so every checkpoint is a good one.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        sources: Sources,
+        folder: RunFolder,
+        evaluate: Callable[[int], Evaluation] | None,
+    ) -> None:
+        self.learner = learner
+        self.spec = learner.spec
+        self.sources = sources
+        self.folder = folder
+        self.evaluate = evaluate
+        self.history = History()
+
+    def run(self, progress: bool) -> History:
+        self._resume()
+        spec, history = self.spec, self.history
+        title = f"{self.learner.title}, trial {spec.trial}"
+        saved_at = -math.inf
+        with progress_bar(title, spec.steps, history.step, "step", progress) as bar:
+            while history.step < spec.steps:
+                started = time.monotonic()
+                self._train_stretch(bar.update)
+                self._evaluate_if_due()
+                history.seconds += time.monotonic() - started
+                if history.step < spec.steps and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+                    self._save()
+                    saved_at = time.monotonic()
+        return history
+
+    def _resume(self) -> None:
+        if (checkpoint := checkpoints.newest_checkpoint(self.folder)) is not None:
+            self.learner.restore(checkpoint)
+            self.history = History.model_validate(checkpoint["history"])
+        environment = describe_environment(self.learner.device, self.history.step)
+        self.history.environments.append(environment)
+
+    def _save(self) -> None:
+        content = self.learner.complete_state() | {
+            "spec": self.spec.model_dump(mode="json"),
+            "history": self.history.model_dump(mode="json"),
+        }
+        checkpoints.save_checkpoint(self.folder, self.history.step, content)
+
+    def _train_stretch(self, advance: Callable[[], object]) -> None:
+        self.learner.train()
+        end = self._end_of_stretch()
+        stretch = []
+        for step in range(self.history.step, end):
+            stretch.append(self._step(step))
+            advance()
+        names = list(stretch[0])
+        values = torch.stack([torch.stack([terms[n] for n in names]) for terms in stretch]).cpu()
+        self._require_finite(names, values)
+        self.history.step = end
+        self.history.curves.setdefault("step", []).append(end)
+        for name, mean in zip(names, values.double().mean(dim=0).tolist(), strict=True):
+            self.history.curves.setdefault(name, []).append(float(f"{mean:.5g}"))
+
+    def _end_of_stretch(self) -> int:
+        spec, step = self.spec, self.history.step
+        length = min(LONGEST_STRETCH, math.ceil(spec.steps / CURVE_POINTS))
+        periods = (length, spec.evaluate_every or spec.steps, spec.steps)
+        return min((step // period + 1) * period for period in periods)
+
+    def _step(self, step: int) -> Terms:
+        device = self.learner.device
+        batch = self.sources.batch(step, self.spec.batch_size).to(device)
+        with seeded(self.spec.trial, "update", step, device=device):
+            return {name: term.detach() for name, term in self.learner.update(batch).items()}
+
+    def _evaluate_if_due(self) -> None:
+        spec, step = self.spec, self.history.step
+        due = step == spec.steps or step % (spec.evaluate_every or spec.steps) == 0
+        if self.evaluate is not None and due:
+            self.learner.eval()
+            self.history.evaluations.append(self.evaluate(step))
+
+    def _require_finite(self, names: list[str], values: torch.Tensor) -> None:
+        """`values` is (steps, terms). The first term to fail, at its first step, is the cause."""
+        if failures := (~values.isfinite()).nonzero().tolist():
+            row, column = failures[0]
+            cause = f"The term {names[column]!r} became {values[row, column].item()}"
+            raise self._diverged(cause, self.history.step + row + 1)
+        for name, weights in self.learner.state_dict().items():
+            if not weights.isfinite().all():
+                step = self.history.step + len(values)
+                raise self._diverged(f"The weights {name!r} were no longer finite", step)
+
+    def _diverged(self, cause: str, step: int) -> DivergedError:
+        saved = self.folder.checkpoint_files()
+        kept = f"The last good checkpoint is {saved[0]}." if saved else "No step was saved yet."
+        return DivergedError(
+            f"{cause} at step {step} of {self.spec.key}. {kept} "
+            "A lower learning_rate or dual_step usually cures this."
+        )
