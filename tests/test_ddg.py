@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from mbdg_repro import checkpoints
 from mbdg_repro.algorithms import ALGORITHMS, Task, ddg
 from mbdg_repro.data import Batch
-from mbdg_repro.networks.ddg import affine_map, warp
+from mbdg_repro.networks.ddg import ConcatGenerator, affine_map, warp
 from mbdg_repro.networks.discriminator import gradient_penalty
 
 DUAL = {"margin": 0.05, "dual_step": 0.5, "multiplier": 3.0}
@@ -186,3 +186,11 @@ def test_no_image_is_its_own_variation_donor(count):
     others = ddg.derangement(count)
     assert sorted(others.tolist()) == list(range(count))
     assert (others != torch.arange(count)).all()
+
+
+def test_with_a_tint_a_swap_takes_the_variation_donors_colour_from_the_first_step():
+    torch.manual_seed(0)
+    generator = ConcatGenerator((3, 8), 5, 4, 1, 2, 1, warps=False, tints=True)
+    primaries = torch.eye(3)[:, :, None, None].expand(3, 3, 8, 8)
+    swaps = generator.decode(torch.randn(3, 5), generator.encode(primaries))
+    assert swaps.mean(dim=(2, 3)).argmax(dim=1).tolist() == [0, 1, 2]

@@ -61,7 +61,7 @@ class JointDDG(Algorithm, name="ddg-generator", title="DDG generator"):
             given.variation_size,
         )
         self.generator: Generator = (
-            ConcatGenerator(*sizes, given.upsamplings, given.warp)
+            ConcatGenerator(*sizes, given.upsamplings, given.warp, given.tint)
             if given.decoder == "concat"
             else AdaINGenerator(*sizes, given.residual_blocks)
         )

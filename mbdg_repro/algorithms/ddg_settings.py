@@ -38,6 +38,8 @@ class JointSettings(Algorithm.Hyperparameters):
     """The length of v for concat, and its channels for adain."""
     warp: bool = False
     """For concat: v has six more numbers, an affine map that moves the decoded image."""
+    tint: bool = False
+    """For concat: v has one more number for each channel, which shifts the decoded colour."""
     variation_noise: NonNegativeFloat = 0.0
     variation_weight: NonNegativeFloat = 0.0
     class_mean_weight: NonNegativeFloat = 0.0
@@ -84,8 +86,9 @@ class JointSettings(Algorithm.Hyperparameters):
                 f"This generator needs at least {smallest} pixels, not {pixels}. Raise pixels, or "
                 "lower downsamplings, upsamplings, discriminator_layers or discriminator_scales."
             )
-        if self.warp and self.decoder != "concat":
-            raise InputError("Only decoder=concat can warp. Set warp=false.")
+        for name in ("warp", "tint"):
+            if getattr(self, name) and self.decoder != "concat":
+                raise InputError(f"Only decoder=concat can {name}. Set {name}=false.")
 
 
 class DDGSettings(JointSettings):

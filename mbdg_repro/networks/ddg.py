@@ -91,6 +91,8 @@ class ConcatGenerator(Generator):
     """The simple autoencoder: v is a short vector, and D reads s ⊕ v.
 
     With no `upsamplings`, a perceptron paints the pixels directly, which suits small images.
+    With `tints`, v ends in a linear function of the mean colour, which is added to what D paints.
+    Through the layers alone, a few hundred steps teach v an image's brightness but not its hue.
     """
 
     def __init__(
@@ -102,6 +104,7 @@ class ConcatGenerator(Generator):
         variation_size: int,
         upsamplings: int,
         warps: bool,
+        tints: bool,
     ) -> None:
         super().__init__(shape, width)
         self.pose_size = POSE if warps else 0
@@ -117,9 +120,19 @@ class ConcatGenerator(Generator):
             nn.Unflatten(1, (depth, side, side)),
             *(self._enlarging(upsamplings) if upsamplings else []),
         )
+        self.tint = nn.Parameter(2 * torch.eye(self.channels)) if tints else None
+
+    def encode(self, images: Tensor) -> Tensor:
+        code = super().encode(images)
+        if self.tint is None:
+            return code
+        return torch.cat([code, centre(images).mean(dim=(2, 3)) @ self.tint], dim=1)
 
     def paint(self, semantics: Tensor, appearance: Tensor) -> Tensor:
-        return self.decoder(torch.cat([semantics, appearance], dim=1))
+        if self.tint is None:
+            return self.decoder(torch.cat([semantics, appearance], dim=1))
+        rest, tint = appearance.tensor_split([-self.channels], dim=1)
+        return self.decoder(torch.cat([semantics, rest], dim=1)) + tint[:, :, None, None]
 
 
 class AdaINGenerator(Generator):
