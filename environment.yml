@@ -26,6 +26,7 @@ dependencies:
   - scikit-learn>=1.4
   - scipy>=1.12
   - seaborn>=0.13
+  - submitit>=1.5.1
   - timm>=1.0.9
   - torchvision>=0.21
   - tqdm>=4.66

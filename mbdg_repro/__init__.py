@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from mbdg_repro.fitting import fit
     from mbdg_repro.planning import plan
     from mbdg_repro.primal_dual import Constraint, prediction_distance
+    from mbdg_repro.report.results import table
     from mbdg_repro.runs import Run, open_run
     from mbdg_repro.spec import RunSpec
+    from mbdg_repro.sweeps.launch import sweep
     from mbdg_repro.training import train
 
 __version__ = "0.1.0"
@@ -33,6 +35,8 @@ __all__ = [
     "open_run",
     "plan",
     "prediction_distance",
+    "sweep",
+    "table",
     "train",
 ]
 
@@ -45,6 +49,8 @@ _MODULES = {
     "open_run": "runs",
     "plan": "planning",
     "prediction_distance": "primal_dual",
+    "sweep": "sweeps.launch",
+    "table": "report.results",
     "train": "training",
 }
 

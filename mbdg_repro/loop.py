@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from mbdg_repro import checkpoints
-from mbdg_repro.algorithms.base import Learner, Terms
+from mbdg_repro.algorithms.learner import Learner, Terms
 from mbdg_repro.data import Sources
 from mbdg_repro.errors import DivergedError
 from mbdg_repro.progress import progress_bar

@@ -18,7 +18,7 @@ from mbdg_repro.data.folders import image_files
 from mbdg_repro.data.images import describe_files
 from mbdg_repro.data.listing import tidy
 from mbdg_repro.errors import InputError
-from mbdg_repro.evaluation import apply_to
+from mbdg_repro.evaluation import predicted_labels
 from mbdg_repro.files import write_atomically
 from mbdg_repro.record import FORMAT
 
@@ -91,7 +91,7 @@ def evaluate_on(model: Algorithm, data: Benchmark) -> pd.DataFrame:
         else:
             part, splits = "validation", [domain.validation]
         hits = [
-            apply_to(model.predict, split, model.device).argmax(dim=1) == indices[split.labels]
+            predicted_labels(model, split) == indices[split.labels]
             for split in splits
             if len(split)
         ]

@@ -31,6 +31,8 @@ class Evaluation(BaseModel):
     """On the larger split of each held-out domain: the accuracy that tables report."""
     worst_region: dict[str, float] = {}
     """For FMoW: the lowest accuracy of a region, in each domain's scored split."""
+    transformed: dict[str, float] = {}
+    """If the run has a G: on each training domain's validation split, after G."""
 
 
 class Environment(BaseModel):
@@ -68,6 +70,8 @@ class Record(History):
     spec: RunSpec
     channels: int
     classes: tuple[str, ...]
+    domains: tuple[str, ...] = ()
+    """All of the dataset's, in its order."""
     seen: dict[str, int]
     """The domains that training drew from, and the number of images it could draw from each."""
     weights_sha256: str
@@ -98,6 +102,7 @@ class Record(History):
             "held_out": ", ".join(spec.held_out) or None,
             "profile": spec.profile,
             "trial": spec.trial,
+            "draw": spec.draw,
             "transformation": spec.transformation,
             "prior_knowledge": spec.uses_prior_knowledge,
             "generator": spec.generator.key if spec.generator else None,

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from mbdg_repro.validation import Settings
 
@@ -14,7 +14,7 @@ REVISION = 1
 Value = bool | int | float | str | None
 OOD_VALIDATION = "ood-validation"
 """WILDS' domain for choosing a model. It is scored, and never trained on."""
-NETWORK_SETTINGS = ("backbone", "backbone_weights", "freeze_batch_norm", "augmentation")
+NETWORK_SETTINGS = ("backbone", "backbone_weights", "freeze_batch_norm", "dropout", "augmentation")
 """The fields that only a classifier's run has."""
 OWN = "own:"
 """How the name of a user's own backbone or transformation begins."""
@@ -45,15 +45,33 @@ class RunSpec(Settings):
     """DomainBed's digit network, or a timm name."""
     backbone_weights: Literal["pretrained", "random"] = "random"
     freeze_batch_norm: bool = False
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """On the features."""
     augmentation: Literal["none", "domainbed"] = "none"
     transformation: str | None = None
     generator: "RunSpec | None" = None
     """The run that learns G."""
+    validate_under: str | None = None
+    """For an algorithm with no G of its own: a G to score its validation images under."""
+    validation_generator: "RunSpec | None" = None
+    """The run that learns that G."""
+    draw: NonNegativeInt = 0
+    """Which draw of the random search gave the hyperparameters. 0 is the defaults."""
+    changed: dict[str, Value] = Field(default_factory=dict)
+    """The settings that were given in place of the profile's, or of a drawn value. Tables keep
+    runs apart by them. They only repeat other fields, so they are no part of the key."""
+
+    @property
+    def prerequisites(self) -> tuple["RunSpec", ...]:
+        """The runs that must finish before this one starts."""
+        return tuple(run for run in (self.generator, self.validation_generator) if run is not None)
 
     @property
     def key(self) -> str:
         """The run's name in the store: its algorithm and a hash of its canonical JSON."""
-        fields = self.model_dump(mode="json", exclude_defaults=True)
+        own: dict[str, Any] = {"changed": True}
+        left_out = own | {"generator": own, "validation_generator": own}
+        fields = self.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
         canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
         return f"{self.algorithm}-{hashlib.sha256(canonical.encode()).hexdigest()[:16]}"
 
@@ -64,9 +82,11 @@ class RunSpec(Settings):
 
     @model_validator(mode="after")
     def _refuse_a_generator_that_saw_the_target(self) -> Self:
-        generator = self.generator
-        if generator is None:
-            return self
+        for generator in self.prerequisites:
+            self._require_unseen(generator)
+        return self
+
+    def _require_unseen(self, generator: "RunSpec") -> None:
         remedy = "Leave out the generator setting, and a fitting one is trained."
         if (generator.dataset, generator.fingerprint) != (self.dataset, self.fingerprint):
             raise ValueError(
@@ -80,4 +100,3 @@ class RunSpec(Settings):
                 f"G was learned in trial {generator.trial}, which deals and splits the images "
                 f"differently, so it has seen images that trial {self.trial} holds out. {remedy}"
             )
-        return self

@@ -22,6 +22,9 @@ class RunFolder:
         self.path = path
         self.record_file = path / "record.json"
         self.weights_file = path / "weights.pt"
+        self.log_file = path / "log.txt"
+        self.error_file = path / "error.txt"
+        self.job_file = path / "slurm.json"
 
     @classmethod
     def of(cls, key: str) -> "RunFolder":
@@ -58,6 +61,20 @@ class RunFolder:
     def checkpoint_files(self) -> list[Path]:
         """Newest first."""
         return sorted(self.path.glob("checkpoint-*.pt"), reverse=True)
+
+    def is_locked(self) -> bool:
+        """Whether a process is training the run now."""
+        if not (self.path / "lock").exists():
+            return False
+        try:
+            with FileLock(self.path / "lock", timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    def state(self) -> str:
+        """Of a run that has not finished."""
+        return "running" if self.is_locked() else "begun" if self.checkpoint_files() else "to do"
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from mbdg_repro import checkpoints
-from mbdg_repro.algorithms import Algorithm, Learner, Task
-from mbdg_repro.data import Benchmark, Sources
+from mbdg_repro.algorithms import Algorithm, Learner
+from mbdg_repro.assembly import connect, domains_of, task_of
+from mbdg_repro.data import Benchmark
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError
 from mbdg_repro.evaluation import evaluate
@@ -19,9 +20,7 @@ from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.store import RunFolder
 from mbdg_repro.transformations import Transformation
-from mbdg_repro.transformations.fixed import FIXED
-from mbdg_repro.transformations.known import KNOWN
-from mbdg_repro.transformations.own import ImageFunction, OwnTransformation
+from mbdg_repro.transformations.own import ImageFunction
 
 log = logging.getLogger(__name__)
 
@@ -54,35 +53,20 @@ def train_with(
             f"{data.name} ({data.fingerprint}). Plan it again on this data."
         )
     folder = RunFolder.of(spec.key)
-    if (record := _finished(folder)) is not None:
-        return Run(record, folder.path, backbone)
+    if (record := _finished(folder)) is None:
 
-    # The classifier comes first, so that missing weights show before a generator is trained.
-    learner = build(spec, Task(data.channels, data.classes, data.sources(spec.held_out), backbone))
-    with seeded(spec.trial, "pretrained weights"):
-        learner.load_pretrained()
-    learner.to(torch.device(device))
-    if spec.generator is not None:
-        generator = train_with(spec.generator, data, device, progress, backbone, None)
-        learner.use_generator(generator.model(device))
-    elif spec.transformation is not None:
-        learner.transformation = _given_transformation(learner, data, function)
-    with folder.locked():
-        record = _finished(folder) or _complete(learner, data, folder, progress)
-    return Run(record, folder.path, backbone)
+        def trained(generator: RunSpec) -> Learner:
+            return train_with(generator, data, device, progress, backbone, None).model(device)
 
-
-def _given_transformation(
-    learner: Learner, data: Benchmark, function: ImageFunction | None
-) -> Transformation:
-    name = str(learner.spec.transformation)
-    if name == "known":
-        return KNOWN[data.families[-1]](learner.task.sources)
-    if name in FIXED:
-        return FIXED[name]
-    if function is None:
-        raise InputError(f"G is your own ({name}). Hand the function to fit(..., transformation=).")
-    return OwnTransformation(function)
+        # The classifier comes first, so that missing weights show before a generator is trained.
+        learner = build(spec, task_of(spec, data, backbone))
+        with seeded(spec.trial, "pretrained weights"):
+            learner.load_pretrained()
+        learner.to(torch.device(device))
+        scored_under = connect(learner, data, trained, function)
+        with folder.locked():
+            record = _finished(folder) or _complete(learner, data, scored_under, folder, progress)
+    return Run(record.model_copy(update={"spec": spec}), folder.path, backbone)
 
 
 def _finished(folder: RunFolder) -> Record | None:
@@ -90,24 +74,28 @@ def _finished(folder: RunFolder) -> Record | None:
     return None if record is None or verified_weights(folder, record) is None else record
 
 
-def _complete(learner: Learner, data: Benchmark, folder: RunFolder, progress: bool) -> Record:
+def _complete(
+    learner: Learner,
+    data: Benchmark,
+    scored_under: Transformation | None,
+    folder: RunFolder,
+    progress: bool,
+) -> Record:
     if folder.record_file.exists():
         log.warning("The files in %s are damaged. Training the run again.", folder.path)
-    spec, names = learner.spec, learner.task.sources
-    domains = [data.domain(name, spec.trial, spec.pixels) for name in names]
-    sources = Sources(domains, spec.trial, learner.needs_partners, spec.augmentation != "none")
+    sources, scored = domains_of(learner, data)
     scoring = None
     if isinstance(learner, Algorithm):
-        others = [data.domain(n, spec.trial, spec.pixels) for n in data.domains if n not in names]
-        scoring = partial(evaluate, learner, domains + others)
+        scoring = partial(evaluate, learner, scored, scored_under)
     history = Loop(learner, sources, folder, scoring).run(progress)
 
     weights = {name: tensor.cpu() for name, tensor in learner.state_dict().items()}
     record = Record(
         **dict(history),
-        spec=spec,
+        spec=learner.spec,
         channels=data.channels,
         classes=data.classes,
+        domains=data.domains,
         seen={name: len(split) for name, split in sources.splits.items()},
         weights_sha256=checkpoints.digest(weights),
         skipped=dict(data.skipped),

@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 
 import mbdg_repro
+from mbdg_repro import loop
 from mbdg_repro.algorithms import ALGORITHMS, Task
 from mbdg_repro.data import Sources
+from mbdg_repro.store import RunFolder
 
 
 def small(data, algorithm, hold_out=None, trial=0, **settings):
@@ -23,6 +26,30 @@ def small(data, algorithm, hold_out=None, trial=0, **settings):
 
 def train(spec, data):
     return mbdg_repro.train(spec, data, device="cpu", progress=False)
+
+
+def interrupt(spec, data, at):
+    """Train `spec` until step `at` would begin, and return its folder."""
+    take_step = loop.Loop._step
+
+    def step(self, number):
+        if self.spec == spec and number == at:
+            raise KeyboardInterrupt
+        return take_step(self, number)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(loop.Loop, "_step", step)
+        train(spec, data)
+    return RunFolder.of(spec.key)
+
+
+def outcome(run):
+    return run.record.weights_sha256, run.record.curves, run.record.evaluations
+
+
+def first_steps(run):
+    return [environment.first_step for environment in run.record.environments]
 
 
 def learner_and_batch(data, algorithm, step=0, **settings):

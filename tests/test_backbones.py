@@ -6,7 +6,6 @@ from image_sets import write_camelyon17, write_fmow
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.networks import backbones
 
 TINY = "test_resnet"
 
@@ -16,10 +15,12 @@ def pretrained(monkeypatch):
     """Stands in for the hub: a small timm model with recognisable weights."""
     source = timm.create_model(TINY, num_classes=0).eval()
     source.bn1.running_mean.fill_(0.25)
-    create = backbones._create
-    monkeypatch.setattr(
-        backbones, "_create", lambda name, pretrained: source if pretrained else create(name, False)
-    )
+    create = timm.create_model
+
+    def hub(name, pretrained, **options):
+        return source if pretrained else create(name, **options)
+
+    monkeypatch.setattr(timm, "create_model", hub)
     return source
 
 

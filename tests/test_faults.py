@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import python, small, train
+from helpers import first_steps, interrupt, outcome, python, small, train
 
 import mbdg_repro
 from mbdg_repro import DivergedError, InputError, RunError, checkpoints, loop
@@ -41,59 +41,12 @@ def checkpoint_every_step(monkeypatch):
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
 
 
-def interrupt(spec, data, at):
-    """Train `spec` until step `at` would begin, and return its folder."""
-    take_step = loop.Loop._step
-
-    def step(self, number):
-        if self.spec == spec and number == at:
-            raise KeyboardInterrupt
-        return take_step(self, number)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop.Loop, "_step", step)
-        train(spec, data)
-    return RunFolder.of(spec.key)
-
-
-def outcome(run):
-    return run.record.weights_sha256, run.record.curves, run.record.evaluations
-
-
-def first_steps(run):
-    return [environment.first_step for environment in run.record.environments]
-
-
 def flip_a_bit(path):
     """In the bytes of a weight, where a reader that skips checksums notices nothing."""
     weights = max(torch.load(path)["weights"].values(), key=torch.numel)
     content = bytearray(path.read_bytes())
     content[content.index(weights.numpy().tobytes())] ^= 1
     path.write_bytes(content)
-
-
-@pytest.mark.parametrize(
-    ("dataset", "algorithm", "settings"),
-    [
-        ("colored", "erm", {"schedule": "cosine"}),
-        ("colored", "munit", {}),
-        ("colored", "mbdg", {"dual_step": 5.0, "generator__steps": 2}),
-        ("rotated", "mbdg-da", {"transformation": "known", "constraint": "per-domain"}),
-        ("rotated", "augmix", {}),
-        ("rotated", "ddg-aug", {"keep_detail": True}),
-        ("rotated", "ddg", {"decoder": "adain", "warp": False, "reading": "printed"}),
-        ("rotated", "ddg-aug", {"pretrained": True}),
-    ],
-)
-def test_resume_is_exact(request, new_home, dataset, algorithm, settings):
-    data = request.getfixturevalue(dataset)
-    spec = small(data, algorithm, evaluate_every=3, **settings)
-    unbroken = train(spec, data)
-    new_home()
-    interrupt(spec, data, at=4)
-    resumed = train(spec, data)
-    assert first_steps(resumed) == [0, 4]
-    assert outcome(resumed) == outcome(unbroken)
 
 
 @pytest.mark.parametrize(

@@ -1,153 +1,18 @@
-"""What the training loop needs of an algorithm."""
+"""The base of every algorithm that trains a classifier."""
 
 import copy
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from abc import abstractmethod
+from typing import ClassVar
 
-import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field
 from torch import Tensor, nn
 
+from mbdg_repro.algorithms.learner import Learner, Task, Terms
 from mbdg_repro.data import Batch
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.backbones import Backbone, TimmNetwork
-from mbdg_repro.networks.classifiers import NORM_GROUPS, Classifier, ConvNet
+from mbdg_repro.networks.classifiers import NORM_GROUPS, Classifier, ConvNet, Featurizer
 from mbdg_repro.spec import OWN, RunSpec
-from mbdg_repro.transformations import Transformation
-from mbdg_repro.validation import Settings
-
-Terms = dict[str, Tensor]
-"""Named scalars of one step, which become the run's curves. Causes come before their sums."""
-
-ALGORITHMS: dict[str, type["Learner"]] = {}
-
-
-@dataclass(frozen=True)
-class Task:
-    """What a learner is told about its data."""
-
-    channels: int
-    classes: tuple[str, ...]
-    sources: tuple[str, ...]
-    backbone: nn.Module | None = None
-    """The user's own module, if the spec names one."""
-
-
-class Learner(nn.Module, ABC):
-    """Anything that the loop trains. A subclass declared with a `name` is registered under it.
-
-    Its complete state is its `state_dict` and its `optimizers`. Random draws use the global
-    generators, which the loop seeds at every step.
-    """
-
-    class Hyperparameters(Settings):
-        learning_rate: PositiveFloat = 1e-3
-        weight_decay: NonNegativeFloat = 0.0
-        schedule: Literal["constant", "cosine"] = "constant"
-
-    name: ClassVar[str]
-    title: ClassVar[str]
-    profile_sections: ClassVar[tuple[str, ...]] = ()
-    """Sections of a profile that apply before the one with this learner's name."""
-    uses_transformation: ClassVar[bool] = False
-    accepts_generator: ClassVar[bool] = False
-    """Whether some of its settings make it need a run that is trained first."""
-    needs_partners: bool = False
-    """Whether its batches must carry `partners`."""
-
-    def __init_subclass__(cls, name: str | None = None, title: str | None = None) -> None:
-        super().__init_subclass__()
-        if name is not None:
-            cls.name, cls.title = name, title or name
-            ALGORITHMS[name] = cls
-
-    def __init__(self, spec: RunSpec, task: Task) -> None:
-        super().__init__()
-        self.spec = spec
-        self.task = task
-        self.hyperparameters: Any = self.Hyperparameters.model_validate(spec.hyperparameters)
-        self.optimizers: dict[str, torch.optim.Optimizer] = {}
-        self.transformation: Transformation
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
-
-    @classmethod
-    def generator_for(cls, spec: RunSpec) -> str | None:
-        """The name of the learner that must be trained before this run, if there is one."""
-        return "munit" if spec.transformation == "learned" else None
-
-    @classmethod
-    def settings_for_generator(cls, spec: RunSpec) -> dict[str, Any]:
-        """The settings that this run hands down to its generator."""
-        return {}
-
-    def load_pretrained(self) -> None:
-        """Load the weights that training starts from. A finished run never needs them."""
-
-    def use_generator(self, trained: "Learner") -> None:
-        """Take what is needed from the finished run of `generator_for`."""
-        self.transformation = trained.as_transformation()
-
-    def as_transformation(self) -> Transformation:
-        raise InputError(f"{self.spec.key} learned no G. Only a run of munit does.")
-
-    @classmethod
-    def check(cls, spec: RunSpec) -> None:
-        """Raise `InputError` if the settings, each valid alone, do not fit together."""
-
-    @abstractmethod
-    def update(self, batch: Batch) -> Terms:
-        """Take one training step."""
-
-    def add_optimizer(
-        self,
-        name: str,
-        parameters: Iterable[nn.Parameter],
-        learning_rate: float | None = None,
-        betas: tuple[float, float] = (0.9, 0.999),
-    ) -> None:
-        rate = learning_rate or self.hyperparameters.learning_rate
-        self.optimizers[name] = torch.optim.Adam(
-            [{"params": list(parameters), "initial_lr": rate}],
-            lr=rate,
-            betas=betas,
-            weight_decay=self.hyperparameters.weight_decay,
-        )
-
-    def rate_factor(self, step: int) -> float:
-        """The share of the initial learning rate that `step` uses."""
-        if self.hyperparameters.schedule == "cosine":
-            return (1 + math.cos(math.pi * step / self.spec.steps)) / 2
-        return 1.0
-
-    def descend(self, name: str, loss: Tensor, step: int) -> None:
-        """One step of the optimizer `name` on `loss`. No other parameter gets a gradient."""
-        self.descend_together({name: loss}, step)
-
-    def descend_together(self, losses: Mapping[str, Tensor], step: int) -> None:
-        """`descend` on losses that share a graph. Every gradient is taken before any step."""
-        for position, (name, loss) in enumerate(losses.items(), start=1):
-            (group,) = self.optimizers[name].param_groups
-            group["lr"] = group["initial_lr"] * self.rate_factor(step)
-            self.optimizers[name].zero_grad()
-            trainable = [weight for weight in group["params"] if weight.requires_grad]
-            loss.backward(inputs=trainable, retain_graph=position < len(losses))
-        for name in losses:
-            self.optimizers[name].step()
-
-    def complete_state(self) -> dict[str, Any]:
-        optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
-        return {"weights": self.state_dict(), "optimizers": optimizers}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.load_state_dict(state["weights"])
-        for name, optimizer in self.optimizers.items():
-            optimizer.load_state_dict(state["optimizers"][name])
 
 
 class Algorithm(Learner):
@@ -155,22 +20,25 @@ class Algorithm(Learner):
 
     class Hyperparameters(Learner.Hyperparameters):
         width: int = Field(default=64, gt=0, multiple_of=NORM_GROUPS)
-        """Channels of the ConvNet's first layer."""
+        """Channels of the ConvNet's first layer, and of ARM's context network."""
 
     profile_sections: ClassVar[tuple[str, ...]] = ("classifier",)
+    context_size: int | None = None
+    """If a prediction depends on the other images of its batch: how many to score together."""
 
     def __init__(self, spec: RunSpec, task: Task) -> None:
         super().__init__(spec, task)
-        featurizer = self._featurizer()
+        featurizer = self.make_featurizer()
         self.classifier = Classifier(featurizer, featurizer.size, len(task.classes))
         self.add_optimizer("classifier", self.classifier.parameters())
 
-    def _featurizer(self) -> ConvNet | Backbone:
+    def make_featurizer(self, extra_channels: int = 0) -> Featurizer:
         spec, task = self.spec, self.task
+        channels = task.channels + extra_channels
         if spec.backbone == "convnet":
-            return ConvNet(task.channels, self.hyperparameters.width)
+            return ConvNet(channels, self.hyperparameters.width, spec.dropout)
         if not spec.backbone.startswith(OWN):
-            network: nn.Module = TimmNetwork(spec.backbone)
+            network: nn.Module = TimmNetwork(spec.backbone, extra_channels)
         elif task.backbone is not None:
             network = copy.deepcopy(task.backbone)
         else:
@@ -178,13 +46,16 @@ class Algorithm(Learner):
                 f"{spec.key} has your own backbone ({spec.backbone}), whose code is not stored. "
                 "In Python, hand the module to fit(..., backbone=) or open_run(..., backbone=)."
             )
-        return Backbone(network, (task.channels, spec.pixels), spec.freeze_batch_norm)
+        return Backbone(network, (channels, spec.pixels), spec.freeze_batch_norm, spec.dropout)
 
     def load_pretrained(self) -> None:
         if self.spec.backbone_weights == "pretrained":
-            network = self.classifier.featurizer.network
-            assert isinstance(network, TimmNetwork)
+            (network,) = (m for m in self.classifier.modules() if isinstance(m, TimmNetwork))
             network.load_pretrained()
+
+    def by_domain(self, values: Tensor) -> Tensor:
+        """A batch's (K·B, …) → (K, B, …)."""
+        return values.unflatten(0, (len(self.task.sources), -1))
 
     @abstractmethod
     def loss(self, batch: Batch) -> Terms:

@@ -10,14 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mbdg_repro.algorithms.base import Algorithm, Learner, Task, Terms
+from mbdg_repro.algorithms.base import Algorithm
 from mbdg_repro.algorithms.ddg_settings import AugmentedSettings, DDGSettings, JointSettings
+from mbdg_repro.algorithms.learner import Learner, Task, Terms
 from mbdg_repro.data import Batch
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.ddg import AdaINGenerator, ConcatGenerator, Generator, strain
 from mbdg_repro.networks.discriminator import Discriminator, gradient_penalty, least_squares
 from mbdg_repro.networks.layers import centre
 from mbdg_repro.primal_dual import Constraint
+from mbdg_repro.search import choice
 from mbdg_repro.spec import NETWORK_SETTINGS, RunSpec
 
 
@@ -213,6 +215,7 @@ class DDGAug(DDG, name="ddg-aug", title="DDG-Aug"):
     """DDG with the risk ℓ(x) + ℓ(x*). The swap x* has the label of x, which gave its semantics."""
 
     Hyperparameters = AugmentedSettings
+    search = {"swap_weight": choice(0.1, 0.2, 0.5, 1.0)}
 
     def risk(self, batch: Batch, semantics: Tensor, other_variation: Tensor) -> Tensor:
         given = self.hyperparameters

@@ -2,7 +2,8 @@
 
 import torch.nn.functional as F
 
-from mbdg_repro.algorithms.base import Algorithm, Terms
+from mbdg_repro.algorithms.base import Algorithm
+from mbdg_repro.algorithms.learner import Terms
 from mbdg_repro.data import Batch
 
 

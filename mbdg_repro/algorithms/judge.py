@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from mbdg_repro.algorithms.base import Learner, Task, Terms
+from mbdg_repro.algorithms.learner import Learner, Task, Terms
 from mbdg_repro.data import Batch
 from mbdg_repro.networks.layers import centre
 from mbdg_repro.seeding import seeded

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from mbdg_repro.algorithms.base import Algorithm, Task, Terms
+from mbdg_repro.algorithms.base import Algorithm
+from mbdg_repro.algorithms.learner import Task, Terms
 from mbdg_repro.data import Batch
 from mbdg_repro.errors import InputError
 from mbdg_repro.primal_dual import Constraint, prediction_distance
+from mbdg_repro.search import uniform
 from mbdg_repro.spec import RunSpec
 
 
@@ -43,6 +45,7 @@ class MBDG(ModelBased, name="mbdg", title="MBDG"):
         constraint: Literal["pooled", "per-domain"] = "pooled"
 
     profile_sections = ("classifier", "mbdg")
+    search = {"margin": uniform(0.0001, 0.01), "dual_step": uniform(0.001, 0.1)}
 
     def __init__(self, spec: RunSpec, task: Task) -> None:
         super().__init__(spec, task)
@@ -125,6 +128,8 @@ class MBDGReg(ModelBased, name="mbdg-reg", title="MBDG-Reg"):
 
     class Hyperparameters(Algorithm.Hyperparameters):
         weight: NonNegativeFloat = 1.0
+
+    search = {"weight": uniform(0.5, 10)}
 
     def loss(self, batch: Batch) -> Terms:
         logits = self.classifier(batch.images)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from mbdg_repro.algorithms.base import Learner, Task, Terms
+from mbdg_repro.algorithms.learner import Learner, Task, Terms
 from mbdg_repro.data import Batch
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.discriminator import Discriminator, least_squares

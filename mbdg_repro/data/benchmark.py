@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mbdg_repro.seeding import stream
 from mbdg_repro.spec import OOD_VALIDATION
+from mbdg_repro.validation import Settings
 
 VALIDATION_SHARE = 0.2
 NO_REGION = -1
@@ -59,6 +60,14 @@ class Domain:
     validation: Split
 
 
+class Origin(Settings):
+    """The arguments of `load` with which another process opens the same data."""
+
+    data: str
+    class_map: dict[str, str]
+    skip_unreadable: bool
+
+
 class Benchmark(ABC):
     """A dataset of named domains. Images are only read when a domain is asked for."""
 
@@ -70,6 +79,7 @@ class Benchmark(ABC):
     domains: tuple[str, ...]
     classes: tuple[str, ...]
     channels: int
+    origin: Origin
     official_held_out: tuple[str, ...] = ()
     """If the benchmark's protocol fixes the test domains: those."""
     skipped: Mapping[str, str] = MappingProxyType({})

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from mbdg_repro.data import wilds
-from mbdg_repro.data.benchmark import Benchmark
+from mbdg_repro.data.benchmark import Benchmark, Origin
 from mbdg_repro.data.digits import ColoredMNIST, DigitBenchmark, RotatedMNIST
 from mbdg_repro.data.folders import list_folder
 from mbdg_repro.data.images import ImageBenchmark
@@ -77,8 +77,19 @@ def load(
         skip_unreadable: leave out images that cannot be read. Each run records which.
     """
     name = data if isinstance(data, str) and data in (*DIGITS, *PUBLISHED) else None
+    class_map = dict(class_map or {})
     if name is None:
-        return _own_images(os.fspath(data), class_map or {}, skip_unreadable)
+        benchmark: Benchmark = _own_images(os.fspath(data), class_map, skip_unreadable)
+    else:
+        benchmark = _named(name, class_map, skip_unreadable)
+    where = name or str(Path(data).expanduser().absolute())
+    benchmark.origin = Origin.model_construct(
+        data=where, class_map=class_map, skip_unreadable=skip_unreadable
+    )
+    return benchmark
+
+
+def _named(name: str, class_map: Mapping[str, str], skip_unreadable: bool) -> Benchmark:
     if class_map and name not in OFFICIAL_COUNTS:
         raise InputError(f"The classes of {name} are fixed. Leave out the class map.")
     if name in DIGITS:

@@ -8,22 +8,30 @@ from torch import Tensor, nn
 
 from mbdg_repro.data.channels import to_rgb
 from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.networks.classifiers import Featurizer
 from mbdg_repro.seeding import stream
 
 
-class Backbone(nn.Module):
+class Backbone(Featurizer):
     """(N, C, H, W) in [0, 1] → (N, size). A network that returns maps has them averaged."""
 
-    def __init__(self, network: nn.Module, shape: tuple[int, int], freeze_batch_norm: bool) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        shape: tuple[int, int],
+        freeze_batch_norm: bool,
+        dropout: float = 0.0,
+    ) -> None:
         super().__init__()
         self.network = network
+        self.dropout = nn.Dropout(dropout)
         self.freeze_batch_norm = freeze_batch_norm
         self.size = probe(network, *shape).shape[1]
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.network(images)
-        return features if features.ndim == 2 else features.mean(dim=(2, 3))
+        return self.dropout(features if features.ndim == 2 else features.mean(dim=(2, 3)))
 
     def train(self, mode: bool = True) -> Self:
         """Frozen BatchNorm keeps its statistics. Its scale and shift are still trained."""
@@ -35,25 +43,38 @@ class Backbone(nn.Module):
 
 
 class TimmNetwork(nn.Module):
-    """A timm model without its head, behind the normalisation that its weights expect."""
+    """A timm model without its head, behind the normalisation that its weights expect.
+
+    The last `extra_channels` of its input are no colours, and pass as they are.
+    """
 
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, extra_channels: int = 0) -> None:
         super().__init__()
-        self.name = name
-        self.model = _create(name, pretrained=False)
+        self.name, self.extra_channels = name, extra_channels
+        self.model = self._create(pretrained=False)
         configuration = self.model.pretrained_cfg
         self.register_buffer("mean", torch.tensor(configuration["mean"]).view(-1, 1, 1))
         self.register_buffer("deviation", torch.tensor(configuration["std"]).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model((to_rgb(images) - self.mean) / self.deviation)
+        colours = images.shape[1] - self.extra_channels
+        inputs = (to_rgb(images[:, :colours]) - self.mean) / self.deviation
+        if self.extra_channels:
+            inputs = torch.cat([inputs, images[:, colours:]], dim=1)
+        return self.model(inputs)
+
+    def _create(self, pretrained: bool) -> Any:
+        import timm  # It takes a second to import, and the digit benchmarks do without it.
+
+        channels = 3 + self.extra_channels
+        return timm.create_model(self.name, pretrained, num_classes=0, in_chans=channels)
 
     def load_pretrained(self) -> None:
         try:
-            weights = _create(self.name, pretrained=True).state_dict()
+            weights = self._create(pretrained=True).state_dict()
         except Exception as error:  # The hub's client, timm and safetensors each have their own.
             raise InputError(
                 f"Cannot load the pretrained weights of {self.name}: {str(error).rstrip('.')}. "
@@ -73,12 +94,6 @@ def require_timm_model(name: str) -> None:
         raise InputError(f"Unknown backbone {name!r}.{hint} Give convnet, or a name from timm.")
     if tag:
         require_choice("backbone", name, timm.list_pretrained(f"{architecture}.*"))
-
-
-def _create(name: str, pretrained: bool) -> Any:
-    import timm  # It takes a second to import, and the digit benchmarks do without it.
-
-    return timm.create_model(name, pretrained=pretrained, num_classes=0)
 
 
 def probe(network: nn.Module, channels: int, pixels: int) -> Tensor:

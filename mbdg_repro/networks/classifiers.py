@@ -5,10 +5,16 @@ from torch import Tensor, nn
 NORM_GROUPS = 8
 
 
-class ConvNet(nn.Sequential):
+class Featurizer(nn.Module):
+    """(N, C, H, W) in [0, 1] → (N, size)."""
+
+    size: int
+
+
+class ConvNet(nn.Sequential, Featurizer):
     """DomainBed's digit featurizer, at `width` 64: (N, C, H, W) → (N, 2·width)."""
 
-    def __init__(self, channels: int, width: int) -> None:
+    def __init__(self, channels: int, width: int, dropout: float = 0.0) -> None:
         self.size = size = 2 * width
         layers: list[nn.Module] = []
         for inputs, outputs, stride in [
@@ -19,7 +25,7 @@ class ConvNet(nn.Sequential):
         ]:
             convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1)
             layers += [convolution, nn.ReLU(), nn.GroupNorm(NORM_GROUPS, outputs)]
-        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(dropout))
 
 
 class Classifier(nn.Module):

@@ -26,6 +26,10 @@ class Parameters(Settings):
     held_out: Name = ""
     trial: NonNegativeInt = 0
     trials: PositiveInt = 1
+    draws: PositiveInt = 1
+    executor: Literal["local", "slurm"] = "local"
+    slurm: str = ""
+    """Options of sbatch, such as "partition=gpu gpus=1"."""
 
 
 def read_parameters(namespace: Mapping[str, Any], declared: Sequence[str]) -> Parameters:

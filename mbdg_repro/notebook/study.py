@@ -1,6 +1,7 @@
 """A notebook's link to its parameters, the run store and its recorded results."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from mbdg_repro.data import Benchmark, load
 from mbdg_repro.data.catalog import DIGITS, INSTALLED, PUBLISHED
 from mbdg_repro.devices import choose_device
+from mbdg_repro.errors import RunError
 from mbdg_repro.locations import bundled, default_figures
 from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
 from mbdg_repro.notebook.example import EXAMPLE, example_folder
@@ -24,6 +26,7 @@ from mbdg_repro.report.tables import Table
 from mbdg_repro.report.theme import plain, use_theme
 from mbdg_repro.runs import Run
 from mbdg_repro.spec import RunSpec
+from mbdg_repro.sweeps.launch import sweep
 from mbdg_repro.training import train
 
 
@@ -89,9 +92,33 @@ class Study:
     def train(self, specs: Sequence[RunSpec], data: Benchmark) -> list[Run]:
         return [train(spec, data, device=self.device, progress=not self.is_smoke) for spec in specs]
 
-    def keep_runs(self, name: str, runs: Sequence[Run]) -> list[Record]:
+    def sweep(
+        self, data: Benchmark, algorithms: Sequence[str], selection: str, **settings: Any
+    ) -> list[Record]:
+        """`mbdg_repro.sweep` with the notebook's parameters. A smoke check never uses a cluster."""
+        given = self.parameters
+        options = dict(item.partition("=")[::2] for item in shlex.split(given.slurm))
+        result = sweep(
+            data,
+            algorithms,
+            selection,
+            hold_out=self.domain(data, given.held_out) or (),
+            profile=given.profile,
+            draws=1 if self.is_smoke else given.draws,
+            trials=len(self.trials),
+            settings=settings,
+            executor="local" if self.is_smoke else given.executor,
+            slurm={} if self.is_smoke else options,
+            device=given.device,
+            progress=not self.is_smoke,
+        )
+        if result.failures:
+            raise RunError("\n".join(map(str, result.failures)))
+        return result.records
+
+    def keep_runs(self, name: str, runs: Sequence[Run | Record]) -> list[Record]:
         if not self.is_smoke:
-            self._source.write_runs(name, [run.record for run in runs])
+            self._source.write_runs(name, [r.record if isinstance(r, Run) else r for r in runs])
         return self._source.read_runs(name)
 
     def keep_frame(self, name: str, frame: pd.DataFrame) -> pd.DataFrame:
@@ -117,7 +144,9 @@ class Study:
 
     def table(self, name: str, cells: pd.DataFrame, numbers: pd.DataFrame, caption: str) -> Table:
         """Save a table if this profile saves, and return it for display."""
-        table = Table(cells, numbers, caption)
+        return self.keep_table(name, Table(cells, numbers, caption))
+
+    def keep_table(self, name: str, table: Table) -> Table:
         if self._destination is not None:
             self._destination.write_table(name, table)
         return table
@@ -133,7 +162,7 @@ def _variant(given: Parameters, defaults: Mapping[str, Any]) -> str:
     changed = {
         name: getattr(given, name)
         for name in defaults
-        if name not in ("profile", "device", "output")
+        if name not in ("profile", "device", "output", "executor", "slurm")
         and getattr(given, name) != getattr(standard, name)
     }
     readable = "_".join(f"{name}={value}" for name, value in changed.items())

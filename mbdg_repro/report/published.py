@@ -1,27 +1,46 @@
 """Accuracies from the papers and from DomainBed, for the columns that stand beside ours."""
 
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
 
+from mbdg_repro.report.domainbed import DATASETS
 from mbdg_repro.report.tables import estimate
 
-DATASETS = {
-    "colored-mnist": "ColoredMNIST",
-    "rotated-mnist": "RotatedMNIST",
-    "pacs": "PACS",
-    "vlcs": "VLCS",
+NAMES = {"camelyon17": "Camelyon17"} | {
+    ours: theirs for theirs, (ours, _) in DATASETS.items() if ours != "camelyon17"
 }
+DOMAINS = {ours: domains.split() for ours, domains in DATASETS.values()}
+PAPERS = ("DomainBed", "MBDG", "DDG")
+"""Where several print a number, the first is taken: the papers copy DomainBed's baselines."""
 
 
 def published(paper: str, dataset: str, selection: str, domain: str) -> dict[str, str]:
     """Each algorithm's "mean ± stderr" in percent, under the name that the paper gives it."""
-    rows = pd.read_csv(Path(__file__).with_suffix(".csv"), dtype={"domain": str})
-    wanted = {
-        "paper": paper,
-        "dataset": DATASETS.get(dataset.removesuffix("-5k"), dataset),
-        "selection": selection.replace("-", "_"),
-        "domain": domain[0].upper() if dataset in ("pacs", "vlcs") else domain,
-    }
-    rows = rows[(rows[list(wanted)] == pd.Series(wanted)).all(axis=1)]
+    rows = _rows(dataset, selection)
+    rows = rows[(rows["paper"] == paper) & (rows["domain"] == domain)]
     return {row.algorithm: estimate(row.mean, row.stderr) for row in rows.itertuples()}
+
+
+def published_row(
+    dataset: str, selection: str, algorithm: str
+) -> tuple[str, dict[str, tuple[float, float]]]:
+    """The source, and its mean and standard error for each domain and for "average"."""
+    rows = _rows(dataset, selection)
+    rows = rows[rows["algorithm"].str.lower().replace("ddg w/ aug", "ddg-aug") == algorithm]
+    for paper in PAPERS:
+        if len(own := rows[rows["paper"] == paper]):
+            return paper, {row.domain: (row.mean, row.stderr) for row in own.itertuples()}
+    return "", {}
+
+
+@cache
+def _rows(dataset: str, selection: str) -> pd.DataFrame:
+    """With our names for the domains. DDG does not say which hospitals its d1 to d5 are."""
+    rows = pd.read_csv(Path(__file__).with_suffix(".csv"), dtype={"domain": str})
+    dataset = dataset.removesuffix("-5k")
+    rows = rows[rows["dataset"] == NAMES.get(dataset)]
+    rows = rows[rows["selection"] == selection.replace("-", "_")]
+    initials = {name[0].upper(): name for name in DOMAINS.get(dataset, []) if name[0].isalpha()}
+    return rows.assign(domain=rows["domain"].replace(initials | {"Avg": "average"}))

@@ -3,8 +3,9 @@
 import html
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
 
 import pandas as pd
 
@@ -86,6 +87,11 @@ class Table:
     cells: pd.DataFrame
     numbers: pd.DataFrame
     caption: str
+    notes: Sequence[str] = ()
+    traces: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """By row and column: the runs behind a cell, which a notebook shows under the pointer."""
+    best: Collection[tuple[str, str]] = ()
+    """The cells that a notebook sets in bold."""
 
     def _rows(self) -> list[list[str]]:
         body = self.cells.fillna(MISSING).itertuples()
@@ -98,17 +104,26 @@ class Table:
             "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
             for row in (header, *body)
         ]
-        return "\n".join([self.caption, *lines])
+        return "\n".join([self.caption, *lines, *self.notes])
 
     def _repr_html_(self) -> str:
-        header, *body = ([html.escape(cell) for cell in row] for row in self._rows())
-        rows = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in body)
+        names, *body = self._rows()
+        header = [html.escape(name) for name in names]
+        rows = "".join(
+            f"<tr>{''.join(map(self._td, repeat(row[0]), names, row))}</tr>" for row in body
+        )
+        notes = "".join(f"<p><small>{html.escape(note)}</small></p>" for note in self.notes)
         # The classes stop JupyterLab from reading a dollar sign as mathematics.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self.caption)}</p><table>'
             f"<thead><tr><th>{'</th><th>'.join(header)}</th></tr></thead>"
-            f"<tbody>{rows}</tbody></table></div>"
+            f"<tbody>{rows}</tbody></table>{notes}</div>"
         )
+
+    def _td(self, row: str, column: str, text: str) -> str:
+        trace, text = self.traces.get((row, column)), html.escape(text)
+        title = f' title="{html.escape(trace)}"' if trace else ""
+        return f"<td{title}>{f'<b>{text}</b>' if (row, column) in self.best else text}</td>"
 
     def to_csv(self) -> str:
         return to_csv(self.numbers)
@@ -117,7 +132,8 @@ class Table:
         header, *body = ([_markdown(cell) for cell in row] for row in self._rows())
         rule = ["---", *["---:"] * (len(header) - 1)]
         lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
-        return "\n".join([_markdown(self.caption), "", *lines, ""])
+        notes = [f"\n{_markdown(note)}" for note in self.notes]
+        return "\n".join([_markdown(self.caption), "", *lines, *notes, ""])
 
     def to_latex(self) -> str:
         """Needs the booktabs package."""
@@ -130,6 +146,7 @@ class Table:
                 rf"\begin{{tabular}}{{l{'r' * self.cells.shape[1]}}}",
                 *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
                 r"\end{tabular}",
+                *(rf"\par{{\footnotesize {_latex(note)}}}" for note in self.notes),
                 r"\end{table}",
                 "",
             ]

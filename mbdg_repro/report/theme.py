@@ -5,6 +5,7 @@ import seaborn as sns
 PALETTE = sns.color_palette("colorblind")
 COLOURS = {
     "erm": PALETTE[7],
+    "irm": PALETTE[6],
     "mbdg": PALETTE[0],
     "mbda": PALETTE[1],
     "mbdg-da": PALETTE[9],

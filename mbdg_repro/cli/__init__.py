@@ -1,0 +1,36 @@
+"""The `mbdg-repro` command: a thin layer over the Python API.
+
+Results go to standard output and progress to standard error. Heavy imports wait inside the
+commands, so that `--help` answers at once.
+"""
+
+import io
+import logging
+import sys
+
+import typer
+
+from mbdg_repro.cli.results import reproduce, sweep, table
+from mbdg_repro.cli.runs import download, inspect, predict, train
+from mbdg_repro.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Train and reproduce MBDG and DDG. Data is read from MBDG_DATA; runs go to MBDG_HOME.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (train, sweep, table, inspect, predict, download, reproduce):
+    app.command()(command)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    try:
+        app(prog_name="mbdg-repro")
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

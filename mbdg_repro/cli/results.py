@@ -1,0 +1,144 @@
+"""Commands that produce tables and figures."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+import mbdg_repro
+from mbdg_repro.cli.options import ClassMap, Data, Device, Profile, Skip, load_data, parse_pairs
+from mbdg_repro.errors import RunError, require_choice
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from mbdg_repro.report.tables import Table
+
+RULES = (
+    "training-domain, leave-one-domain-out, oracle, transformed-validation, or for the -wilds "
+    "datasets ood-validation."
+)
+FORMATS = ("markdown", "csv", "latex")
+Format = Annotated[str, Option("--format", help="markdown, csv or latex.")]
+
+
+def sweep(
+    data: Data,
+    algorithm: Annotated[list[str], Option(help="One or more, such as erm irm mbdg.")],
+    selection: Annotated[str, Option(help=RULES)],
+    more: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
+    hold_out: Annotated[
+        list[str] | None, Option(help="A domain to report. Default: each in its turn.")
+    ] = None,
+    profile: Profile = "laptop",
+    draws: Annotated[int | None, Option(help="Of hyperparameters. Default: the profile's.")] = None,
+    trials: Annotated[int | None, Option(help="Default: the profile's.")] = None,
+    first_trial: Annotated[int, Option(help="Such as 100, to develop settings on.")] = 0,
+    assignments: Annotated[
+        list[str] | None,
+        Option(
+            "--set", metavar="KEY=VALUE", help="Fix a setting, for the algorithms that have it."
+        ),
+    ] = None,
+    executor: Annotated[str, Option(help="local or slurm.")] = "local",
+    workers: Annotated[int | None, Option(help="The most runs at once.")] = None,
+    slurm: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="An option of sbatch, such as gpus=1 or time=120."),
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the runs and their time.")] = False,
+    form: Format = "markdown",
+    class_map: ClassMap = None,
+    skip_unreadable: Skip = False,
+    device: Device = "auto",
+) -> None:
+    """Make the runs that a selection rule needs, and print the table. Nothing is run twice."""
+    require_choice("format", form, FORMATS)
+    names = [name for given in [*algorithm, *(more or [])] for name in given.split(",")]
+    result = mbdg_repro.sweep(
+        load_data(data, class_map, skip_unreadable),
+        names,
+        selection,
+        hold_out=hold_out or (),
+        profile=profile,
+        draws=draws,
+        trials=trials,
+        first_trial=first_trial,
+        settings=parse_pairs("--set", assignments),
+        executor=executor,
+        workers=workers,
+        slurm=parse_pairs("--slurm", slurm),
+        device=device,
+        dry_run=dry_run,
+    )
+    if dry_run:
+        _print_plan(result.runs)
+        return
+    _print_tables([result.table], form)
+    if result.failures:
+        raise RunError(f"{len(result.failures)} of the runs failed. Launch again to retry them.")
+
+
+def table(
+    folders: Annotated[
+        list[Path],
+        Argument(metavar="DIR...", help="MBDG_HOME, a folder of figures, or DomainBed's output."),
+    ],
+    selection: Annotated[str | None, Option(help=f"{RULES} Default: all that fit.")] = None,
+    form: Format = "markdown",
+) -> None:
+    """Print the results of finished runs: a table for each dataset and profile."""
+    require_choice("format", form, FORMATS)
+    _print_tables(mbdg_repro.table(folders, selection), form)
+
+
+def reproduce(
+    notebooks: Annotated[
+        list[str] | None,
+        Argument(metavar="[NOTEBOOK]...", help="Names or numbers, such as 00. Default: all."),
+    ] = None,
+    profile: Profile = "smoke",
+    output: Annotated[
+        Path | None,
+        Option(help="One folder for everything written. Default: outputs/PROFILE and figures/."),
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="A notebook parameter, such as trials=1."),
+    ] = None,
+    device: Device = "auto",
+) -> None:
+    """Run notebooks through papermill. smoke redraws the recorded results; the others train."""
+    from mbdg_repro.notebook.batch import reproduce_all
+
+    parameters = {"profile": profile, "device": device} | parse_pairs("--set", assignments)
+    if not reproduce_all(notebooks or [], parameters, output):
+        raise typer.Exit(1)
+
+
+def _print_tables(tables: list["Table"], form: str) -> None:
+    import pandas as pd
+
+    from mbdg_repro.report.tables import to_csv
+
+    if form == "csv":
+        print(to_csv(pd.concat([each.numbers for each in tables])), end="")
+    else:
+        print(*(getattr(each, f"to_{form}")() for each in tables), sep="\n", end="")
+
+
+def _print_plan(runs: "pd.DataFrame") -> None:
+    times = [_duration(seconds) if seconds else "" for seconds in runs["seconds"]]
+    print(runs.drop(columns="seconds").assign(estimate=times).to_string(index=False))
+    missing = int((runs["seconds"] > 0).sum())
+    print(f"\n{len(runs)} runs: {(runs['state'] == 'done').sum()} done, {missing} to make.")
+    if missing:
+        total = _duration(runs["seconds"].sum())
+        print(f"Estimated time: {total} for one worker on this machine, shared among the workers.")
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

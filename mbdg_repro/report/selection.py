@@ -1,0 +1,109 @@
+"""Model selection: which draw and checkpoint a rule picks, as pure functions of the records.
+
+Whatever the rule, the reported accuracy comes from the run that held out the target alone.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from mbdg_repro.record import Evaluation
+from mbdg_repro.report.outcomes import Outcome
+from mbdg_repro.spec import OOD_VALIDATION
+
+Candidates = Iterator[tuple[float, Evaluation]]
+"""Checkpoints in order of step, each after the score that a rule gives it."""
+Runs = Mapping[frozenset[str], Outcome]
+"""The runs of one method, trial and draw, by the domains that they held out."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    title: str
+    candidates: Callable[[Outcome, Runs], Candidates]
+    uses_pairs: bool = False
+
+    def needs(self, target: str, domains: Sequence[str]) -> list[frozenset[str]]:
+        """What each run that the rule reads must hold out."""
+        others = [name for name in domains if name != target] if self.uses_pairs else []
+        return [frozenset([target]), *(frozenset([target, other]) for other in others)]
+
+    def objection(self, domains: Sequence[str]) -> str | None:
+        """Why the rule cannot serve a dataset of `domains`, if it cannot."""
+        official = OOD_VALIDATION in domains
+        if self.name == OOD_VALIDATION and not official:
+            return "only camelyon17-wilds and fmow-wilds have such a domain"
+        if official and self.name in ("oracle", "leave-one-domain-out"):
+            return f"the official split has its own rule, {OOD_VALIDATION}"
+        if self.uses_pairs and len(domains) < 3:
+            return "it needs three domains or more"
+        return None
+
+
+@dataclass(frozen=True)
+class Choice:
+    score: float
+    outcome: Outcome
+    evaluation: Evaluation
+
+
+def _training_domain(run: Outcome, runs: Runs) -> Candidates:
+    sources = run.sources
+    for evaluation in run.evaluations:
+        if scores := [evaluation.validation[s] for s in sources if s in evaluation.validation]:
+            yield fmean(scores), evaluation
+
+
+def _transformed_validation(run: Outcome, runs: Runs) -> Candidates:
+    return (
+        (fmean(each.transformed.values()), each) for each in run.evaluations if each.transformed
+    )
+
+
+def _leave_one_domain_out(run: Outcome, runs: Runs) -> Candidates:
+    """The mean accuracy on each other domain, of the run that held that one out as well."""
+    by_step = []
+    for other in run.sources:
+        pair = runs.get(run.held_out | {other})
+        by_step.append({e.step: e.target[other] for e in pair.evaluations} if pair else {})
+    for evaluation in run.evaluations:
+        if by_step and all(evaluation.step in scores for scores in by_step):
+            yield fmean(scores[evaluation.step] for scores in by_step), evaluation
+
+
+def _oracle(run: Outcome, runs: Runs) -> Candidates:
+    """One look at the target's validation split for each draw, at the last step."""
+    (target,) = run.held_out
+    return ((e.validation[target], e) for e in run.evaluations[-1:] if target in e.validation)
+
+
+def _ood_validation(run: Outcome, runs: Runs) -> Candidates:
+    """WILDS' own metric: for FMoW, the worst region."""
+    for evaluation in run.evaluations:
+        scores = evaluation.validation | evaluation.worst_region
+        if OOD_VALIDATION in scores:
+            yield scores[OOD_VALIDATION], evaluation
+
+
+RULES = {
+    rule.name: rule
+    for rule in [
+        Rule("training-domain", "training-domain selection", _training_domain),
+        Rule("leave-one-domain-out", "leave-one-domain-out selection", _leave_one_domain_out, True),
+        Rule("oracle", "oracle selection, which sees the target", _oracle),
+        Rule("transformed-validation", "transformed-validation selection", _transformed_validation),
+        Rule(OOD_VALIDATION, "selection on out-of-distribution validation", _ood_validation),
+    ]
+}
+
+
+def select(rule: Rule, target: str, draws: Iterable[Runs]) -> Choice | None:
+    """The best of one trial's draws. As in DomainBed, ties go to the first step and last draw."""
+    choices = [
+        Choice(score, run, evaluation)
+        for runs in draws
+        if (run := runs.get(frozenset([target]))) is not None
+        for score, evaluation in rule.candidates(run, runs)
+    ]
+    return max(choices, key=lambda c: (c.score, c.outcome.draw, -c.evaluation.step), default=None)

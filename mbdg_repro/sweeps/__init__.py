@@ -1,0 +1,1 @@
+"""Sweeps: the runs that a table needs, made locally or on Slurm."""

@@ -1,0 +1,83 @@
+"""How long runs will take, from a few timed steps of each kind. Nothing is stored."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from mbdg_repro.algorithms import Algorithm, Learner
+from mbdg_repro.assembly import connect, domains_of, task_of
+from mbdg_repro.data import Benchmark
+from mbdg_repro.devices import choose_device
+from mbdg_repro.evaluation import predicted_labels
+from mbdg_repro.runs import build
+from mbdg_repro.seeding import seeded
+from mbdg_repro.spec import RunSpec
+
+PROBE_SECONDS = 0.3
+PROBE_IMAGES = 64
+
+
+@dataclass(frozen=True)
+class Pace:
+    per_image: float
+    """Seconds of a training step, for each of its images."""
+    per_evaluation: float
+
+
+def estimate_seconds(specs: Sequence[RunSpec], data: Benchmark, device: str) -> list[float]:
+    """For one worker on this machine. A step's time is taken to grow with its batch."""
+    paces: dict[tuple[object, ...], Pace] = {}
+    seconds, threads = [], torch.get_num_threads()
+    torch.set_num_threads(threads if os.environ.get("OMP_NUM_THREADS") else 1)
+    try:
+        for spec in specs:
+            if (kind := (spec.algorithm, len(spec.held_out))) not in paces:
+                with seeded("probe"):
+                    paces[kind] = _probe(spec, data, choose_device(device))
+            images = spec.steps * spec.batch_size * len(data.sources(spec.held_out))
+            evaluations = math.ceil(spec.steps / (spec.evaluate_every or spec.steps))
+            pace = paces[kind]
+            seconds.append(images * pace.per_image + evaluations * pace.per_evaluation)
+    finally:
+        torch.set_num_threads(threads)
+    return seconds
+
+
+def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
+    def untrained(run: RunSpec) -> Learner:
+        return build(run, task_of(run, data)).to(device)
+
+    learner = untrained(spec)
+    scored_under = connect(learner, data, lambda run: untrained(run).eval().requires_grad_(False))
+    sources, scored = domains_of(learner, data)
+
+    def step(number: int) -> None:
+        terms = learner.update(sources.batch(number, spec.batch_size).to(device))
+        next(iter(terms.values())).item()  # A GPU has only finished once it is asked for a number.
+
+    learner.train()
+    per_image = _seconds_of(step) / (spec.batch_size * len(sources.splits))
+    if not isinstance(learner, Algorithm):
+        return Pace(per_image, 0.0)
+
+    algorithm, sample = learner.eval(), scored[0].train[:PROBE_IMAGES]
+    plain = sum(len(d.validation) + len(d.train) * (d.name in spec.held_out) for d in scored)
+    total = plain * _seconds_of(lambda _: predicted_labels(algorithm, sample))
+    if scored_under is not None:
+        after = sum(len(d.validation) for d in scored if d.name in sources.splits)
+        total += after * _seconds_of(lambda _: predicted_labels(algorithm, sample, scored_under))
+    return Pace(per_image, total / len(sample))
+
+
+def _seconds_of(action: Callable[[int], object]) -> float:
+    """The mean after one call to warm up. DANN's two kinds of step need two calls or more."""
+    action(0)
+    started, calls = time.perf_counter(), 0
+    while calls < 2 or time.perf_counter() - started < PROBE_SECONDS:
+        calls += 1
+        action(calls)
+    return (time.perf_counter() - started) / calls

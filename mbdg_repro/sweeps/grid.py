@@ -1,0 +1,109 @@
+"""The runs that a selection rule needs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from mbdg_repro.algorithms import ALGORITHMS, Algorithm
+from mbdg_repro.data import Benchmark
+from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.planning import draft, held_out_of, plan
+from mbdg_repro.profiles import profile_settings
+from mbdg_repro.report.selection import RULES, Rule
+from mbdg_repro.resolution import GENERATOR, setting_names
+from mbdg_repro.spec import RunSpec
+from mbdg_repro.validation import Settings, validate
+
+
+class Size(Settings):
+    draws: PositiveInt
+    trials: PositiveInt
+    first_trial: NonNegativeInt = 0
+
+
+@dataclass(frozen=True)
+class Grid:
+    rule: Rule
+    targets: tuple[str, ...]
+    classifiers: list[RunSpec]
+
+
+def plan_grid(
+    data: Benchmark,
+    algorithms: str | Sequence[str],
+    selection: str,
+    hold_out: str | Sequence[str],
+    profile: str,
+    size: Mapping[str, int | None],
+    settings: Mapping[str, Any],
+) -> Grid:
+    """Whole trials come one after another, so that a sweep stopped early still fills its table."""
+    names = list(dict.fromkeys([algorithms] if isinstance(algorithms, str) else algorithms))
+    if not names:
+        raise InputError("Name at least one algorithm.")
+    classifiers = [name for name, learner in ALGORITHMS.items() if issubclass(learner, Algorithm)]
+    for name in names:
+        require_choice("algorithm", name, classifiers)
+    require_choice("selection rule", selection, RULES)
+    rule, targets = RULES[selection], _targets(data, hold_out)
+    if (objection := rule.objection(data.domains)) is not None:
+        raise InputError(f"{selection} does not fit this dataset: {objection}.")
+    given = {name: value for name, value in size.items() if value is not None}
+    counts = validate(Size, profile_settings(profile, ["all"], ["sweep"]) | given)
+
+    own = _share_out(data, names, rule, targets[0], profile, settings)
+    needed = dict.fromkeys(each for target in targets for each in rule.needs(target, data.domains))
+    trials = range(counts.first_trial, counts.first_trial + counts.trials)
+    specs = [
+        plan(
+            data,
+            name,
+            [*held_out],
+            profile=profile,
+            trial=trial,
+            settings=own[name] | {"draw": draw},
+        )
+        for trial, draw, name, held_out in product(trials, range(counts.draws), names, needed)
+    ]
+    return Grid(rule, targets, specs)
+
+
+def _targets(data: Benchmark, hold_out: str | Sequence[str]) -> tuple[str, ...]:
+    if len(data.domains) < 2:
+        raise InputError("A sweep holds out a domain, and this data has only one. Use train.")
+    given = [hold_out] if isinstance(hold_out, str | int) else hold_out
+    named = {domain for name in given for domain in held_out_of(data, name)}
+    return data.official_held_out or tuple(d for d in data.domains if d in named or not named)
+
+
+def _share_out(
+    data: Benchmark,
+    algorithms: Sequence[str],
+    rule: Rule,
+    target: str,
+    profile: str,
+    settings: Mapping[str, Any],
+) -> dict[str, dict[str, Any]]:
+    """Each algorithm gets the settings that it has. One that none of them has is refused."""
+    for name in {"draw", "generator"} & set(settings):
+        raise InputError(f"{name} differs between the runs of a sweep, so it cannot be set.")
+    shares: dict[str, dict[str, Any]] = {}
+    choices: dict[str, None] = {}
+    for algorithm in algorithms:
+        names = setting_names(ALGORITHMS[algorithm])
+        choices |= dict.fromkeys(name for name in names if name not in ("draw", "generator"))
+        own = {name: value for name, value in settings.items() if name in names}
+        if rule.name == "transformed-validation" and "validate_under" in names:
+            own.setdefault("validate_under", settings.get("transformation", "learned"))
+            choices["transformation"] = None
+        if draft(data, algorithm, target, profile, 0, own).prerequisites:
+            nested = {name: v for name, v in settings.items() if name.startswith(GENERATOR)}
+            own |= nested
+            choices |= dict.fromkeys(nested)
+        shares[algorithm] = own
+    for name in settings:
+        require_choice(f"setting of {', '.join(algorithms)}", name, choices)
+    return shares

@@ -1,0 +1,217 @@
+"""Job arrays on a Slurm cluster, through submitit.
+
+A job's state is read from `squeue` and from the store. `sacct`, which submitit would ask, is
+missing from many clusters.
+"""
+
+import getpass
+import json
+import logging
+import re
+import shutil
+import signal
+import subprocess
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import submitit
+import torch
+from filelock import FileLock
+from pydantic import ConfigDict, Field, PositiveInt
+
+from mbdg_repro.data.benchmark import Origin
+from mbdg_repro.errors import InputError, RunError
+from mbdg_repro.files import write_atomically
+from mbdg_repro.locations import home_folder
+from mbdg_repro.record import FORMAT, require_known_format
+from mbdg_repro.spec import RunSpec
+from mbdg_repro.store import RunFolder
+from mbdg_repro.sweeps.jobs import Job, carry_out, error_of, forget_error, is_finished
+from mbdg_repro.sweeps.local import Report
+from mbdg_repro.validation import Settings, validate
+
+log = logging.getLogger(__name__)
+
+LARGEST_ARRAY = 1000
+"""Slurm's default limit."""
+SUBMISSIONS = 3
+TIME_OUTS = 20
+SQUEUE_TRIES = 8
+LONGEST_POLL = 30.0
+OURS = ("array", "dependency", "error", "job_name", "output", "signal", "nodes", "ntasks")
+
+Ticket = tuple[str, str]
+"""A job's id and name. Slurm reuses ids, and each of our submissions has a name of its own."""
+
+
+class SlurmOptions(Settings):
+    """Any other name is passed on as a long option of sbatch."""
+
+    model_config = ConfigDict(extra="allow")
+    time: int = Field(default=240, ge=3)
+    """Minutes. A run that needs more is requeued, and resumes."""
+    array_parallelism: PositiveInt = 256
+
+
+def check_options(options: Mapping[str, Any]) -> SlurmOptions:
+    named = {name.lstrip("-").replace("-", "_"): value for name, value in options.items()}
+    for name, value in named.items():
+        if not re.fullmatch(r"\w+", name) or not str(value).isprintable():
+            raise InputError(f"{name}={value!r} is not an option of sbatch.")
+        if name in OURS:
+            raise InputError(f"The sweep sets sbatch's {name} itself. Leave it out.")
+    return validate(SlurmOptions, named, "Slurm's ")
+
+
+class Task(submitit.helpers.Checkpointable):
+    """submitit requeues a checkpointable function when its time runs out."""
+
+    def __call__(self, text: str) -> None:
+        job = Job.model_validate_json(text)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it, and outlives scancel.
+        torch.set_num_threads(int(job.environment["OMP_NUM_THREADS"]))
+        carry_out(job)
+        if not is_finished(job.spec):
+            raise RunError(error_of(job.spec))
+
+
+class Cluster:
+    def __init__(self, origin: Origin, device: str, options: SlurmOptions) -> None:
+        if missing := [name for name in ("sbatch", "srun", "squeue") if not shutil.which(name)]:
+            raise InputError(
+                f"This machine has no {missing[0]}. Run on a Slurm cluster's login node, or choose "
+                "the local executor."
+            )
+        self.origin, self.device, self.options = origin, device, options
+        self.folder = home_folder() / "slurm"
+        self.tickets: dict[str, Ticket] = {}
+        self.own: list[Ticket] = []
+        self.submissions: Counter[str] = Counter()
+
+    def run(self, specs: Sequence[RunSpec], report: Report) -> None:
+        """Ctrl-C cancels the jobs. If this process is killed instead, they go on without it."""
+        waiting, pause = {spec.key: spec for spec in specs}, 1.0
+        try:
+            self._submit(specs)
+            while waiting:
+                time.sleep(pause)
+                pause, live, lost = min(1.1 * pause, LONGEST_POLL), live_jobs(), []
+                for key in [key for key in waiting if self.tickets.get(key) not in live]:
+                    spec = waiting[key]
+                    if self._was_interrupted(spec, waiting):
+                        log.warning("The job of %s ended early. Submitting it again.", key)
+                        lost.append(spec)
+                    else:
+                        report(waiting.pop(key), self._failure(spec))
+                self._submit(lost)
+        except KeyboardInterrupt:
+            cancel(self.own)
+            raise
+
+    def _was_interrupted(self, spec: RunSpec, waiting: Mapping[str, RunSpec]) -> bool:
+        """Whether it was killed, or started while its generator was being submitted again."""
+        if is_finished(spec) or self.submissions[spec.key] >= SUBMISSIONS:
+            return False
+        return error_of(spec) is None or any(run.key in waiting for run in spec.prerequisites)
+
+    def _failure(self, spec: RunSpec) -> str | None:
+        if is_finished(spec):
+            return None
+        return error_of(spec) or (
+            f"Its job ended {SUBMISSIONS} times without a result, last as "
+            f"{self.tickets[spec.key][0]}. Slurm's own logs are in {self.folder}."
+        )
+
+    def _submit(self, specs: Sequence[RunSpec]) -> None:
+        """A run that an earlier launch has in the queue is followed, and not submitted again."""
+        if not specs:
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / "lock"):
+            live, new = live_jobs(), []
+            for spec in specs:
+                if (ticket := _ticket_of(spec)) is not None and ticket in live:
+                    self.tickets[spec.key] = ticket
+                elif not is_finished(spec):
+                    new.append(spec)
+            for dependent in (False, True):
+                stage = [spec for spec in new if bool(spec.prerequisites) == dependent]
+                for start in range(0, len(stage), LARGEST_ARRAY):
+                    self._submit_array(stage[start : start + LARGEST_ARRAY])
+
+    def _submit_array(self, specs: Sequence[RunSpec]) -> None:
+        name, live = f"mbdg-{uuid.uuid4().hex[:8]}", live_jobs()
+        before = {self.tickets.get(run.key) for spec in specs for run in spec.prerequisites}
+        flags = dict(self.options.model_extra or {}) | {"requeue": True}
+        if ids := sorted(ticket[0] for ticket in before if ticket and ticket in live):
+            flags["dependency"] = f"afterany:{':'.join(ids)}"
+        executor = submitit.SlurmExecutor(self.folder, max_num_timeout=TIME_OUTS)
+        executor.update_parameters(
+            job_name=name,
+            time=self.options.time,
+            array_parallelism=self.options.array_parallelism,
+            stderr_to_stdout=True,
+            wckey=None,
+            additional_parameters=flags,
+        )
+        for spec in specs:
+            forget_error(spec)
+        texts = [Job.of(spec, self.origin, self.device).model_dump_json() for spec in specs]
+        try:
+            jobs = executor.map_array(Task(), texts)
+        except (
+            submitit.core.utils.FailedJobError,
+            submitit.core.utils.FailedSubmissionError,
+        ) as error:
+            raise RunError(
+                f"sbatch refused the jobs: {' '.join(str(error).split())} Those submitted before "
+                "go on, and the same command picks them up."
+            ) from None
+        self.own += [(job.job_id, name) for job in jobs]
+        for spec, job in zip(specs, jobs, strict=True):
+            self.tickets[spec.key] = job.job_id, name
+            self.submissions[spec.key] += 1
+            note = json.dumps({"format": FORMAT, "job": job.job_id, "name": name})
+            write_atomically(RunFolder.of(spec.key).job_file, note.encode())
+
+
+def _ticket_of(spec: RunSpec) -> Ticket | None:
+    file = RunFolder.of(spec.key).job_file
+    try:
+        note = json.loads(file.read_bytes())
+        version, ticket = note["format"], (note["job"], note["name"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    require_known_format(version, file)
+    return ticket
+
+
+def live_jobs() -> set[Ticket]:
+    """The user's pending and running jobs. A busy controller often fails to answer at once."""
+    command = [
+        "squeue",
+        "--noheader",
+        "--array",
+        "--all",
+        f"--user={getpass.getuser()}",
+        "--format=%i|%j",
+    ]
+    for attempt in range(SQUEUE_TRIES):
+        answer = subprocess.run(command, capture_output=True, text=True, check=False)
+        if answer.returncode == 0:
+            rows = (line.strip().partition("|") for line in answer.stdout.splitlines())
+            return {(job, name) for job, _, name in rows}
+        time.sleep(2**attempt / 4)
+    raise RunError(
+        f"squeue fails: {answer.stderr.strip()}. Submitted jobs go on, and the same command "
+        "picks them up."
+    )
+
+
+def cancel(tickets: Iterable[Ticket]) -> None:
+    """Later arrays first, or the end of a generator would release the runs that wait for it."""
+    for name in reversed(list(dict.fromkeys(name for _, name in tickets))):
+        subprocess.run(["scancel", f"--user={getpass.getuser()}", f"--name={name}"], check=False)
