@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN ?= .venv/bin/
 READY := $(if $(BIN),$(BIN)installed)
 
-.PHONY: install demo lab test lint types unit nbval figures notebooks
+.PHONY: install demo lab test test-slurm lint types unit nbval figures notebooks
 
 install: $(READY)
 
@@ -31,6 +31,10 @@ types: $(READY)
 
 unit: $(READY)
 	$(BIN)pytest -n 2 tests
+
+# Needs Debian's slurmctld, slurmd, slurm-client and munge. The cluster is private, and on loopback.
+test-slurm: $(READY)
+	$(BIN)pytest tests/test_slurm.py --slurm
 
 nbval: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)pytest -n 2 --dist loadscope --nbval --nbval-current-env notebooks

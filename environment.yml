@@ -37,6 +37,7 @@ dependencies:
   - hypothesis>=6.100
   - mypy>=1.11
   - nbval>=0.11
+  - psutil>=5.9
   - pytest>=8
   - pytest-xdist>=3.5
   - ruff>=0.8

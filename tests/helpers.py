@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -86,6 +87,15 @@ def after_first_adam_step(loss, network, rate):
 
 def assert_weights(network, expected):
     torch.testing.assert_close(list(network.parameters()), expected, rtol=0, atol=1e-8)
+
+
+def wait_for(condition, seconds=180):
+    """Return the first true value of `condition`, or fail."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.1)
+    return value
 
 
 def python(*arguments, **options):

@@ -125,9 +125,14 @@ def _collect(
         folder = RunFolder.of(key := spec.key)
         record = folder.read_record()
         state = "done" if record else "failed" if key in failed else folder.state()
-        identity = spec.model_dump(include={"algorithm", "trial", "draw"})
-        where = {"held_out": ", ".join(spec.held_out), "state": state}
-        rows.append({"run": key} | identity | where | {"seconds": seconds.get(key, 0.0)})
+        identity = spec.model_dump(include={"trial", "draw"})
+        where = {"held_out": ", ".join(spec.held_out)}
+        rows.append(
+            {"run": key, "algorithm": spec.algorithm}
+            | where
+            | identity
+            | {"state": state, "seconds": seconds.get(key, 0.0)}
+        )
         if key in generators:
             continue
         if record is None:

@@ -1,0 +1,111 @@
+"""Sweeps on a real Slurm cluster. `make test-slurm` runs these."""
+
+import json
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from helpers import first_steps, wait_for
+from slurm_cluster import cluster, output_of
+
+import mbdg_repro
+from mbdg_repro import RunError
+
+SETTINGS = {"steps": 400, "evaluate_every": 100, "generator.steps": 200}
+COMMAND = [
+    *(sys.executable, "-m", "mbdg_repro", "sweep", "colored-mnist-5k", "--algorithm", "mbdg"),
+    *("--selection", "training-domain", "--profile", "smoke", "--hold-out=-90%", "--trials=1"),
+    *("--draws=3", "--format=csv", *(f"--set={name}={n}" for name, n in SETTINGS.items())),
+]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def slurm(request):
+    if not request.config.getoption("--slurm"):
+        pytest.skip("starts a Slurm cluster: run make test-slurm")
+    with pytest.MonkeyPatch.context() as monkeypatch, cluster(monkeypatch):
+        yield
+
+
+@contextmanager
+def launched(*options):
+    with subprocess.Popen(
+        [*COMMAND, *options],
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def training(home, algorithm, besides=()):
+    """The folder and job of a run that has just saved its first checkpoint."""
+
+    def folders():
+        return {file.parent for file in home.glob(f"runs/{algorithm}-*/checkpoint-*.pt")}
+
+    folder = min(wait_for(lambda: folders() - set(besides)))
+    return folder, json.loads((folder / "slurm.json").read_text())["job"]
+
+
+def jobs(states):
+    listed = output_of("squeue", "--noheader", "--array", f"--states={states}", "--format=%i")
+    return set(listed.split())
+
+
+def weights(home):
+    runs = [mbdg_repro.open_run(folder) for folder in home.glob("runs/*")]
+    return {run.path.name: run.record.weights_sha256 for run in runs}
+
+
+def test_an_interrupted_sweep_gives_the_local_table(home, tmp_path, monkeypatch):
+    earlier = jobs("all")
+    with launched("--executor=slurm") as first:
+        wait_for(lambda: len(list(home.glob("runs/*/slurm.json"))) == 4)
+        first.kill()
+
+    with launched("--executor=slurm") as second:
+        preempted, job = training(home, "munit")
+        subprocess.run(["scontrol", "requeue", job], check=True)
+        timed_out, job = training(home, "mbdg")
+        subprocess.run(["scancel", "--signal=USR2", job], check=True)
+        killed, job = training(home, "mbdg", besides=[timed_out])
+        subprocess.run(["scancel", "--signal=KILL", job], check=True)
+        table = second.communicate(timeout=400)[0]
+    assert second.returncode == 0
+    # The second launch followed the four live jobs, and submitted only the killed one again.
+    assert len(jobs("all") - earlier) == 5
+    for folder in (preempted, timed_out, killed):
+        start, resumed = first_steps(mbdg_repro.open_run(folder))
+        assert start == 0 < resumed
+
+    monkeypatch.setenv("MBDG_HOME", str(tmp_path / "local"))
+    with launched("--executor=local") as local:
+        assert local.communicate(timeout=400)[0] == table
+    assert weights(tmp_path / "local") == weights(home)
+
+
+def test_ctrl_c_cancels_the_jobs(home):
+    with launched("--executor=slurm", "--set=generator.steps=10000000") as sweep:
+        training(home, "munit")
+        sweep.send_signal(signal.SIGINT)
+        assert sweep.wait(60)
+    wait_for(lambda: not jobs("pending,running,completing"), 30)
+    assert not list(home.glob("runs/mbdg-*/log.txt"))
+
+
+def test_a_failed_job_and_a_refused_one_give_their_causes(colored):
+    options = {"profile": "smoke", "hold_out": "-90%", "trials": 1, "draws": 1, "executor": "slurm"}
+    result = mbdg_repro.sweep(
+        colored, ["irm", "erm"], "oracle", settings={"weight": 1e60, "anneal_steps": 0}, **options
+    )
+    (failure,) = result.failures
+    assert "became" in failure.cause and "DivergedError" in failure.log.read_text()
+    assert [record.spec.algorithm for record in result.records] == ["erm"]
+    with pytest.raises(RunError, match="invalid partition"):
+        mbdg_repro.sweep(colored, "irm", "oracle", slurm={"partition": "none"}, **options)
