@@ -1,10 +1,10 @@
 """What a finished run says about itself. Plain data: reading it needs no torch."""
 
-import json
 from statistics import fmean
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import from_json
 
 from mbdg_repro.errors import InputError
 from mbdg_repro.spec import OOD_VALIDATION, RunSpec
@@ -29,9 +29,9 @@ class Evaluation(BaseModel):
     """On the validation split of every domain, held out or not."""
     target: dict[str, float]
     """On the larger split of each held-out domain: the accuracy that tables report."""
-    worst_region: dict[str, float] = {}
+    worst_region: dict[str, float] = Field(default_factory=dict)
     """For FMoW: the lowest accuracy of a region, in each domain's scored split."""
-    transformed: dict[str, float] = {}
+    transformed: dict[str, float] = Field(default_factory=dict)
     """If the run has a G: on each training domain's validation split, after G."""
 
 
@@ -119,7 +119,7 @@ class Record(History):
     @classmethod
     def parse(cls, text: str, source: object) -> Self:
         """Raises `InputError` for a later format, and a plain `ValueError` for damage."""
-        fields = json.loads(text)
+        fields = from_json(text)
         if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
             raise ValueError("it has no format version")
         require_known_format(fields["format"], source)

@@ -104,6 +104,6 @@ def _lacks(rule: Rule, target: str, domains: Sequence[str], runs: Runs, place: s
         names = " and ".join(name for name in domains if name in held_out)
         if run is None or not run.evaluations:
             lacks.append(f"{'a run' if run is None else run.run} without {names} ({place})")
-    if not lacks and select(rule, target, [runs]) is None:
-        lacks.append(f"a {rule.name} score in {runs[frozenset([target])].run} ({place})")
+    if not lacks and not any(rule.candidates(own := runs[frozenset([target])], runs)):
+        lacks.append(f"a {rule.name} score in {own.run} ({place})")
     return lacks

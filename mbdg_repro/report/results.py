@@ -1,9 +1,11 @@
 """Results tables: a row for each method, and a column for each held-out domain."""
 
+import gc
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,19 @@ LACKS_SHOWN = 6
 PathLike = str | os.PathLike[str]
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Records form no cycles, and searching millions of new objects for some doubles the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def table(folders: PathLike | Iterable[PathLike], selection: str | None = None) -> list[Table]:
     """The results of the finished runs under `folders`: a table for each dataset and profile.
 

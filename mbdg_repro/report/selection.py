@@ -69,7 +69,7 @@ def _leave_one_domain_out(run: Outcome, runs: Runs) -> Candidates:
         by_step.append({e.step: e.target[other] for e in pair.evaluations} if pair else {})
     for evaluation in run.evaluations:
         if by_step and all(evaluation.step in scores for scores in by_step):
-            yield fmean(scores[evaluation.step] for scores in by_step), evaluation
+            yield fmean([scores[evaluation.step] for scores in by_step]), evaluation
 
 
 def _oracle(run: Outcome, runs: Runs) -> Candidates:
@@ -100,10 +100,11 @@ RULES = {
 
 def select(rule: Rule, target: str, draws: Iterable[Runs]) -> Choice | None:
     """The best of one trial's draws. As in DomainBed, ties go to the first step and last draw."""
-    choices = [
-        Choice(score, run, evaluation)
+    scored = [
+        (score, run, evaluation)
         for runs in draws
         if (run := runs.get(frozenset([target]))) is not None
         for score, evaluation in rule.candidates(run, runs)
     ]
-    return max(choices, key=lambda c: (c.score, c.outcome.draw, -c.evaluation.step), default=None)
+    best = max(scored, key=lambda each: (each[0], each[1].draw, -each[2].step), default=None)
+    return None if best is None else Choice(*best)
