@@ -1,6 +1,7 @@
 """The run store: one folder for each run, named by its key."""
 
 import logging
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -87,16 +88,29 @@ class RunFolder:
             log.warning("Another process is training %s. Waiting for it.", self.path.name)
             lock.acquire()
         except OSError as error:
-            raise RunError(
-                f"Cannot write to {self.path}: {error.strerror}. "
-                "Set MBDG_HOME to a folder that can be written and has room."
-            ) from error
+            raise _unwritable(self.path, error) from error
         try:
             for leftover in self.path.glob(f"*{PARTIAL}"):
                 leftover.unlink()
             yield
         finally:
             lock.release()
+
+
+def require_writable_store() -> None:
+    runs = home_folder() / "runs"
+    try:
+        runs.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=runs).close()
+    except OSError as error:
+        raise _unwritable(runs, error) from error
+
+
+def _unwritable(folder: Path, error: OSError) -> RunError:
+    return RunError(
+        f"Cannot write to {folder}: {error.strerror}. "
+        "Set MBDG_HOME to a folder that can be written and has room."
+    )
 
 
 def open_record(run: str | Path) -> Record:

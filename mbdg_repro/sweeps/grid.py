@@ -14,7 +14,7 @@ from mbdg_repro.planning import draft, held_out_of, plan
 from mbdg_repro.profiles import profile_settings
 from mbdg_repro.report.selection import RULES, Rule
 from mbdg_repro.resolution import GENERATOR, setting_names
-from mbdg_repro.spec import RunSpec
+from mbdg_repro.spec import OOD_VALIDATION, RunSpec
 from mbdg_repro.validation import Settings, validate
 
 
@@ -74,6 +74,8 @@ def plan_grid(
 def _targets(data: Benchmark, hold_out: str | Sequence[str]) -> tuple[str, ...]:
     if len(data.domains) < 2:
         raise InputError("A sweep holds out a domain, and this data has only one. Use train.")
+    if OOD_VALIDATION in data.domains and not data.official_held_out:
+        raise InputError(f"A domain called {OOD_VALIDATION} would be taken for WILDS'. Rename it.")
     given = [hold_out] if isinstance(hold_out, str | int) else hold_out
     named = {domain for name in given for domain in held_out_of(data, name)}
     return data.official_held_out or tuple(d for d in data.domains if d in named or not named)

@@ -18,7 +18,7 @@ from mbdg_repro.report.outcomes import outcome_of, planned
 from mbdg_repro.report.results import tabulate
 from mbdg_repro.report.tables import Table
 from mbdg_repro.spec import RunSpec
-from mbdg_repro.store import RunFolder
+from mbdg_repro.store import RunFolder, require_writable_store
 from mbdg_repro.sweeps.estimate import estimate_seconds
 from mbdg_repro.sweeps.grid import Grid, plan_grid
 from mbdg_repro.sweeps.jobs import unfinished
@@ -98,6 +98,8 @@ def sweep(
     failures: list[Failure] = []
     cluster = Cluster(data.origin, device, options) if executor == "slurm" else None
     devices = [] if cluster else slots(missing, device, workers)
+    if missing:
+        require_writable_store()
     # Once, here: compute nodes are often offline, and one clear error beats one for each run.
     for name in {spec.backbone for spec in missing if spec.backbone_weights == "pretrained"}:
         TimmNetwork(name).load_pretrained()
