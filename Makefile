@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN ?= .venv/bin/
 READY := $(if $(BIN),$(BIN)installed)
 
-.PHONY: install demo lab test test-slurm lint types unit nbval figures notebooks
+.PHONY: install demo lab test test-slurm bench lint types unit nbval figures notebooks
 
 install: $(READY)
 
@@ -38,6 +38,10 @@ test-slurm: $(READY)
 
 nbval: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)pytest -n 2 --dist loadscope --nbval --nbval-current-env notebooks
+
+# Add DOMAINBED=path/to/a/checkout to time that too.
+bench: $(READY)
+	$(BIN)python benchmarks/speed.py $(if $(DOMAINBED),--domainbed "$(DOMAINBED)")
 
 # Train what the store lacks, and rewrite figures/.
 figures: $(READY)

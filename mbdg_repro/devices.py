@@ -1,6 +1,7 @@
-"""Choosing the device that a run trains on."""
+"""Choosing the device that a run trains on, and sending tensors to it."""
 
 import torch
+from torch import Tensor
 
 from mbdg_repro.errors import InputError, require_choice
 
@@ -18,3 +19,13 @@ def choose_device(name: str = "auto") -> torch.device:
         )
     require_choice("device", wanted, ["auto", *present])
     return torch.device(wanted)
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the CPU to `device`, without waiting for the work queued there. MPS has to wait."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
+def send(tensor: Tensor, beside: Tensor) -> Tensor:
+    """`move` to the device of `beside`. Floating-point numbers also take its type."""
+    return move(tensor.to(beside.dtype) if tensor.is_floating_point() else tensor, beside.device)

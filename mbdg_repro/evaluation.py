@@ -1,4 +1,4 @@
-"""Scoring a classifier. Nothing here flows back into training."""
+"""A classifier's accuracy on the splits of its domains."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Domain, Split
 from mbdg_repro.data.benchmark import NO_REGION
+from mbdg_repro.devices import move
 from mbdg_repro.record import Evaluation
 from mbdg_repro.seeding import seeded, stream
 from mbdg_repro.transformations import Transformation
@@ -24,8 +25,9 @@ def apply_to(
     size: int | None = None,
 ) -> Tensor:
     """`function` of every image in `split`, joined on the CPU."""
-    size = size or max(32, PIXELS_AT_ONCE // split.array.shape[-1] ** 2)
-    return torch.cat([function(chunk.images().to(device)).cpu() for chunk in split.chunks(size)])
+    pixels = PIXELS_AT_ONCE * (16 if device.type == "cuda" else 1)
+    size = size or max(32, pixels // split.array.shape[-1] ** 2)
+    return torch.cat([function(move(chunk.images(), device)) for chunk in split.chunks(size)]).cpu()
 
 
 def predicted_labels(
@@ -45,28 +47,37 @@ def predicted_labels(
     return labels[order.argsort()]
 
 
-def evaluate(
+def score_seen(
     algorithm: Algorithm,
     domains: Sequence[Domain],
     transformation: Transformation | None,
-    step: int,
-) -> Evaluation:
-    evaluation = Evaluation(step=step, validation={}, target={})
+    evaluation: Evaluation,
+) -> None:
+    """Add the validation scores of `domains`, none of which is held out, to `evaluation`."""
     for domain in domains:
-        parts = [(domain.validation, evaluation.validation)]
-        if domain.name in algorithm.spec.held_out:
-            parts.append((domain.train, evaluation.target))
-        for split, scores in parts:
-            if not len(split):
-                continue
-            hits = predicted_labels(algorithm, split) == split.labels
-            scores[domain.name] = int(hits.sum()) / len(split)
-            worst = None if split.regions is None else worst_region(hits, split.regions)
-            if worst is not None:
-                evaluation.worst_region[domain.name] = worst
+        _score(algorithm, domain.name, domain.validation, evaluation.validation, evaluation)
         if transformation and domain.name in algorithm.task.sources and len(domain.validation):
             evaluation.transformed[domain.name] = _after(transformation, algorithm, domain)
-    return evaluation
+
+
+def score_held_out(
+    algorithm: Algorithm, domains: Sequence[Domain], evaluation: Evaluation, with_validation: bool
+) -> None:
+    for domain in domains:
+        if with_validation:
+            _score(algorithm, domain.name, domain.validation, evaluation.validation, evaluation)
+        _score(algorithm, domain.name, domain.train, evaluation.target, evaluation)
+
+
+def _score(
+    algorithm: Algorithm, name: str, split: Split, scores: dict[str, float], evaluation: Evaluation
+) -> None:
+    if not len(split):
+        return
+    hits = predicted_labels(algorithm, split) == split.labels
+    scores[name] = int(hits.sum()) / len(split)
+    if split.regions is not None and (worst := worst_region(hits, split.regions)) is not None:
+        evaluation.worst_region[name] = worst
 
 
 def _after(transformation: Transformation, algorithm: Algorithm, domain: Domain) -> float:

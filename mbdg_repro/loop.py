@@ -2,17 +2,22 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import islice
 
 import torch
 
 from mbdg_repro import checkpoints
+from mbdg_repro.acceleration import accelerate, choose_acceleration
 from mbdg_repro.algorithms.learner import Learner, Terms
-from mbdg_repro.data import Sources
+from mbdg_repro.data import Batch, Sources
+from mbdg_repro.data.feeding import feed
 from mbdg_repro.errors import DivergedError
 from mbdg_repro.progress import progress_bar
 from mbdg_repro.provenance import describe_environment
-from mbdg_repro.record import Evaluation, History
+from mbdg_repro.record import History
+from mbdg_repro.scoring import Scorer
 from mbdg_repro.seeding import seeded
 from mbdg_repro.store import RunFolder
 
@@ -33,24 +38,31 @@ class Loop:
         learner: Learner,
         sources: Sources,
         folder: RunFolder,
-        evaluate: Callable[[int], Evaluation] | None,
+        scorer: Scorer | None,
     ) -> None:
         self.learner = learner
         self.spec = learner.spec
         self.sources = sources
         self.folder = folder
-        self.evaluate = evaluate
+        self.scorer = scorer
+        self.acceleration = choose_acceleration(self.spec, learner.device)
         self.history = History()
 
     def run(self, progress: bool) -> History:
+        accelerate(self.learner, self.acceleration)
         self._resume()
-        spec, history = self.spec, self.history
+        spec, history, device = self.spec, self.history, self.learner.device
+        steps = range(history.step, spec.steps)
+        batches = feed(self.sources, steps, spec.batch_size, device, self.acceleration.prefetch)
         title = f"{self.learner.title}, trial {spec.trial}"
         saved_at = -math.inf
-        with progress_bar(title, spec.steps, history.step, "step", progress) as bar:
+        with (
+            progress_bar(title, spec.steps, history.step, "step", progress) as bar,
+            closing(batches),
+        ):
             while history.step < spec.steps:
                 started = time.monotonic()
-                self._train_stretch(bar.update)
+                self._train_stretch(batches, bar.update)
                 self._evaluate_if_due()
                 history.seconds += time.monotonic() - started
                 if history.step < spec.steps and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
@@ -62,22 +74,26 @@ class Loop:
         if (checkpoint := checkpoints.newest_checkpoint(self.folder)) is not None:
             self.learner.restore(checkpoint)
             self.history = History.model_validate(checkpoint["history"])
+            if self.scorer is not None:
+                self.scorer.candidates = checkpoint.get("candidates", {})
         environment = describe_environment(self.learner.device, self.history.step)
+        environment.acceleration = self.acceleration.names
         self.history.environments.append(environment)
 
     def _save(self) -> None:
         content = self.learner.complete_state() | {
             "spec": self.spec.model_dump(mode="json"),
+            "candidates": {} if self.scorer is None else self.scorer.candidates,
             "history": self.history.model_dump(mode="json"),
         }
         checkpoints.save_checkpoint(self.folder, self.history.step, content)
 
-    def _train_stretch(self, advance: Callable[[], object]) -> None:
+    def _train_stretch(self, batches: Iterator[Batch], advance: Callable[[], object]) -> None:
         self.learner.train()
         end = self._end_of_stretch()
         stretch = []
-        for step in range(self.history.step, end):
-            stretch.append(self._step(step))
+        for batch in islice(batches, end - self.history.step):
+            stretch.append(self._step(batch))
             advance()
         names = list(stretch[0])
         values = torch.stack([torch.stack([terms[n] for n in names]) for terms in stretch]).cpu()
@@ -93,18 +109,15 @@ class Loop:
         periods = (length, spec.evaluate_every or spec.steps, spec.steps)
         return min((step // period + 1) * period for period in periods)
 
-    def _step(self, step: int) -> Terms:
-        device = self.learner.device
-        batch = self.sources.batch(step, self.spec.batch_size).to(device)
-        with seeded(self.spec.trial, "update", step, device=device):
+    def _step(self, batch: Batch) -> Terms:
+        with seeded(self.spec.trial, "update", batch.step, device=self.learner.device):
             return {name: term.detach() for name, term in self.learner.update(batch).items()}
 
     def _evaluate_if_due(self) -> None:
         spec, step = self.spec, self.history.step
         due = step == spec.steps or step % (spec.evaluate_every or spec.steps) == 0
-        if self.evaluate is not None and due:
-            self.learner.eval()
-            self.history.evaluations.append(self.evaluate(step))
+        if self.scorer is not None and due:
+            self.scorer.add_evaluation(self.history.evaluations, step)
 
     def _require_finite(self, names: list[str], values: torch.Tensor) -> None:
         """`values` is (steps, terms). The first term to fail, at its first step, is the cause."""

@@ -48,7 +48,7 @@ def draft(
     settings: Mapping[str, Any],
 ) -> RunSpec:
     """The spec without its data's identity. Mistakes show here, before any image is read."""
-    require_choice("algorithm", algorithm, ALGORITHMS)
+    require_choice("algorithm", algorithm, sorted(ALGORITHMS))
     shared = _shared(data, hold_out, profile, trial) | {"dataset": "", "fingerprint": ""}
     settings = {name: value for name, value in settings.items() if name != "generator"}
     return resolve(data, ALGORITHMS[algorithm], shared, settings)

@@ -28,7 +28,11 @@ class Evaluation(BaseModel):
     validation: dict[str, float]
     """On the validation split of every domain, held out or not."""
     target: dict[str, float]
-    """On the larger split of each held-out domain: the accuracy that tables report."""
+    """On the larger split of each held-out domain: the accuracy that tables report.
+
+    A run with `score_target="selected"` has it for few steps, and for the last step only, the
+    held-out domains' validation.
+    """
     worst_region: dict[str, float] = Field(default_factory=dict)
     """For FMoW: the lowest accuracy of a region, in each domain's scored split."""
     transformed: dict[str, float] = Field(default_factory=dict)
@@ -48,6 +52,8 @@ class Environment(BaseModel):
     processor: str
     device: str
     threads: int
+    acceleration: list[str] = []
+    """The faster paths that were asked of torch, such as "bfloat16"."""
 
 
 class History(BaseModel):

@@ -17,7 +17,7 @@ from mbdg_repro.transformations.fixed import FIXED
 from mbdg_repro.transformations.known import KNOWN
 from mbdg_repro.validation import Settings, validate
 
-RUN_SETTINGS = ("pixels", "steps", "batch_size", "evaluate_every")
+RUN_SETTINGS = ("pixels", "steps", "batch_size", "evaluate_every", "compile")
 GENERATOR = "generator."
 
 
@@ -36,7 +36,7 @@ def _spec_fields(learner: type[Learner]) -> list[str]:
     if not issubclass(learner, Algorithm):
         return list(RUN_SETTINGS)
     which_g = "transformation" if learner.uses_transformation else "validate_under"
-    return [*RUN_SETTINGS, "draw", *NETWORK_SETTINGS, which_g]
+    return [*RUN_SETTINGS, "draw", "score_target", "precision", *NETWORK_SETTINGS, which_g]
 
 
 def resolve(
@@ -72,7 +72,8 @@ def resolve(
     changed = {
         name: final[name]
         for name in sorted(settings)
-        if name != "draw" and (name in ranges or final[name] != usual[name])
+        if name not in ("draw", "score_target", "compile")
+        and (name in ranges or final[name] != usual[name])
     }
     generators, of_generator = _generators(data, spec, shared, chosen, nested)
     spec = validate(RunSpec, fields | generators | {"changed": changed | of_generator}, prefix)

@@ -41,6 +41,12 @@ class RunSpec(Settings):
     hyperparameters: dict[str, Value]
     evaluate_every: NonNegativeInt = 0
     """Steps between evaluations. The last step is always evaluated; 0 evaluates only that."""
+    score_target: Literal["always", "selected"] = "always"
+    """At every evaluation, or only at the last and those that a rule selects without the target."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the classifier's featurizer."""
+    compile: bool | None = None
+    """Whether to use torch.compile. By default, where it pays."""
     backbone: str = "convnet"
     """DomainBed's digit network, or a timm name."""
     backbone_weights: Literal["pretrained", "random"] = "random"

@@ -1,7 +1,6 @@
 """Getting a finished run: reuse it, resume it, or train it along with the generator it needs."""
 
 import logging
-from functools import partial
 
 import torch
 from torch import nn
@@ -12,10 +11,10 @@ from mbdg_repro.assembly import connect, domains_of, task_of
 from mbdg_repro.data import Benchmark
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError
-from mbdg_repro.evaluation import evaluate
 from mbdg_repro.loop import Loop
 from mbdg_repro.record import Record
 from mbdg_repro.runs import Run, build, verified_weights
+from mbdg_repro.scoring import Scorer
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.store import RunFolder
@@ -84,10 +83,8 @@ def _complete(
     if folder.record_file.exists():
         log.warning("The files in %s are damaged. Training the run again.", folder.path)
     sources, scored = domains_of(learner, data)
-    scoring = None
-    if isinstance(learner, Algorithm):
-        scoring = partial(evaluate, learner, scored, scored_under)
-    history = Loop(learner, sources, folder, scoring).run(progress)
+    scorer = Scorer(learner, scored, scored_under) if isinstance(learner, Algorithm) else None
+    history = Loop(learner, sources, folder, scorer).run(progress)
 
     weights = {name: tensor.cpu() for name, tensor in learner.state_dict().items()}
     record = Record(

@@ -33,10 +33,10 @@ def interrupt(spec, data, at):
     """Train `spec` until step `at` would begin, and return its folder."""
     take_step = loop.Loop._step
 
-    def step(self, number):
-        if self.spec == spec and number == at:
+    def step(self, batch):
+        if self.spec == spec and batch.step == at:
             raise KeyboardInterrupt
-        return take_step(self, number)
+        return take_step(self, batch)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop, "CHECKPOINT_SECONDS", 0)

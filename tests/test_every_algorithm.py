@@ -15,6 +15,8 @@ CASES = [
     # The interruption falls before, on and after the optimizer's reset.
     *(("colored", name, {"anneal_steps": step}) for name in ("irm", "vrex") for step in (3, 4, 5)),
     ("colored", "erm", {"schedule": "cosine", "dropout": 0.5, "validate_under": "learned"}),
+    ("colored", "erm", {"width": 32, "pixels": 8, "precision": "bfloat16"}),
+    ("colored", "erm", {"score_target": "selected", "learning_rate": 0.05}),
     ("colored", "cdann", {"gradient_penalty": 1, "discriminator_dropout": 0.5}),
     ("colored", "mbdg-da", {"dual_step": 5.0, "constraint": "per-domain"}),
     ("rotated", "mbdg-da", {"transformation": "known", "constraint": "per-domain"}),

@@ -10,7 +10,7 @@ from mbdg_repro.profiles import PROFILES
 @pytest.mark.parametrize(
     ("request_", "message"),
     [
-        ({"algorithm": "mdbg"}, "Did you mean 'mbdg'.*Choose from: .*erm"),
+        ({"algorithm": "mbdgg"}, "Did you mean 'mbdg'.*Choose from: .*erm"),
         ({"hold_out": "90"}, r"Choose from: \+90%, \+80%, -90%"),
         ({"hold_out": ["+90%", "+80%", "-90%"]}, "Leave one to train on"),
         ({"profile": "gpu"}, "smoke, laptop, paper"),

@@ -28,7 +28,7 @@ class AugMix(Algorithm, name="augmix", title="AugMix"):
 
     def loss(self, batch: Batch) -> Terms:
         views = (batch.images, self.augment(batch.images), self.augment(batch.images))
-        logits = torch.stack([self.classifier(view) for view in views])
+        logits = torch.stack(self.through(self.classifier, *views))
         risk = F.cross_entropy(logits[0], batch.labels)
         consistency = jensen_shannon(logits).mean()
         loss = risk + self.hyperparameters.weight * consistency

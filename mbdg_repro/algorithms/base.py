@@ -4,6 +4,7 @@ import copy
 from abc import abstractmethod
 from typing import ClassVar
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -25,6 +26,8 @@ class Algorithm(Learner):
     profile_sections: ClassVar[tuple[str, ...]] = ("classifier",)
     context_size: int | None = None
     """If a prediction depends on the other images of its batch: how many to score together."""
+    joint_passes = False
+    """Whether batches share a forward pass. That pays on a GPU, and not on a CPU."""
 
     def __init__(self, spec: RunSpec, task: Task) -> None:
         super().__init__(spec, task)
@@ -52,6 +55,15 @@ class Algorithm(Learner):
         if self.spec.backbone_weights == "pretrained":
             (network,) = (m for m in self.classifier.modules() if isinstance(m, TimmNetwork))
             network.load_pretrained()
+
+    def worth_compiling(self) -> list[tuple[object, str]]:
+        return [(self.classifier.featurizer, "forward")]
+
+    def through(self, network: nn.Module, *batches: Tensor) -> list[Tensor]:
+        """The output of `network` for each of several batches of one size."""
+        if self.joint_passes:
+            return list(network(torch.cat(batches)).chunk(len(batches)))
+        return [network(images) for images in batches]
 
     def by_domain(self, values: Tensor) -> Tensor:
         """A batch's (K·B, …) → (K, B, …)."""

@@ -48,6 +48,9 @@ class MTL(Algorithm, name="mtl", title="MTL"):
         size = self.classifier.head.in_features // 2
         self.register_buffer("embeddings", torch.zeros(len(task.sources), size))
 
+    def worth_compiling(self) -> list[tuple[object, str]]:
+        return [(self.classifier.featurizer.inner, "forward")]
+
     def make_featurizer(self, extra_channels: int = 0) -> Featurizer:
         return WithMean(super().make_featurizer())
 

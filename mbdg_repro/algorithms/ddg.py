@@ -14,6 +14,7 @@ from mbdg_repro.algorithms.base import Algorithm
 from mbdg_repro.algorithms.ddg_settings import AugmentedSettings, DDGSettings, JointSettings
 from mbdg_repro.algorithms.learner import Learner, Task, Terms
 from mbdg_repro.data import Batch
+from mbdg_repro.devices import send
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.ddg import AdaINGenerator, ConcatGenerator, Generator, strain
 from mbdg_repro.networks.discriminator import Discriminator, gradient_penalty, least_squares
@@ -90,16 +91,16 @@ class JointDDG(Algorithm, name="ddg-generator", title="DDG generator"):
     def loss(self, batch: Batch) -> Terms:
         """Besides "loss", which trains the classifier: "generator" and "discriminator"."""
         given, images = self.hyperparameters, batch.images
-        semantics = self.classifier.featurizer(images)
+        partners = [batch.partners] if self.needs_partners and batch.partners is not None else []
+        semantics, *of_partners = self.through(self.classifier.featurizer, images, *partners)
         code = self.generator.encode(images)
-        variation, others = self._with_noise(code), derangement(len(images))
+        variation, others = self._with_noise(code), send(derangement(len(images)), code)
 
         if given.reading == "printed":
             errors = self.generator.decode(semantics, variation[others]) - images
             distance = (errors.abs().flatten(1).mean(dim=1) - given.margin).relu().mean()
         else:
-            partners = self.classifier.featurizer(batch.partners)
-            errors = self.generator.decode(partners, variation) - images
+            errors = self.generator.decode(of_partners[0], variation) - images
             distance = errors.abs().mean()
 
         risk = self.risk(batch, semantics, code[others])
@@ -119,7 +120,7 @@ class JointDDG(Algorithm, name="ddg-generator", title="DDG generator"):
     def _with_noise(self, code: Tensor) -> Tensor:
         noise = self.hyperparameters.variation_noise * torch.randn(code.shape)
         noise[:, : self.generator.pose_size] = 0
-        return code + noise.to(code)
+        return code + send(noise, code)
 
     def _code_terms(self, code: Tensor, labels: Tensor) -> Terms:
         """Norms are summed over channels, and averaged over the places of a map."""

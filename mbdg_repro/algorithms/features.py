@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from mbdg_repro.algorithms.base import Algorithm
 from mbdg_repro.algorithms.learner import Task, Terms
 from mbdg_repro.data import Batch
+from mbdg_repro.devices import send
 from mbdg_repro.search import power, uniform
 from mbdg_repro.spec import RunSpec
 
@@ -20,16 +21,20 @@ def split_style(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return (features - mean) / (variance + EPSILON).sqrt(), mean, variance
 
 
+def _shuffled(features: Tensor) -> Tensor:
+    return send(torch.randperm(len(features)), features)
+
+
 def with_mixed_style(features: Tensor) -> Tensor:
     content, mean, variance = split_style(features)
-    others, own = torch.randperm(len(features)), torch.rand(len(features), 1).to(features)
+    others, own = _shuffled(features), send(torch.rand(len(features), 1), features)
     mean, variance = (own * part + (1 - own) * part[others] for part in (mean, variance))
     return content * (variance + EPSILON).sqrt() + mean
 
 
 def with_other_content(features: Tensor) -> Tensor:
     content, mean, variance = split_style(features)
-    return content[torch.randperm(len(features))].detach() * (variance + EPSILON).sqrt() + mean
+    return content[_shuffled(features)].detach() * (variance + EPSILON).sqrt() + mean
 
 
 class SagNet(Algorithm, name="sagnet", title="SagNet"):

@@ -102,6 +102,10 @@ class Learner(nn.Module, ABC):
     def check(cls, spec: RunSpec) -> None:
         """Raise `InputError` if the settings, each valid alone, do not fit together."""
 
+    def worth_compiling(self) -> list[tuple[object, str]]:
+        """The methods that do a step's arithmetic, each after its owner. None draws on the CPU."""
+        return []
+
     @abstractmethod
     def update(self, batch: Batch) -> Terms:
         """Take one training step."""
@@ -150,4 +154,10 @@ class Learner(nn.Module, ABC):
     def restore(self, state: dict[str, Any]) -> None:
         self.load_state_dict(state["weights"])
         for name, optimizer in self.optimizers.items():
-            optimizer.load_state_dict(state["optimizers"][name])
+            # The checkpoint may come from a device with another memory layout and kind of Adam.
+            optimizer.load_state_dict(
+                optimizer.state_dict() | {"state": state["optimizers"][name]["state"]}
+            )
+            for weight, moments in optimizer.state.items():
+                for moment in ("exp_avg", "exp_avg_sq"):
+                    moments[moment] = torch.empty_like(weight).copy_(moments[moment])

@@ -44,7 +44,7 @@ class CORAL(Matching, name="coral", title="CORAL"):
 
     def discrepancy(self, first: Tensor, second: Tensor) -> Tensor:
         means = F.mse_loss(first.mean(dim=0), second.mean(dim=0))
-        return means + F.mse_loss(first.T.cov(), second.T.cov())
+        return means + F.mse_loss(covariance(first), covariance(second))
 
 
 class MMD(Matching, name="mmd", title="MMD"):
@@ -53,6 +53,12 @@ class MMD(Matching, name="mmd", title="MMD"):
     def discrepancy(self, first: Tensor, second: Tensor) -> Tensor:
         within = mean_kernel(first, first) + mean_kernel(second, second)
         return within - 2 * mean_kernel(first, second)
+
+
+def covariance(rows: Tensor) -> Tensor:
+    """`torch.cov` checks its divisor on the host, which stalls a GPU."""
+    centred = rows - rows.mean(dim=0)
+    return centred.T @ centred / (len(rows) - 1)
 
 
 def mean_kernel(first: Tensor, second: Tensor) -> Tensor:

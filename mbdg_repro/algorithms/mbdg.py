@@ -4,6 +4,7 @@ x̃ and x̄ are independent draws of G(x, e), ℓ is the cross-entropy, and d is
 KL(f(x) ‖ f(x̃)) over the batch.
 """
 
+from abc import abstractmethod
 from typing import Literal
 
 import torch
@@ -26,9 +27,31 @@ class ModelBased(Algorithm):
     uses_transformation = True
     accepts_generator = True
 
-    def risk_under_fresh_codes(self, batch: Batch) -> Tensor:
-        logits = self.classifier(self.transformation.sample(batch.images))
-        return F.cross_entropy(logits, batch.labels)
+    draws = 1
+    """How many transformed copies of the batch a step uses."""
+
+    def loss(self, batch: Batch) -> Terms:
+        return self.objective(*self.transform(batch))
+
+    def transform(self, batch: Batch) -> tuple[Batch, list[Tensor]]:
+        """The batch, and its images after each draw of G, in the same order."""
+        return batch, [self.transformation.sample(batch.images) for _ in range(self.draws)]
+
+    def objective(self, batch: Batch, transformed: list[Tensor]) -> Terms:
+        """All of the loss that has gradients, and nothing that draws at random."""
+        logits = self.through(self.classifier, batch.images, *transformed)
+        return self.terms(batch.labels, *logits)
+
+    @abstractmethod
+    def terms(self, labels: Tensor, *logits: Tensor) -> Terms:
+        """From the logits of x, then x̃, then x̄."""
+
+    def worth_compiling(self) -> list[tuple[object, str]]:
+        return [(self, "objective")]
+
+
+def summed_risk(labels: Tensor, first: Tensor, *others: Tensor) -> Tensor:
+    return sum((F.cross_entropy(each, labels) for each in others), F.cross_entropy(first, labels))
 
 
 class MBDG(ModelBased, name="mbdg", title="MBDG"):
@@ -63,11 +86,9 @@ class MBDG(ModelBased, name="mbdg", title="MBDG"):
                 "learned or known. Use constraint=pooled."
             )
 
-    def loss(self, batch: Batch) -> Terms:
-        batch, transformed = self.transform(batch)
-        logits, transformed_logits = self.classifier(batch.images), self.classifier(transformed)
-        risk = self.risk(batch, logits, transformed_logits)
-        distances = prediction_distance(logits, transformed_logits)
+    def terms(self, labels: Tensor, *logits: Tensor) -> Terms:
+        risk = self.risk(labels, *logits)
+        distances = prediction_distance(logits[0], logits[1])
         distance = distances.view(*self.constraint.multiplier.shape, -1).mean(dim=-1)
         return {
             "risk": risk,
@@ -75,21 +96,23 @@ class MBDG(ModelBased, name="mbdg", title="MBDG"):
             "loss": risk + self.constraint.penalty(distance),
         }
 
-    def risk(self, batch: Batch, logits: Tensor, transformed_logits: Tensor) -> Tensor:
-        return F.cross_entropy(logits, batch.labels)
+    def risk(self, labels: Tensor, *logits: Tensor) -> Tensor:
+        return F.cross_entropy(logits[0], labels)
 
-    def transform(self, batch: Batch) -> tuple[Batch, Tensor]:
-        """The batch, and its images after G in the same order.
+    def transform(self, batch: Batch) -> tuple[Batch, list[Tensor]]:
+        """For per-domain constraints, the batch is shuffled first.
 
-        For per-domain constraints the batch is shuffled, and row j goes to the domain that row j
-        came from before the shuffle. So the k-th block of rows is a sample of the pooled images
-        sent to domain k, and K constraints cost no more than one.
+        Row j then goes to the domain that row j came from before the shuffle. So the k-th block of
+        rows is a sample of the pooled images sent to domain k, and K constraints cost no more than
+        one.
         """
         if self.pooled:
-            return batch, self.transformation.sample(batch.images)
+            return super().transform(batch)
         shuffled = batch[torch.randperm(len(batch.labels))]
         codes = self.transformation.codes_towards(shuffled, batch)
-        return shuffled, self.transformation(shuffled.images, codes)
+        aimed = self.transformation(shuffled.images, codes)
+        fresh = [self.transformation.sample(shuffled.images) for _ in range(self.draws - 1)]
+        return shuffled, [aimed, *fresh]
 
     def update(self, batch: Batch) -> Terms:
         terms = super().update(batch)
@@ -106,21 +129,18 @@ class MBDG(ModelBased, name="mbdg", title="MBDG"):
 class MBDA(ModelBased, name="mbda", title="MBDA"):
     """Algorithm 2: minimise ℓ(x) + ℓ(x̃). G only augments."""
 
-    def loss(self, batch: Batch) -> Terms:
-        clean = F.cross_entropy(self.classifier(batch.images), batch.labels)
-        risk = clean + self.risk_under_fresh_codes(batch)
+    def terms(self, labels: Tensor, *logits: Tensor) -> Terms:
+        risk = summed_risk(labels, *logits)
         return {"risk": risk, "loss": risk}
 
 
 class MBDGDA(MBDG, name="mbdg-da", title="MBDG-DA"):
     """Algorithm 3: MBDG with the risk ℓ(x) + ℓ(x̃) + ℓ(x̄)."""
 
-    def risk(self, batch: Batch, logits: Tensor, transformed_logits: Tensor) -> Tensor:
-        return (
-            F.cross_entropy(logits, batch.labels)
-            + F.cross_entropy(transformed_logits, batch.labels)
-            + self.risk_under_fresh_codes(batch)
-        )
+    draws = 2
+
+    def risk(self, labels: Tensor, *logits: Tensor) -> Tensor:
+        return summed_risk(labels, *logits)
 
 
 class MBDGReg(ModelBased, name="mbdg-reg", title="MBDG-Reg"):
@@ -131,10 +151,7 @@ class MBDGReg(ModelBased, name="mbdg-reg", title="MBDG-Reg"):
 
     search = {"weight": uniform(0.5, 10)}
 
-    def loss(self, batch: Batch) -> Terms:
-        logits = self.classifier(batch.images)
-        transformed = self.classifier(self.transformation.sample(batch.images))
-        risk = F.cross_entropy(logits, batch.labels) + F.cross_entropy(transformed, batch.labels)
-        distance = prediction_distance(logits, transformed).mean()
+    def terms(self, labels: Tensor, *logits: Tensor) -> Terms:
+        risk, distance = summed_risk(labels, *logits), prediction_distance(*logits).mean()
         loss = risk + self.hyperparameters.weight * distance
         return {"risk": risk, "distance": distance, "loss": loss}

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from mbdg_repro.algorithms.learner import Learner, Task, Terms
 from mbdg_repro.data import Batch
+from mbdg_repro.devices import send
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.discriminator import Discriminator, least_squares
 from mbdg_repro.networks.layers import centre, start_at_mean_colour
@@ -94,6 +95,10 @@ class MUNIT(Learner, name="munit", title="MUNIT"):
                 "style_downsamplings, discriminator_layers or discriminator_scales."
             )
 
+    def worth_compiling(self) -> list[tuple[object, str]]:
+        sides = [(side, name) for side in self.autoencoders for name in ("encode", "decode")]
+        return [*sides, *((judge, "forward") for judge in self.discriminators)]
+
     def rate_factor(self, step: int) -> float:
         return super().rate_factor(step) / 2 ** (step // self.hyperparameters.halve_rate_every)
 
@@ -141,7 +146,7 @@ class MUNIT(Learner, name="munit", title="MUNIT"):
         return terms
 
     def _draw_styles(self, images: Tensor) -> Tensor:
-        return torch.randn(len(images), self.hyperparameters.style_size).to(images)
+        return send(torch.randn(len(images), self.hyperparameters.style_size), images)
 
     def as_transformation(self) -> Restyling:
         """The learned G, from side A to side B."""

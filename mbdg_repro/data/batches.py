@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mbdg_repro.data.augmentation import domainbed_augmentation
 from mbdg_repro.data.benchmark import Domain, Split
+from mbdg_repro.devices import move
 from mbdg_repro.seeding import seeded, stream
 
 
@@ -39,10 +40,14 @@ class Batch:
         )
 
     def to(self, device: torch.device) -> "Batch":
-        return self._map(lambda tensor: tensor.to(device))
+        return self._map(lambda tensor: move(tensor, device))
 
-    def __getitem__(self, positions: Tensor) -> "Batch":
-        return self._map(lambda tensor: tensor[positions])
+    def pinned(self) -> "Batch":
+        return self._map(Tensor.pin_memory)
+
+    def __getitem__(self, positions: Tensor | slice) -> "Batch":
+        rows = move(positions, self.images.device) if torch.is_tensor(positions) else positions
+        return self._map(lambda tensor: tensor[rows])
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         fields = vars(self).items()
@@ -63,24 +68,29 @@ class Sources:
 
     def batch(self, step: int, size: int) -> Batch:
         """`size` images from each domain, drawn with replacement."""
+        return self.augmented(self.plain_batch(step, size))
+
+    def plain_batch(self, step: int, size: int) -> Batch:
+        """Before augmentation. It touches no global generator, so any thread may call it."""
         splits = list(self.splits.values())
         positions = [
             torch.randint(len(split), (size,), generator=stream(self.trial, name, step))
             for name, split in self.splits.items()
         ]
         batch = Batch.of([split[own] for split, own in zip(splits, positions, strict=True)], step)
-        batch = replace(batch, images=self._augmented(batch.images, "images", step))
         if self.classmates is None:
             return batch
         draws = stream(self.trial, "partners", step, 0)
         partners = self.classmates.draw(batch.domains, torch.cat(positions), draws)
-        return replace(batch, partners=self._augmented(partners, "partners", step))
+        return replace(batch, partners=partners)
 
-    def _augmented(self, images: Tensor, role: str, step: int) -> Tensor:
-        if not self.augment:
-            return images
-        with seeded(self.trial, "augment", role, step):
-            return domainbed_augmentation(images)
+    def augmented(self, batch: Batch) -> Batch:
+        changed: dict[str, Any] = {}
+        for role in ("images", "partners"):
+            if self.augment and (images := getattr(batch, role)) is not None:
+                with seeded(self.trial, "augment", role, batch.step):
+                    changed[role] = domainbed_augmentation(images)
+        return replace(batch, **changed)
 
 
 class Classmates:

@@ -177,7 +177,9 @@ def affine_map(pose: Tensor) -> Tensor:
     """
     # exp(A) = exp(A/64)^64, by a short series. Not every device has torch.matrix_exp.
     small = F.pad(POSE_UNIT * pose, (0, 3)).view(-1, 3, 3) / 64
-    return torch.matrix_power(torch.eye(3).to(small) + small + small @ small / 2, 64)
+    return torch.matrix_power(
+        torch.eye(3, dtype=small.dtype, device=small.device) + small + small @ small / 2, 64
+    )
 
 
 def strain(pose: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from mbdg_repro.algorithms import ALGORITHMS, Algorithm
 from mbdg_repro.data import Benchmark, load
 from mbdg_repro.data.catalog import DIGITS, INSTALLED, PUBLISHED
 from mbdg_repro.devices import choose_device
@@ -84,7 +85,9 @@ class Study:
         trial: int = 0,
         **settings: Any,
     ) -> RunSpec:
-        """`mbdg_repro.plan` at the notebook's profile."""
+        """`mbdg_repro.plan` at the notebook's profile. Notebooks draw the target's curve."""
+        if algorithm in ALGORITHMS and issubclass(ALGORITHMS[algorithm], Algorithm):
+            settings.setdefault("score_target", "always")
         profile = self.parameters.profile
         hold_out = self.domain(data, hold_out) if isinstance(hold_out, str | int) else hold_out
         return plan(data, algorithm, hold_out, profile=profile, trial=trial, settings=settings)

@@ -83,7 +83,9 @@ def summaries(cells: Sequence[Cell]) -> list[Cell]:
 
 def _grid(outcomes: Sequence[Outcome]) -> Grid:
     found: dict[tuple[int, int], dict[frozenset[str], Outcome]] = defaultdict(dict)
-    for outcome in sorted(outcomes, key=lambda o: (bool(o.evaluations), o.started, o.run)):
+    for outcome in sorted(
+        outcomes, key=lambda o: (bool(o.evaluations), o.scores_every_step, o.started, o.run)
+    ):
         runs = found[outcome.trial, outcome.draw]
         if (other := runs.get(outcome.held_out)) is not None and _disagree(other, outcome):
             log.warning("%s and %s fill one place. Using the later.", other.run, outcome.run)
@@ -93,8 +95,7 @@ def _grid(outcomes: Sequence[Outcome]) -> Grid:
 
 
 def _disagree(first: Outcome, second: Outcome) -> bool:
-    targets = [[each.target for each in outcome.evaluations] for outcome in (first, second)]
-    return bool(targets[0]) and targets[0] != targets[1]
+    return bool(first.evaluations) and first.evaluations[-1].target != second.evaluations[-1].target
 
 
 def _lacks(rule: Rule, target: str, domains: Sequence[str], runs: Runs, place: str) -> list[str]:

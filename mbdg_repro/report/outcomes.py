@@ -47,6 +47,10 @@ class Outcome:
     started: str = ""
 
     @property
+    def scores_every_step(self) -> bool:
+        return all(evaluation.target for evaluation in self.evaluations)
+
+    @property
     def sources(self) -> list[str]:
         return [name for name in self.domains if name not in {*self.held_out, OOD_VALIDATION}]
 

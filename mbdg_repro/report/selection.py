@@ -63,10 +63,13 @@ def _transformed_validation(run: Outcome, runs: Runs) -> Candidates:
 
 def _leave_one_domain_out(run: Outcome, runs: Runs) -> Candidates:
     """The mean accuracy on each other domain, of the run that held that one out as well."""
+    if not run.scores_every_step:
+        return
     by_step = []
     for other in run.sources:
         pair = runs.get(run.held_out | {other})
-        by_step.append({e.step: e.target[other] for e in pair.evaluations} if pair else {})
+        evaluations = pair.evaluations if pair and pair.scores_every_step else ()
+        by_step.append({each.step: each.target[other] for each in evaluations})
     for evaluation in run.evaluations:
         if by_step and all(evaluation.step in scores for scores in by_step):
             yield fmean([scores[evaluation.step] for scores in by_step]), evaluation

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from mbdg_repro.acceleration import accelerate, choose_acceleration
 from mbdg_repro.algorithms import Algorithm, Learner
 from mbdg_repro.assembly import connect, domains_of, task_of
 from mbdg_repro.data import Benchmark
@@ -26,6 +27,7 @@ class Pace:
     per_image: float
     """Seconds of a training step, for each of its images."""
     per_evaluation: float
+    per_target: float = 0.0
 
 
 def estimate_seconds(specs: Sequence[RunSpec], data: Benchmark, device: str) -> list[float]:
@@ -41,7 +43,9 @@ def estimate_seconds(specs: Sequence[RunSpec], data: Benchmark, device: str) -> 
             images = spec.steps * spec.batch_size * len(data.sources(spec.held_out))
             evaluations = math.ceil(spec.steps / (spec.evaluate_every or spec.steps))
             pace = paces[kind]
-            seconds.append(images * pace.per_image + evaluations * pace.per_evaluation)
+            targets = evaluations if spec.score_target == "always" else min(evaluations, 2)
+            scoring = evaluations * pace.per_evaluation + targets * pace.per_target
+            seconds.append(images * pace.per_image + scoring)
     finally:
         torch.set_num_threads(threads)
     return seconds
@@ -54,9 +58,12 @@ def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
     learner = untrained(spec)
     scored_under = connect(learner, data, lambda run: untrained(run).eval().requires_grad_(False))
     sources, scored = domains_of(learner, data)
+    accelerate(learner, choose_acceleration(spec, device).model_copy(update={"compiled": False}))
 
     def step(number: int) -> None:
-        terms = learner.update(sources.batch(number, spec.batch_size).to(device))
+        terms = learner.update(
+            sources.augmented(sources.plain_batch(number, spec.batch_size).to(device))
+        )
         next(iter(terms.values())).item()  # A GPU has only finished once it is asked for a number.
 
     learner.train()
@@ -65,12 +72,15 @@ def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
         return Pace(per_image, 0.0)
 
     algorithm, sample = learner.eval(), scored[0].train[:PROBE_IMAGES]
-    plain = sum(len(d.validation) + len(d.train) * (d.name in spec.held_out) for d in scored)
-    total = plain * _seconds_of(lambda _: predicted_labels(algorithm, sample))
+    plain = _seconds_of(lambda _: predicted_labels(algorithm, sample))
+    total = plain * sum(len(d.validation) for d in scored if d.name not in spec.held_out)
+    target = plain * sum(
+        len(d.validation) + len(d.train) for d in scored if d.name in spec.held_out
+    )
     if scored_under is not None:
         after = sum(len(d.validation) for d in scored if d.name in sources.splits)
         total += after * _seconds_of(lambda _: predicted_labels(algorithm, sample, scored_under))
-    return Pace(per_image, total / len(sample))
+    return Pace(per_image, total / len(sample), target / len(sample))
 
 
 def _seconds_of(action: Callable[[int], object]) -> float:

@@ -15,6 +15,7 @@ from mbdg_repro.profiles import profile_settings
 from mbdg_repro.report.selection import RULES, Rule
 from mbdg_repro.resolution import GENERATOR, setting_names
 from mbdg_repro.spec import OOD_VALIDATION, RunSpec
+from mbdg_repro.sweeps.jobs import is_finished
 from mbdg_repro.validation import Settings, validate
 
 
@@ -46,7 +47,7 @@ def plan_grid(
         raise InputError("Name at least one algorithm.")
     classifiers = [name for name, learner in ALGORITHMS.items() if issubclass(learner, Algorithm)]
     for name in names:
-        require_choice("algorithm", name, classifiers)
+        require_choice("algorithm", name, sorted(classifiers))
     require_choice("selection rule", selection, RULES)
     rule, targets = RULES[selection], _targets(data, hold_out)
     if (objection := rule.objection(data.domains)) is not None:
@@ -68,7 +69,13 @@ def plan_grid(
         )
         for trial, draw, name, held_out in product(trials, range(counts.draws), names, needed)
     ]
-    return Grid(rule, targets, specs)
+    return Grid(rule, targets, [_or_fuller(spec) for spec in specs])
+
+
+def _or_fuller(spec: RunSpec) -> RunSpec:
+    """A finished run that scored its target at every step serves any rule."""
+    fuller = spec.model_copy(update={"score_target": "always"})
+    return fuller if fuller != spec and is_finished(fuller) else spec
 
 
 def _targets(data: Benchmark, hold_out: str | Sequence[str]) -> tuple[str, ...]:
@@ -98,6 +105,8 @@ def _share_out(
         names = setting_names(ALGORITHMS[algorithm])
         choices |= dict.fromkeys(name for name in names if name not in ("draw", "generator"))
         own = {name: value for name, value in settings.items() if name in names}
+        if rule.uses_pairs and own.setdefault("score_target", "always") != "always":
+            raise InputError(f"{rule.name} reads every checkpoint. Leave out score_target.")
         if rule.name == "transformed-validation" and "validate_under" in names:
             own.setdefault("validate_under", settings.get("transformation", "learned"))
             choices["transformation"] = None

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from mbdg_repro.data import Batch
+from mbdg_repro.devices import send
 
 
 class Transformation(ABC):
@@ -12,6 +13,8 @@ class Transformation(ABC):
 
     seen: tuple[str, ...] = ()
     """The domains whose images G was learned from."""
+    codes_are_seeds = False
+    """Such codes are read by Python, and so stay on the CPU."""
 
     @abstractmethod
     def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
@@ -27,4 +30,5 @@ class Transformation(ABC):
 
     def sample(self, images: Tensor) -> Tensor:
         """GenerateImage of MBDG's Algorithm 1: each image under a fresh random code."""
-        return self(images, self.draw_codes(len(images)).to(images.device))
+        codes = self.draw_codes(len(images))
+        return self(images, codes if self.codes_are_seeds else send(codes, images))

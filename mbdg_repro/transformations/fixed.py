@@ -13,6 +13,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as vision
 
 from mbdg_repro.data.channels import from_rgb, to_rgb
+from mbdg_repro.devices import send
 from mbdg_repro.transformations.base import Transformation
 
 Operation = Callable[[Tensor, Random], Tensor]
@@ -26,6 +27,8 @@ GREY = 0.5
 
 class Fixed(Transformation):
     """A code is the seed of one image's draws, so every image of a batch gets its own."""
+
+    codes_are_seeds = True
 
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
@@ -109,8 +112,8 @@ def _brightness_and_contrast(image: Tensor, draws: Random) -> Tensor:
 def jitter_stains(image: Tensor, gains: Tensor, offsets: Tensor) -> Tensor:
     """Split a pixel's optical density into three stains, scale and shift each, and recombine."""
     density = -image.clamp(min=1 / 255).log().movedim(0, -1)
-    amounts = density @ STAINS.inverse().to(image) * gains.to(image) + offsets.to(image)
-    return (-amounts @ STAINS.to(image)).exp().movedim(-1, 0)
+    amounts = density @ send(STAINS.inverse(), image) * send(gains, image) + send(offsets, image)
+    return (-amounts @ send(STAINS, image)).exp().movedim(-1, 0)
 
 
 def _stain(image: Tensor, draws: Random) -> Tensor:

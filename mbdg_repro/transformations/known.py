@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mbdg_repro.data import Batch
+from mbdg_repro.devices import send
 from mbdg_repro.transformations.base import Transformation
 
 
@@ -46,7 +47,7 @@ class Rotation(Transformation):
         return torch.empty(count).uniform_(-self.LIMIT, self.LIMIT)
 
     def codes_towards(self, batch: Batch, examples: Batch) -> Tensor:
-        angles = self.source_angles.to(batch.domains.device)
+        angles = send(self.source_angles, batch.images)
         return angles[examples.domains] - angles[batch.domains]
 
 

@@ -21,6 +21,8 @@ class OwnTransformation(Transformation):
     So each image gets its own draw, even from a torchvision transform.
     """
 
+    codes_are_seeds = True
+
     def __init__(self, function: ImageFunction) -> None:
         self.function = function
 

@@ -1,0 +1,207 @@
+"""Time and memory of steps, whole runs, a sweep and the command line: `make bench`.
+
+    python benchmarks/speed.py [steps] [run] [sweep] [commands] [--domainbed CHECKOUT] [--device D]
+
+Run it on an idle machine. It needs MNIST and PACS under MBDG_DATA, and skips what it lacks. Every
+measurement is a process of its own, with an empty store.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mbdg_repro.locations import data_folder
+
+COMMAND = [sys.executable, "-m", "mbdg_repro"]
+PARTS = ("steps", "run", "sweep", "commands")
+DIGITS = "--profile paper --set evaluate_every=0"
+RUNS = {
+    "ERM, digits": f"colored-mnist --hold-out=-90% --algorithm erm {DIGITS}",
+    "MBDG, digits": f"colored-mnist --hold-out=-90% --algorithm mbdg {DIGITS} "
+    "--set transformation=known",
+    "MUNIT, digits": "colored-mnist --hold-out=-90% --algorithm munit --profile paper",
+    "DDG, digits": f"rotated-mnist --hold-out=0 --algorithm ddg {DIGITS}",
+    "ERM, PACS": "pacs --hold-out=sketch --algorithm erm --profile {images}",
+    "MBDG, PACS": "pacs --hold-out=sketch --algorithm mbdg --profile {images} "
+    "--set generator.steps=1",
+}
+NO_WILDS = """
+import runpy, sys, unittest.mock
+for name in ("", ".datasets", ".datasets.camelyon17_dataset", ".datasets.fmow_dataset"):
+    sys.modules["wilds" + name] = unittest.mock.MagicMock()
+runpy.run_module("domainbed.scripts.train", run_name="__main__", alter_sys=True)
+"""
+"""DomainBed imports wilds, which the digits do not use."""
+
+
+@dataclass(frozen=True)
+class Process:
+    seconds: float
+    megabytes: float
+    """The peak resident memory."""
+    output: str
+
+
+def timed(command: Sequence[object], home: Path, extra: Mapping[str, str] | None = None) -> Process:
+    environment = os.environ | {
+        "MBDG_HOME": str(home),
+        "MBDG_DATA": str(data_folder()),
+        **(extra or {}),
+    }
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        started = time.perf_counter()
+        child = subprocess.Popen(
+            [*map(str, command)], stdout=output, stderr=errors, env=environment
+        )
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds, child.returncode = time.perf_counter() - started, status
+        output.seek(0)
+        errors.seek(0)
+        if status:
+            sys.exit(errors.read())
+        return Process(
+            seconds, usage.ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10), output.read()
+        )
+
+
+def has(folder: str) -> bool:
+    if not (found := (data_folder() / folder).is_dir()):
+        print(f"Skipped: needs {folder} under MBDG_DATA.")
+    return found
+
+
+def steps(home: Path, given: argparse.Namespace) -> None:
+    probe = [sys.executable, Path(__file__).with_name("step_probe.py")]
+    machine = json.loads(timed([*probe, "machine", given.device], home).output)
+    print(f"{machine['name']}: {machine['flops'] / 1e9:.0f} GFLOP/s in a float32 matrix product")
+    images, count = ("laptop", 20) if machine["is_cpu"] else ("paper", 1000)
+    print(f"{count} steps. Digits at the paper profile, and PACS at the {images} profile.")
+    print(f"{'':14} step (ms) floor (ms) ÷ floor  data run (s)    MB GPU MB")
+    medians = {}
+    for name, arguments in RUNS.items():
+        if not has("PACS" if "PACS" in name else "MNIST"):
+            continue
+        options = [*arguments.format(images=images).split(), "--set", f"steps={count}"]
+        process = timed([*probe, "train", *options, "--device", given.device], home)
+        row = json.loads(process.output.splitlines()[-1])
+        medians[name], floor = row["step"], row["flop"] / machine["flops"]
+        print(
+            f"{name:14}{1e3 * row['step']:10.1f}{1e3 * floor:11.1f}{row['step'] / floor:8.2f}"
+            f"{row['data']:6.1%}{process.seconds - row['counting']:8.1f}{process.megabytes:6.0f}"
+            f"{row['gpu_bytes'] / 2**20:7.0f}"
+        )
+    if "ERM, digits" in medians:
+        print(f"MBDG's step ÷ ERM's: {medians['MBDG, digits'] / medians['ERM, digits']:.2f}")
+
+
+def run(home: Path, given: argparse.Namespace) -> None:
+    """ERM on ColoredMNIST: the paper's network and batch, and a checkpoint every 100 steps."""
+    if not has("MNIST"):
+        return
+    options = ["colored-mnist", "--algorithm", "erm", "--hold-out=-90%", "--profile", "paper"]
+    options += [f"--set=steps={given.steps}", f"--device={given.device}"]
+    ours = timed([*COMMAND, "train", *options, *(f"--set={each}" for each in given.set)], home)
+    print(f"Ours, {given.steps} steps: {ours.seconds:.0f} s, {ours.megabytes:.0f} MB")
+    folders = [home]
+    if given.domainbed:
+        folders.append(output := home / "domainbed")
+        options = [
+            "--dataset",
+            "ColoredMNIST",
+            "--algorithm",
+            "ERM",
+            "--test_envs",
+            "2",
+            "--checkpoint_freq",
+            "100",
+        ]
+        options += [
+            "--steps",
+            given.steps,
+            "--data_dir",
+            unpacked_mnist(home),
+            "--output_dir",
+            output,
+        ]
+        hidden = {"CUDA_VISIBLE_DEVICES": ""} if given.device == "cpu" else {}
+        theirs = timed(
+            [sys.executable, "-c", NO_WILDS, *options],
+            home,
+            {"PYTHONPATH": given.domainbed} | hidden,
+        )
+        rows = map(json.loads, (output / "results.jsonl").read_text().splitlines())
+        step = statistics.median(row["step_time"] for row in rows)
+        print(f"DomainBed: {theirs.seconds:.0f} s, {theirs.megabytes:.0f} MB, step {step:.3f} s")
+        print(f"DomainBed's time ÷ ours: {theirs.seconds / ours.seconds:.2f}")
+    table = timed(
+        [*COMMAND, "table", *folders, "--selection=training-domain", "--format=csv"], home
+    )
+    print(*(line[:70] for line in table.output.splitlines() if ",erm,-90%," in line), sep="\n")
+
+
+def unpacked_mnist(home: Path) -> Path:
+    """torchvision would go to the network for files that are only there packed."""
+    (raw := home / "data" / "MNIST" / "raw").mkdir(parents=True)
+    for file in (data_folder() / "MNIST" / "raw").glob("*ubyte*"):
+        content = file.read_bytes()
+        (raw / file.stem).write_bytes(gzip.decompress(content) if file.suffix == ".gz" else content)
+    return home / "data"
+
+
+def sweep(home: Path, given: argparse.Namespace) -> None:
+    options = "colored-mnist-5k --algorithm erm --selection training-domain --draws 1 --trials 4"
+    seconds = []
+    for workers in (1, 2):
+        command = [
+            *COMMAND,
+            "sweep",
+            *options.split(),
+            f"--workers={workers}",
+            f"--device={given.device}",
+        ]
+        seconds.append(timed(command, home / str(workers), {"OMP_NUM_THREADS": "1"}).seconds)
+    one, two = seconds
+    print(f"12 laptop runs: {one:.0f} s with one worker, {two:.0f} s with two: {one / two:.2f}×")
+
+
+def commands(home: Path, given: argparse.Namespace) -> None:
+    options = "colored-mnist-5k --algorithm erm --selection oracle --profile smoke"
+    timed([*COMMAND, "sweep", *options.split()], home)
+    for name, arguments in {"--help": ["--help"], "table of 12 runs": ["table", home]}.items():
+        times = [timed([*COMMAND, *arguments], home).seconds for _ in range(5)]
+        print(f"{name}: {statistics.median(times):.2f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(PARTS)}")
+    parser.add_argument("--domainbed", help="the path of a DomainBed checkout, to time as well")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--steps", type=int, default=1001, help="of the whole run")
+    parser.add_argument("--set", action="append", default=[], help="a setting of the whole run")
+    given = parser.parse_args()
+    if unknown := set(given.parts) - set(PARTS):
+        parser.error(f"unknown part {unknown.pop()}")
+    if given.domainbed and not Path(given.domainbed, "domainbed", "scripts", "train.py").is_file():
+        parser.error(f"{given.domainbed} is no DomainBed checkout")
+    sys.stdout.reconfigure(line_buffering=True)
+    for name, part in zip(PARTS, (steps, run, sweep, commands), strict=True):
+        if name in (given.parts or PARTS):
+            with tempfile.TemporaryDirectory() as home:
+                part(Path(home), given)
+            print()
+
+
+if __name__ == "__main__":
+    main()

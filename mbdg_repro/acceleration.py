@@ -1,0 +1,106 @@
+"""Faster ways to take the same step. docs/speed.md says where each pays."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mbdg_repro.algorithms import Algorithm, Learner
+from mbdg_repro.networks.backbones import Backbone
+from mbdg_repro.networks.classifiers import ConvNet
+from mbdg_repro.spec import OWN, RunSpec
+from mbdg_repro.validation import Settings
+
+log = logging.getLogger(__name__)
+
+WIDE = 32
+"""Below this width, channels-last slows a ConvNet on a CPU."""
+STEPS_THAT_REPAY_COMPILING = 1000
+
+
+class Acceleration(Settings):
+    bfloat16: bool = False
+    channels_last: bool = False
+    fused: bool = False
+    joint_passes: bool = False
+    compiled: bool = False
+    prefetch: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, on in self if on]
+
+
+def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
+    cuda, own = device.type == "cuda", spec.backbone.startswith(OWN)
+    large = spec.backbone != "convnet" or float(spec.hyperparameters.get("width") or 0) >= WIDE
+    fast = cuda or (device.type == "cpu" and large)
+    native = cuda and torch.cuda.get_device_capability(device)[0] >= 8
+    repays = cuda and spec.steps >= STEPS_THAT_REPAY_COMPILING
+    return Acceleration(
+        bfloat16=native and not own if spec.precision == "auto" else spec.precision == "bfloat16",
+        channels_last=fast and not own,  # The user's module may call view on its maps.
+        fused=fast and not own,
+        joint_passes=cuda and not own,
+        compiled=repays and not own if spec.compile is None else spec.compile,
+        prefetch=device.type != "cpu",
+    )
+
+
+def accelerate(learner: Learner, how: Acceleration) -> None:
+    """Change `learner` in place. Its state keeps its names and types."""
+    for optimizer in learner.optimizers.values():
+        optimizer.param_groups[0]["fused"] = how.fused or None
+    if isinstance(learner, Algorithm):
+        for module in learner.classifier.modules():
+            if isinstance(module, ConvNet | Backbone):
+                _wrap_featurizer(module, how)
+        learner.joint_passes = how.joint_passes and not _mixes_images(learner.classifier.train())
+    if how.compiled:
+        for owner, name in learner.worth_compiling():
+            setattr(owner, name, Compiled(getattr(owner, name)))
+
+
+def _mixes_images(network: nn.Module) -> bool:
+    norms = (m for m in network.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+    return any(norm.training for norm in norms)
+
+
+def _wrap_featurizer(module: nn.Module, how: Acceleration) -> None:
+    """Only the featurizer runs in bfloat16. So logits, losses and multipliers stay in float32."""
+    if how.channels_last:
+        module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    forward = module.forward
+
+    def wrapped(images: Tensor) -> Tensor:
+        if how.channels_last:
+            images = images.contiguous(memory_format=torch.channels_last)
+        if not how.bfloat16:
+            return forward(images)
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return forward(images).to(images.dtype)
+
+    module.forward = wrapped
+
+
+class Compiled:
+    """`function`, compiled for training. Evaluation, whose batches vary in size, is left alone."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        from torch._functorch import config
+
+        config.donated_buffer = False  # DDG and SagNet go backward through one graph twice.
+        self.plain = function
+        self.fast: Callable[..., Any] = torch.compile(function, dynamic=False)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.plain(*arguments, **options)
+        try:
+            return self.fast(*arguments, **options)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            log.warning("Training without torch.compile: %s", str(error).strip().split("\n")[0])
+            self.fast = self.plain
+            return self.plain(*arguments, **options)

@@ -1,0 +1,204 @@
+"""The faster paths give the plain path's results. Their speed is shown in benchmarks/."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from helpers import interrupt, learner_and_batch, outcome, python, small, train
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.transforms import v2
+
+import mbdg_repro
+from mbdg_repro import evaluation, loop
+from mbdg_repro.acceleration import Acceleration, accelerate, choose_acceleration
+from mbdg_repro.algorithms import ALGORITHMS
+from mbdg_repro.data.augmentation import domainbed_augmentation
+from mbdg_repro.report.outcomes import outcome_of
+from mbdg_repro.report.results import tabulate
+from mbdg_repro.report.selection import RULES
+from mbdg_repro.seeding import seeded
+from mbdg_repro.sweeps.grid import plan_grid
+from mbdg_repro.transformations.known import Recolouring
+
+GPU_LIKE = Acceleration(channels_last=True, fused=True, joint_passes=True, prefetch=True)
+
+
+def ready(data, algorithm, step=0, **settings):
+    learner, batch = learner_and_batch(data, algorithm, step, **settings)
+    learner.transformation = Recolouring()
+    return learner, batch
+
+
+def assert_same_steps(plain, fast, batch):
+    for step in range(2):
+        batch = replace(batch, step=step)
+        with seeded(step):
+            expected = plain.update(batch)
+        with seeded(step):
+            torch.testing.assert_close(fast.update(batch), expected)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
+
+
+def test_batched_augmentation_equals_torchvision_on_each_image():
+    images = torch.rand(60, 3, 20, 28, generator=torch.Generator().manual_seed(0))
+    images[0], images[1], images[2, 1] = 0, 1, images[2, 0]
+    crop, jitter = v2.RandomResizedCrop((20, 28), (0.7, 1)), v2.ColorJitter(0.3, 0.3, 0.3, 0.3)
+    one = v2.Compose([crop, v2.RandomHorizontalFlip(), jitter, v2.RandomGrayscale(0.1)])
+    with seeded("test"):
+        expected = torch.stack([one(image) for image in images])
+    with seeded("test"):
+        torch.testing.assert_close(domainbed_augmentation(images), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_layout_fusion_and_joint_passes_change_no_step(colored, algorithm):
+    (plain, batch), (fast, _) = ready(colored, algorithm), ready(colored, algorithm)
+    accelerate(fast, GPU_LIKE)
+    assert_same_steps(plain, fast, batch)
+
+
+def test_live_batch_norm_keeps_the_passes_apart(colored):
+    for frozen in (False, True):
+        settings = {"backbone_weights": "random", "freeze_batch_norm": frozen}
+        learner, _ = ready(colored, "mbdg", backbone="test_resnet", **settings)
+        accelerate(learner, GPU_LIKE)
+        assert learner.joint_passes == frozen
+
+
+class NoWaiting(TorchDispatchMode):
+    """Refuses the copies that make the host wait. A meta tensor refuses to be read by itself."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        name, options = operation.__name__, options or {}
+        if name.startswith("_to_copy") and options.get("device") == torch.device("meta"):
+            assert arguments[0].is_meta or options.get("non_blocking"), "a blocking copy"
+        if name.startswith(("index.", "index_put")) and arguments[0].is_meta:
+            assert all(index is None or index.is_meta for index in arguments[1]), "a CPU index"
+        return operation(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        *((name, {}) for name in ALGORITHMS if name != "augmix"),
+        ("mbdg-da", {"constraint": "per-domain"}),
+        ("ddg-aug", {"keep_detail": True}),
+        ("ddg", {"decoder": "adain", "warp": False}),
+    ],
+)
+def test_a_step_never_waits_for_the_device(colored, algorithm, settings):
+    learner, batch = ready(colored, algorithm, **settings)
+    learner.to(meta := torch.device("meta"))
+    with NoWaiting():
+        batch = batch.to(meta)
+        assert domainbed_augmentation(batch.images).is_meta
+        assert all(term.is_meta for term in learner.update(batch).values())
+        with pytest.raises(AssertionError, match="blocking"):
+            torch.ones(1).to(meta)
+
+
+def test_bfloat16_stays_inside_the_featurizer(colored):
+    learner, batch = ready(colored, "mbdg")
+    learner, batch = learner.float(), batch._map(lambda t: t.float() if t.ndim > 1 else t)
+    plain, inside = copy.deepcopy(learner), []
+    accelerate(learner, Acceleration(bfloat16=True))
+    learner.classifier.featurizer[0].register_forward_hook(
+        lambda *call: inside.append(call[2].dtype)
+    )
+    with seeded("test"):
+        terms = learner.update(batch)
+    with seeded("test"):
+        torch.testing.assert_close(terms, plain.update(batch), atol=0.01, rtol=0)
+    assert set(inside) == {torch.bfloat16}
+    assert {t.dtype for t in (*terms.values(), *learner.state_dict().values())} == {torch.float32}
+
+
+@pytest.mark.parametrize("algorithm", ["erm", "mbdg", "sagnet"])
+def test_the_compiled_step_has_no_graph_break(colored, monkeypatch, caplog, algorithm):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    (plain, batch), (fast, _) = ready(colored, algorithm), ready(colored, algorithm)
+    accelerate(fast, GPU_LIKE.model_copy(update={"compiled": True}))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_same_steps(plain, fast, batch)
+    assert graphs and "without torch.compile" not in caplog.text
+
+
+def test_training_goes_on_when_compiling_fails(colored, monkeypatch, caplog):
+    def backend(graph, inputs):
+        raise RuntimeError("No working C++ compiler")
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    runs = [train(small(colored, "erm", compile=wanted), colored) for wanted in (True, False)]
+    assert outcome(runs[0]) == outcome(runs[1])
+    assert caplog.text.count("without torch.compile") == 1
+
+
+def test_a_gpu_gets_every_path_unless_the_backbone_is_the_users(colored, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    spec, gpu = mbdg_repro.plan(colored, "erm", profile="paper"), torch.device("cuda")
+    assert choose_acceleration(spec, gpu).names == list(Acceleration.model_fields)
+    own = spec.model_copy(update={"backbone": "own:net"})
+    assert choose_acceleration(own, gpu).names == ["prefetch"]
+    assert choose_acceleration(spec, torch.device("cpu")).names == ["channels_last", "fused"]
+
+
+def test_prefetching_changes_no_bit_and_a_checkpoint_crosses_layouts(folder, new_home, monkeypatch):
+    data = mbdg_repro.load(folder)
+    spec = small(data, "erm")
+    plain = train(spec, data)
+    new_home()
+    monkeypatch.setattr(loop, "choose_acceleration", lambda *_: Acceleration(prefetch=True))
+    assert outcome(train(spec, data)) == outcome(plain)
+
+    new_home()
+    interrupt(spec, data, at=3)
+    monkeypatch.setattr(loop, "choose_acceleration", lambda *_: GPU_LIKE)
+    resumed = train(spec, data).model().state_dict()
+    torch.testing.assert_close(resumed, plain.model().state_dict(), atol=1e-4, rtol=0)
+
+
+def test_scoring_only_selected_checkpoints_gives_the_same_tables(colored, new_home, monkeypatch):
+    settings = {"steps": 24, "evaluate_every": 3, "learning_rate": 0.05, "validate_under": "known"}
+    always = train(small(colored, "erm", **settings), colored).record
+
+    scored, predict = [], evaluation.predicted_labels
+    monkeypatch.setattr(
+        evaluation, "predicted_labels", lambda *call: scored.append(len(call[1])) or predict(*call)
+    )
+    spec = small(colored, "erm", score_target="selected", **settings)
+    interrupt(spec, colored, at=22)
+    selected = train(spec, colored).record
+    assert selected.weights_sha256 == always.weights_sha256
+    assert sum(size > 1000 for size in scored) in (2, 3)
+
+    def cell(record, rule):
+        return tabulate([outcome_of(record)], RULES[rule], ["-90%"]).numbers.iloc[0]
+
+    for rule in ("training-domain", "transformed-validation", "oracle"):
+        assert cell(selected, rule)["mean"] == cell(always, rule)["mean"]
+
+
+def test_a_sweep_scores_every_step_only_for_the_rule_that_reads_them(colored):
+    def modes(rule, profile, **settings):
+        grid = plan_grid(colored, "erm", rule, "-90%", profile, {"trials": 1, "draws": 2}, settings)
+        return [spec.score_target for spec in grid.classifiers]
+
+    assert set(modes("training-domain", "paper")) == {"selected"}
+    assert set(modes("leave-one-domain-out", "paper")) == {"always"}
+    train(mbdg_repro.plan(colored, "erm", "-90%", profile="smoke"), colored)
+    assert modes("oracle", "smoke", score_target="selected") == ["always", "selected"]
+
+
+def test_help_imports_neither_torch_nor_pandas():
+    imported = python("-X", "importtime", "-m", "mbdg_repro", "--help").stderr.split()
+    assert "typer" in imported and not {"torch", "pandas"} & set(imported)
