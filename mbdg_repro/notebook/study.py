@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
 from mbdg_repro.notebook.example import EXAMPLE, example_folder
 from mbdg_repro.notebook.parameters import Parameters, read_parameters
 from mbdg_repro.notebook.results import Images, ResultsFolder
+from mbdg_repro.notebook.sliders import Slider, has_a_reader, show_sliders
 from mbdg_repro.planning import plan
 from mbdg_repro.record import Record
 from mbdg_repro.report.tables import Table
@@ -140,10 +141,29 @@ class Study:
 
     def show(self, name: str, figure: Figure, caption: str) -> None:
         """Caption a figure, save it if this profile saves, and display it."""
-        figure.supxlabel(plain(caption), fontsize="small", color="0.3", wrap=True)
-        if self._destination is not None:
-            self._destination.write_figure(name, figure)
+        self._finish(name, figure, caption)
         plt.show()
+
+    def explore(
+        self, name: str, draw: Callable[..., Figure], caption: str, **sliders: Slider
+    ) -> None:
+        """`show` what `draw` gives at the sliders' starts. A live reader can then move them."""
+        starts = {key: slider.start for key, slider in sliders.items()}
+
+        def redraw(**values: float) -> None:
+            where = ", ".join(f"{sliders[key].label} = {value:g}" for key, value in values.items())
+            self._finish(name if values == starts else None, draw(**values), f"{caption} {where}.")
+            plt.show()
+
+        if has_a_reader():
+            show_sliders(redraw, sliders)
+        else:
+            redraw(**starts)
+
+    def _finish(self, name: str | None, figure: Figure, caption: str) -> None:
+        figure.supxlabel(plain(caption), fontsize="small", color="0.3", wrap=True)
+        if name is not None and self._destination is not None:
+            self._destination.write_figure(name, figure)
 
     def table(self, name: str, cells: pd.DataFrame, numbers: pd.DataFrame, caption: str) -> Table:
         """Save a table if this profile saves, and return it for display."""
