@@ -6,11 +6,13 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import nbformat
 import pytest
 from helpers import python
 
 from mbdg_repro import InputError, locations
+from mbdg_repro.notebook import study
 from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
 from mbdg_repro.notebook.parameters import Parameters
 from mbdg_repro.notebook.results import ResultsFolder
@@ -50,6 +52,26 @@ def test_changed_parameters_never_overwrite_the_recorded_results(tmp_path):
     assert locations.default_figures("smoke") is None
     with pytest.raises(InputError, match="trial='first'"):
         Study("00_quickstart", given | {"trial": "first"})
+
+
+@pytest.mark.parametrize("name", ["14", "15", "18", "19"])
+def test_sliders_still_redraw_after_every_cell_has_run(name, monkeypatch):
+    shown = []
+    monkeypatch.setattr(study, "has_a_reader", lambda: True)
+    monkeypatch.setattr(study, "show_sliders", lambda *call: shown.append(call))
+    monkeypatch.setattr(plt, "show", plt.close)
+    namespace = {}
+    for cell in nbformat.read(*find_notebooks([name]), 4).cells:
+        exec(cell.source if cell.cell_type == "code" else "", namespace)
+
+    captions = []
+    monkeypatch.setattr(
+        plt, "show", lambda: captions.append(plt.gcf().get_supxlabel()) or plt.close()
+    )
+    for redraw, sliders in shown:
+        redraw(**{key: slider.values[-1] for key, slider in sliders.items()})
+        assert all(f"{s.label} = {s.values[-1]:g}" in captions[-1] for s in sliders.values())
+    assert captions
 
 
 def test_the_wheel_reproduces_outside_the_checkout(tmp_path):

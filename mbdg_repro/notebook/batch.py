@@ -33,7 +33,9 @@ class OwnKernel(AsyncKernelManager):
     @property
     def kernel_spec(self) -> KernelSpec:
         # Left uncaptured, the kernel's progress bars reach the terminal.
-        command = make_ipkernel_cmd(extra_arguments=["--IPKernelApp.capture_fd_output=False"])
+        options = ["--IPKernelApp.capture_fd_output=False"]
+        # Shutting down interrupts the kernel, which it would sometimes log as an error.
+        command = make_ipkernel_cmd(extra_arguments=[*options, "--log-level=CRITICAL"])
         return KernelSpec(argv=command, language="python", env={TO_TERMINAL: "1"})
 
 
