@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from typing import Any
 
 from tqdm import tqdm
@@ -15,6 +16,9 @@ def progress_bar(
 ) -> "tqdm[Any]":
     options: dict[str, Any] = dict(desc=description, total=total, initial=done, unit=unit)
     options["unit_scale"] = unit == "B"
+    if os.environ.get(TO_TERMINAL) and not hasattr(tqdm, "_lock"):
+        # tqdm's own lock is a semaphore, which Python reports as leaked when the kernel is ended.
+        tqdm.set_lock(threading.RLock())
     if not show:
         return tqdm(disable=True)
     if _in_a_kernel() and not os.environ.get(TO_TERMINAL):
