@@ -66,7 +66,6 @@ def measure() -> dict[str, float]:
     load, plan, train = mbdg_repro.load, mbdg_repro.plan, mbdg_repro.train
     seconds = {}
     for name in ("first load (s)", "second load (s)"):
-        data = None  # Or the second load would be counted on top of the first.
         started = time.perf_counter()
         data = load("camelyon17-wilds")
         spec = plan(data, "erm", profile="smoke", settings={"pixels": 96})
