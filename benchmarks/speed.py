@@ -24,10 +24,13 @@ from mbdg_repro.locations import data_folder
 COMMAND = [sys.executable, "-m", "mbdg_repro"]
 PARTS = ("steps", "run", "sweep", "commands")
 DIGITS = "--profile paper --set evaluate_every=0"
+ERM = f"colored-mnist --hold-out=-90% --algorithm erm {DIGITS}"
+MBDG = f"colored-mnist --hold-out=-90% --algorithm mbdg {DIGITS} --set transformation=known"
 RUNS = {
-    "ERM, digits": f"colored-mnist --hold-out=-90% --algorithm erm {DIGITS}",
-    "MBDG, digits": f"colored-mnist --hold-out=-90% --algorithm mbdg {DIGITS} "
-    "--set transformation=known",
+    "ERM, digits": ERM,
+    "MBDG, digits": MBDG,
+    "ERM, float32": f"{ERM} --set precision=float32",
+    "MBDG, float32": f"{MBDG} --set precision=float32",
     "MUNIT, digits": "colored-mnist --hold-out=-90% --algorithm munit --profile paper",
     "DDG, digits": f"rotated-mnist --hold-out=0 --algorithm ddg {DIGITS}",
     "ERM, PACS": "pacs --hold-out=sketch --algorithm erm --profile {images}",
@@ -99,8 +102,9 @@ def steps(home: Path, given: argparse.Namespace) -> None:
             f"{row['data']:6.1%}{process.seconds - row['counting']:8.1f}{process.megabytes:6.0f}"
             f"{row['gpu_bytes'] / 2**20:7.0f}"
         )
-    if "ERM, digits" in medians:
-        print(f"MBDG's step ÷ ERM's: {medians['MBDG, digits'] / medians['ERM, digits']:.2f}")
+    for kind in ("digits", "float32"):
+        if erm := medians.get(f"ERM, {kind}"):
+            print(f"MBDG's step ÷ ERM's, {kind}: {medians[f'MBDG, {kind}'] / erm:.2f}")
 
 
 def run(home: Path, given: argparse.Namespace) -> None:
@@ -158,8 +162,9 @@ def unpacked_mnist(home: Path) -> Path:
 
 
 def sweep(home: Path, given: argparse.Namespace) -> None:
+    """The runs' own time tells a sweep's overhead from cores that slow each other."""
     options = "colored-mnist-5k --algorithm erm --selection training-domain --draws 1 --trials 4"
-    seconds = []
+    seconds, training = [], []
     for workers in (1, 2):
         command = [
             *COMMAND,
@@ -169,8 +174,11 @@ def sweep(home: Path, given: argparse.Namespace) -> None:
             f"--device={given.device}",
         ]
         seconds.append(timed(command, home / str(workers), {"OMP_NUM_THREADS": "1"}).seconds)
+        records = (home / str(workers)).glob("runs/*/record.json")
+        training.append(sum(json.loads(file.read_bytes())["seconds"] for file in records))
     one, two = seconds
     print(f"12 laptop runs: {one:.0f} s with one worker, {two:.0f} s with two: {one / two:.2f}×")
+    print("Inside the runs: {:.0f} s with one worker, {:.0f} s with two.".format(*training))
 
 
 def commands(home: Path, given: argparse.Namespace) -> None:

@@ -33,11 +33,21 @@ class Acceleration(Settings):
         return [name for name, on in self if on]
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it multiplies in bfloat16 itself. Emulating that is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    # Older torch has only a private name for this.
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
 def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
     cuda, own = device.type == "cuda", spec.backbone.startswith(OWN)
     large = spec.backbone != "convnet" or float(spec.hyperparameters.get("width") or 0) >= WIDE
     fast = cuda or (device.type == "cpu" and large)
-    native = cuda and torch.cuda.get_device_capability(device)[0] >= 8
+    native = fast and has_bfloat16(device)
     repays = cuda and spec.steps >= STEPS_THAT_REPAY_COMPILING
     return Acceleration(
         bfloat16=native and not own if spec.precision == "auto" else spec.precision == "bfloat16",

@@ -15,6 +15,7 @@ from mbdg_repro.transformations import Transformation
 
 PIXELS_AT_ONCE = 2**16
 """Small enough for a digit network's activations to stay in the processor's cache."""
+BYTES_KEPT = 2**27
 
 
 @torch.no_grad()
@@ -31,13 +32,12 @@ def apply_to(
 
 
 def predicted_labels(
-    algorithm: Algorithm, split: Split, transformation: Transformation | None = None
+    algorithm: Algorithm, split: Split, change: Callable[[Tensor], Tensor] | None = None
 ) -> Tensor:
-    """The class that `algorithm` gives each image of `split`, after `transformation` if given."""
+    """The class that `algorithm` gives each image of `split`, after `change` if given."""
 
     def predict(images: Tensor) -> Tensor:
-        shown = images if transformation is None else transformation.sample(images)
-        return algorithm.predict(shown).argmax(dim=1)
+        return algorithm.predict(images if change is None else change(images)).argmax(dim=1)
 
     if algorithm.context_size is None:
         return apply_to(predict, split, algorithm.device)
@@ -47,17 +47,51 @@ def predicted_labels(
     return labels[order.argsort()]
 
 
+class Transformed:
+    """Validation images after G. Every checkpoint of a trial meets the same ones.
+
+    G costs more than the classifier, so they are kept for the next checkpoint if they fit.
+    """
+
+    def __init__(self, transformation: Transformation) -> None:
+        self.transformation = transformation
+        self.kept: dict[str, list[Tensor]] = {}
+        self.room = BYTES_KEPT
+
+    def accuracy(self, algorithm: Algorithm, domain: Domain) -> float:
+        split = domain.validation
+        with seeded(algorithm.spec.trial, "transformed", domain.name, device=algorithm.device):
+            hits = predicted_labels(algorithm, split, self._change(domain)) == split.labels
+        return int(hits.sum()) / len(split)
+
+    def _change(self, domain: Domain) -> Callable[[Tensor], Tensor]:
+        if domain.name in self.kept:
+            earlier = iter(self.kept[domain.name])
+            return lambda _: next(earlier)
+        size = len(domain.validation) * domain.validation[:1].images().nbytes
+        if size > self.room:
+            return self.transformation.sample
+        self.room -= size
+        chunks = self.kept[domain.name] = []
+
+        def keep(images: Tensor) -> Tensor:
+            chunks.append(self.transformation.sample(images))
+            return chunks[-1]
+
+        return keep
+
+
 def score_seen(
     algorithm: Algorithm,
     domains: Sequence[Domain],
-    transformation: Transformation | None,
+    under: Transformed | None,
     evaluation: Evaluation,
 ) -> None:
     """Add the validation scores of `domains`, none of which is held out, to `evaluation`."""
     for domain in domains:
         _score(algorithm, domain.name, domain.validation, evaluation.validation, evaluation)
-        if transformation and domain.name in algorithm.task.sources and len(domain.validation):
-            evaluation.transformed[domain.name] = _after(transformation, algorithm, domain)
+        if under and domain.name in algorithm.task.sources and len(domain.validation):
+            evaluation.transformed[domain.name] = under.accuracy(algorithm, domain)
 
 
 def score_held_out(
@@ -78,14 +112,6 @@ def _score(
     scores[name] = int(hits.sum()) / len(split)
     if split.regions is not None and (worst := worst_region(hits, split.regions)) is not None:
         evaluation.worst_region[name] = worst
-
-
-def _after(transformation: Transformation, algorithm: Algorithm, domain: Domain) -> float:
-    """Every checkpoint of a trial meets the same transformed images."""
-    split = domain.validation
-    with seeded(algorithm.spec.trial, "transformed", domain.name, device=algorithm.device):
-        hits = predicted_labels(algorithm, split, transformation) == split.labels
-    return int(hits.sum()) / len(split)
 
 
 def worst_region(hits: Tensor, regions: Tensor) -> float | None:

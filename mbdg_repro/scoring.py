@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Domain
-from mbdg_repro.evaluation import score_held_out, score_seen
+from mbdg_repro.evaluation import Transformed, score_held_out, score_seen
 from mbdg_repro.record import Evaluation
 from mbdg_repro.report.outcomes import planned
 from mbdg_repro.report.selection import RULES, select
@@ -27,7 +27,7 @@ class Scorer:
     def __init__(
         self, algorithm: Algorithm, domains: Sequence[Domain], under: Transformation | None
     ) -> None:
-        self.algorithm, self.under = algorithm, under
+        self.algorithm, self.under = algorithm, None if under is None else Transformed(under)
         self.seen = [domain for domain in domains if domain.name not in algorithm.spec.held_out]
         self.held_out = [domain for domain in domains if domain.name in algorithm.spec.held_out]
         self.candidates: dict[int, dict[str, Tensor]] = {}

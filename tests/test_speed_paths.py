@@ -149,7 +149,23 @@ def test_a_gpu_gets_every_path_unless_the_backbone_is_the_users(colored, monkeyp
     assert choose_acceleration(spec, gpu).names == list(Acceleration.model_fields)
     own = spec.model_copy(update={"backbone": "own:net"})
     assert choose_acceleration(own, gpu).names == ["prefetch"]
-    assert choose_acceleration(spec, torch.device("cpu")).names == ["channels_last", "fused"]
+
+
+@pytest.mark.parametrize(
+    ("native", "profile", "precision", "paths"),
+    [
+        (True, "paper", "auto", ["bfloat16", "channels_last", "fused"]),
+        (True, "paper", "float32", ["channels_last", "fused"]),
+        (False, "paper", "auto", ["channels_last", "fused"]),
+        (True, "laptop", "auto", []),
+    ],
+)
+def test_a_cpu_takes_bfloat16_if_it_has_it_and_the_network_is_wide(
+    colored, monkeypatch, native, profile, precision, paths
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native}, False)
+    spec = mbdg_repro.plan(colored, "erm", profile=profile, settings={"precision": precision})
+    assert choose_acceleration(spec, torch.device("cpu")).names == paths
 
 
 def test_prefetching_changes_no_bit_and_a_checkpoint_crosses_layouts(folder, new_home, monkeypatch):
@@ -186,6 +202,21 @@ def test_scoring_only_selected_checkpoints_gives_the_same_tables(colored, new_ho
 
     for rule in ("training-domain", "transformed-validation", "oracle"):
         assert cell(selected, rule)["mean"] == cell(always, rule)["mean"]
+
+
+@pytest.mark.parametrize("algorithm", ["mbdg", "arm"])
+def test_keeping_the_transformed_images_changes_no_score(colored, new_home, monkeypatch, algorithm):
+    g = {"transformation" if algorithm == "mbdg" else "validate_under": "known"}
+    spec = small(colored, algorithm, steps=30, evaluate_every=10, learning_rate=0.02, **g)
+    shown, sample = [], Recolouring.sample
+    monkeypatch.setattr(Recolouring, "sample", lambda G, x: shown.append(len(x)) or sample(G, x))
+    kept, through_g = train(spec, colored), sum(shown)
+
+    new_home()
+    monkeypatch.setattr(evaluation, "BYTES_KEPT", 0)
+    assert outcome(train(spec, colored)) == outcome(kept)
+    validation = sum(len(colored.domain(name, 0, 14).validation) for name in kept.record.seen)
+    assert sum(shown) - 2 * through_g == 2 * validation
 
 
 def test_a_sweep_scores_every_step_only_for_the_rule_that_reads_them(colored):

@@ -13,13 +13,15 @@ from mbdg_repro.algorithms import Algorithm, Learner
 from mbdg_repro.assembly import connect, domains_of, task_of
 from mbdg_repro.data import Benchmark
 from mbdg_repro.devices import choose_device
-from mbdg_repro.evaluation import predicted_labels
+from mbdg_repro.evaluation import apply_to, predicted_labels
 from mbdg_repro.runs import build
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import RunSpec
 
 PROBE_SECONDS = 0.3
 PROBE_IMAGES = 64
+PROBE_PIXELS = 2**19
+"""Of a timed step on a CPU, where a whole batch of large images would take minutes."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Pace:
     """Seconds of a training step, for each of its images."""
     per_evaluation: float
     per_target: float = 0.0
+    once: float = 0.0
+    """Sending the validation images through G."""
 
 
 def estimate_seconds(specs: Sequence[RunSpec], data: Benchmark, device: str) -> list[float]:
@@ -37,14 +41,14 @@ def estimate_seconds(specs: Sequence[RunSpec], data: Benchmark, device: str) -> 
     torch.set_num_threads(threads if os.environ.get("OMP_NUM_THREADS") else 1)
     try:
         for spec in specs:
-            if (kind := (spec.algorithm, len(spec.held_out))) not in paces:
+            if (kind := (spec.algorithm, spec.transformation, len(spec.held_out))) not in paces:
                 with seeded("probe"):
                     paces[kind] = _probe(spec, data, choose_device(device))
             images = spec.steps * spec.batch_size * len(data.sources(spec.held_out))
             evaluations = math.ceil(spec.steps / (spec.evaluate_every or spec.steps))
             pace = paces[kind]
             targets = evaluations if spec.score_target == "always" else min(evaluations, 2)
-            scoring = evaluations * pace.per_evaluation + targets * pace.per_target
+            scoring = evaluations * pace.per_evaluation + targets * pace.per_target + pace.once
             seconds.append(images * pace.per_image + scoring)
     finally:
         torch.set_num_threads(threads)
@@ -60,27 +64,32 @@ def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
     sources, scored = domains_of(learner, data)
     accelerate(learner, choose_acceleration(spec, device).model_copy(update={"compiled": False}))
 
+    size = spec.batch_size
+    if device.type == "cpu":
+        size = min(size, max(2, PROBE_PIXELS // (spec.pixels**2 * len(sources.splits))))
+
     def step(number: int) -> None:
-        terms = learner.update(
-            sources.augmented(sources.plain_batch(number, spec.batch_size).to(device))
-        )
+        terms = learner.update(sources.augmented(sources.plain_batch(number, size).to(device)))
         next(iter(terms.values())).item()  # A GPU has only finished once it is asked for a number.
 
     learner.train()
-    per_image = _seconds_of(step) / (spec.batch_size * len(sources.splits))
+    per_image = _seconds_of(step) / (size * len(sources.splits))
     if not isinstance(learner, Algorithm):
         return Pace(per_image, 0.0)
 
-    algorithm, sample = learner.eval(), scored[0].train[:PROBE_IMAGES]
+    count = min(PROBE_IMAGES, max(2, PROBE_PIXELS // spec.pixels**2))
+    algorithm, sample = learner.eval(), scored[0].train[:count]
     plain = _seconds_of(lambda _: predicted_labels(algorithm, sample))
     total = plain * sum(len(d.validation) for d in scored if d.name not in spec.held_out)
     target = plain * sum(
         len(d.validation) + len(d.train) for d in scored if d.name in spec.held_out
     )
+    once = 0.0
     if scored_under is not None:
         after = sum(len(d.validation) for d in scored if d.name in sources.splits)
-        total += after * _seconds_of(lambda _: predicted_labels(algorithm, sample, scored_under))
-    return Pace(per_image, total / len(sample), target / len(sample))
+        total += after * plain
+        once = after * _seconds_of(lambda _: apply_to(scored_under.sample, sample, device))
+    return Pace(per_image, total / len(sample), target / len(sample), once / len(sample))
 
 
 def _seconds_of(action: Callable[[int], object]) -> float:

@@ -1,48 +1,19 @@
 """`sweep`: plan the runs, make the missing ones, and tabulate them."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
-from pydantic import Field, PositiveInt
 
 from mbdg_repro.data import Benchmark
-from mbdg_repro.errors import InputError
-from mbdg_repro.networks.backbones import TimmNetwork
-from mbdg_repro.progress import progress_bar
 from mbdg_repro.record import Record
 from mbdg_repro.report.outcomes import outcome_of, planned
 from mbdg_repro.report.results import tabulate
 from mbdg_repro.report.tables import Table
-from mbdg_repro.spec import RunSpec
-from mbdg_repro.store import RunFolder, require_writable_store
-from mbdg_repro.sweeps.estimate import estimate_seconds
+from mbdg_repro.store import RunFolder
+from mbdg_repro.sweeps.execution import Execution, Failure
 from mbdg_repro.sweeps.grid import Grid, plan_grid
-from mbdg_repro.sweeps.jobs import unfinished
-from mbdg_repro.sweeps.local import run_locally, slots
-from mbdg_repro.sweeps.slurm import Cluster, check_options
-from mbdg_repro.validation import Settings, validate
-
-log = logging.getLogger(__name__)
-
-
-class Execution(Settings):
-    executor: Literal["local", "slurm"]
-    workers: PositiveInt | None
-    device: str = Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
-
-
-@dataclass(frozen=True)
-class Failure:
-    run: str
-    cause: str
-    log: Path
-
-    def __str__(self) -> str:
-        return f"{self.run} failed: {self.cause} Log: {self.log}"
 
 
 @dataclass(frozen=True)
@@ -84,38 +55,12 @@ def sweep(
         slurm: long options of sbatch, such as {"partition": "gpu", "gpus": 1, "time": 120}.
         dry_run: train nothing, and estimate the time of each missing run.
     """
-    validate(Execution, {"executor": executor, "workers": workers, "device": device})
-    if slurm and executor != "slurm":
-        raise InputError("Slurm options are given, but the executor is local. Choose slurm.")
-    options = check_options(({"array_parallelism": workers} if workers else {}) | dict(slurm or {}))
+    execution = Execution.of(executor, workers, slurm or {}, device)
     size = {"draws": draws, "trials": trials, "first_trial": first_trial}
     grid = plan_grid(data, algorithms, selection, hold_out, profile, size, settings or {})
-    missing = unfinished(grid.classifiers)
     if dry_run:
-        seconds = estimate_seconds(missing, data, device if executor == "local" else "auto")
-        return _collect(grid, data, [], {s.key: t for s, t in zip(missing, seconds, strict=True)})
-
-    failures: list[Failure] = []
-    cluster = Cluster(data.origin, device, options) if executor == "slurm" else None
-    devices = [] if cluster else slots(missing, device, workers)
-    if missing:
-        require_writable_store()
-    # Once, here: compute nodes are often offline, and one clear error beats one for each run.
-    for name in {spec.backbone for spec in missing if spec.backbone_weights == "pretrained"}:
-        TimmNetwork(name).load_pretrained()
-    with progress_bar("Sweep", len(missing), 0, "run", progress and bool(missing)) as bar:
-
-        def report(spec: RunSpec, cause: str | None) -> None:
-            if cause is not None:
-                failures.append(Failure(spec.key, cause, RunFolder.of(spec.key).log_file))
-                log.warning("%s", failures[-1])
-            bar.update()
-
-        if cluster:
-            cluster.run(missing, report)
-        else:
-            run_locally(missing, data.origin, devices, report)
-    return _collect(grid, data, failures, {})
+        return _collect(grid, data, [], execution.estimate(grid.classifiers, data))
+    return _collect(grid, data, execution.make(grid.classifiers, data, progress), {})
 
 
 def _collect(
