@@ -10,6 +10,7 @@ from typing import BinaryIO
 from mbdg_repro.errors import RunError
 
 PARTIAL = ".partial"
+PathLike = str | os.PathLike[str]
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:

@@ -19,13 +19,12 @@ from mbdg_repro.data.images import describe_files
 from mbdg_repro.data.listing import tidy
 from mbdg_repro.errors import InputError
 from mbdg_repro.evaluation import predicted_labels
-from mbdg_repro.files import write_atomically
+from mbdg_repro.files import PathLike, write_atomically
 from mbdg_repro.record import FORMAT
 
 log = logging.getLogger(__name__)
 
 CHUNK = 32
-PathLike = str | os.PathLike[str]
 
 
 def predict(model: Algorithm, paths: Iterable[PathLike], skip_unreadable: bool) -> pd.DataFrame:

@@ -13,7 +13,7 @@ from mbdg_repro.algorithms import ALGORITHMS, Algorithm, Learner, Task
 from mbdg_repro.data import Benchmark
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, require_choice
-from mbdg_repro.prediction import PathLike
+from mbdg_repro.files import PathLike
 from mbdg_repro.record import Record
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import RunSpec

@@ -1,8 +1,10 @@
 """How easily a classifier's features tell the training domains from a held-out one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from sklearn.model_selection import StratifiedKFold, cross_val_score
@@ -14,6 +16,8 @@ from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError
 from mbdg_repro.evaluation import apply_to
+from mbdg_repro.report.frames import scores
+from mbdg_repro.runs import Run
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,19 @@ def a_distance(
     )
     distances = 2 * (1 - 2 * (1 - accuracies))
     return ADistance(float(distances.mean()), float(distances.std(ddof=1)), count)
+
+
+def a_distances(runs: Sequence[Run], data: Benchmark, device: str) -> pd.DataFrame:
+    """A row for each run, which holds out one domain: its last scores and its A-distance."""
+    measured = [
+        a_distance(*source_and_target_features(run.model(device), data), seed=run.record.spec.trial)  # type: ignore[arg-type]
+        for run in runs
+    ]
+    frame = scores([run.record for run in runs]).query("last")
+    return frame.assign(
+        distance=[each.mean for each in measured],
+        fold_deviation=[each.deviation for each in measured],
+    )
 
 
 def source_and_target_features(

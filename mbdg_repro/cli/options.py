@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import mbdg_repro
-from mbdg_repro.errors import InputError
+from mbdg_repro.pairs import parse_pairs
 
 if TYPE_CHECKING:
     from mbdg_repro.data import Benchmark
@@ -30,11 +30,3 @@ Skip = Annotated[bool, Option("--skip-unreadable", help="Leave out images that c
 def load_data(data: str, class_map: list[str] | None, skip_unreadable: bool) -> "Benchmark":
     renames = parse_pairs("--map-class", class_map)
     return mbdg_repro.load(data, class_map=renames, skip_unreadable=skip_unreadable)
-
-
-def parse_pairs(option: str, given: list[str] | None) -> dict[str, str]:
-    for text in given or []:
-        if "=" not in text:
-            raise InputError(f"{option} takes NAME=VALUE, not {text!r}.")
-    pairs = (text.split("=", 1) for text in given or [])
-    return {name.strip(): value.strip() for name, value in pairs}

@@ -7,8 +7,9 @@ import typer
 from typer import Argument, Option
 
 import mbdg_repro
-from mbdg_repro.cli.options import ClassMap, Data, Device, Profile, Skip, load_data, parse_pairs
+from mbdg_repro.cli.options import ClassMap, Data, Device, Profile, Skip, load_data
 from mbdg_repro.errors import RunError, require_choice
+from mbdg_repro.pairs import parse_pairs
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -108,11 +109,15 @@ def reproduce(
         Option("--set", metavar="KEY=VALUE", help="A notebook parameter, such as trials=1."),
     ] = None,
     device: Device = "auto",
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Train nothing, and print what the missing runs will cost.")
+    ] = False,
 ) -> None:
     """Run notebooks through papermill. smoke redraws the recorded results; the others train."""
     from mbdg_repro.notebook.batch import reproduce_all
 
     parameters = {"profile": profile, "device": device} | parse_pairs("--set", assignments)
+    parameters |= {"dry_run": "true"} if dry_run else {}
     if not reproduce_all(notebooks or [], parameters, output):
         raise typer.Exit(1)
 

@@ -15,8 +15,8 @@ from mbdg_repro.cli.options import (
     Profile,
     Skip,
     load_data,
-    parse_pairs,
 )
+from mbdg_repro.pairs import parse_pairs
 
 
 def train(

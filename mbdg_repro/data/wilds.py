@@ -31,7 +31,7 @@ def camelyon17_wilds(folder: Path, skip_unreadable: bool = False) -> ImageBenchm
     rows = _patches(folder)
     rows["domain"] = rows["domain"].replace({HOSPITALS[1]: OOD_VALIDATION, HOSPITALS[2]: TEST})
     counts = {OOD_VALIDATION: 34_904, TEST: 85_054, ALL: 455_954}
-    return _official("camelyon17-wilds", folder, rows, skip_unreadable, counts, 96)
+    return official_split("camelyon17-wilds", folder, rows, skip_unreadable, counts, 96)
 
 
 def fmow_wilds(folder: Path, skip_unreadable: bool = False) -> ImageBenchmark:
@@ -65,14 +65,17 @@ def fmow_wilds(folder: Path, skip_unreadable: bool = False) -> ImageBenchmark:
         }
     )
     counts = {OFFICIAL_TRAIN: 76_863, OOD_VALIDATION: 19_915}
-    data = _official("fmow-wilds", folder, rows[rows["domain"] != ""], skip_unreadable, counts, 224)
+    data = official_split(
+        "fmow-wilds", folder, rows[rows["domain"] != ""], skip_unreadable, counts, 224
+    )
     data.classes = tuple(sorted(table["category"].unique()))
     return data
 
 
-def _official(
+def official_split(
     name: str, folder: Path, rows: pd.DataFrame, skip: bool, counts: dict[str, int], pixels: int
 ) -> ImageBenchmark:
+    """`rows` name the domains `OOD_VALIDATION` and `TEST`, and the others' `part`."""
     fixed = rows["domain"].map({OOD_VALIDATION: "validation", TEST: TEST})
     rows = rows.assign(part=fixed.where(fixed.notna(), rows["part"]))
     # The two protocols of one folder list the same files, so they share a cache.

@@ -15,7 +15,7 @@ from jupyter_client.manager import AsyncKernelManager
 from mbdg_repro.errors import InputError, RunError, require_choice
 from mbdg_repro.locations import default_figures, default_outputs
 from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
-from mbdg_repro.notebook.parameters import Parameters
+from mbdg_repro.notebook.parameters import COST, Parameters
 from mbdg_repro.progress import TO_TERMINAL
 from mbdg_repro.validation import validate
 
@@ -48,7 +48,8 @@ def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: P
     for name in parameters:
         known = dict.fromkeys(name for declared in notebooks.values() for name in declared)
         require_choice("notebook parameter", name, known)
-    profile = validate(Parameters, {"output": "", **parameters}).profile
+    given = validate(Parameters, {"output": "", **parameters})
+    profile = given.profile
     folder = output.expanduser().absolute() if output else default_outputs(profile)
     figures = (None if output else default_figures(profile)) or folder / "figures"
     try:
@@ -57,12 +58,15 @@ def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: P
         raise RunError(f"Cannot create {folder}: {error.strerror}. Choose an --output.") from error
 
     succeeded = True
+    seconds: dict[str, float] = {}
     for notebook, declared in notebooks.items():
+        if given.dry_run and "dry_run" not in declared:
+            continue
         print(f"Running {notebook.stem} at the {profile} profile", file=sys.stderr, flush=True)
         own = {name: value for name, value in parameters.items() if name in declared}
-        executed = folder / notebook.name
+        executed = folder / ("dry-run.ipynb" if given.dry_run else notebook.name)
         try:
-            tables = _execute(notebook, executed, {"output": str(figures)} | own)
+            shown = _execute(notebook, executed, {"output": str(figures)} | own)
         except papermill.PapermillExecutionError as error:
             missing = error.ename == "MissingDataError"
             if error.ename == "InputError" or (missing and names):
@@ -71,14 +75,23 @@ def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: P
             print(f"{notebook.stem} {outcome}: {error.evalue}\n", flush=True)
             succeeded &= missing
             continue
-        print(*tables, sep="\n\n", end="\n\n" if tables else "")
-        print(f"Figures and tables: {figures / notebook.stem}")
-        print(f"Executed notebook:  {executed}\n", flush=True)
+        for table in shown:
+            print(table["data"]["text/plain"], end="\n\n", flush=True)
+            seconds |= table["metadata"].get(COST, {})
+        if not given.dry_run:
+            print(f"Figures and tables: {figures / notebook.stem}")
+            print(f"Executed notebook:  {executed}\n", flush=True)
+    if given.dry_run:
+        print(
+            f"In all: {len(seconds):,} runs to make, in about {sum(seconds.values()) / 3600:,.1f} "
+            "hours for one worker on this machine. A run that notebooks share counts once, and "
+            "skipped notebooks do not count."
+        )
     return succeeded
 
 
-def _execute(notebook: Path, executed: Path, parameters: dict[str, Any]) -> list[str]:
-    """Run one notebook, and return the plain text of the tables that it displayed."""
+def _execute(notebook: Path, executed: Path, parameters: dict[str, Any]) -> list[dict[str, Any]]:
+    """Run one notebook, and return the outputs in which it displayed a table."""
     result = papermill.execute_notebook(
         notebook,
         executed,
@@ -86,5 +99,5 @@ def _execute(notebook: Path, executed: Path, parameters: dict[str, Any]) -> list
         progress_bar=False,
         kernel_manager_class=f"{__name__}.{OwnKernel.__name__}",
     )
-    shown = (item.get("data", {}) for cell in result.cells for item in cell.get("outputs", []))
-    return [data["text/plain"] for data in shown if "<table>" in data.get("text/html", "")]
+    shown = (item for cell in result.cells for item in cell.get("outputs", []))
+    return [item for item in shown if "<table>" in item.get("data", {}).get("text/html", "")]

@@ -7,8 +7,12 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image
 
+from mbdg_repro.data import Benchmark
+from mbdg_repro.data.folders import list_folder
 from mbdg_repro.data.mnist import installed_digits
+from mbdg_repro.data.wilds import TEST, official_split
 from mbdg_repro.locations import home_folder
+from mbdg_repro.spec import OOD_VALIDATION
 
 EXAMPLE = "painted-digits"
 CLASSES = {"zero": 0, "one": 1, "four": 4, "seven": 7}
@@ -32,6 +36,17 @@ def example_folder() -> Path:
             _paint(unfinished)
             unfinished.rename(folder)
     return folder
+
+
+def example_with_official_split() -> Benchmark:
+    """The same images under WILDS' protocol, with made-up regions as in FMoW."""
+    rows = list_folder(folder := example_folder()).rows.reset_index(drop=True)
+    rows = rows.assign(
+        domain=rows["domain"].replace({"ink": OOD_VALIDATION, "neon": TEST}),
+        part=np.where(rows.index % 5, "train", "validation"),
+        region=rows.index % 3,
+    )
+    return official_split(f"{EXAMPLE}-split", folder, rows, False, {}, 28)
 
 
 def _paint(folder: Path) -> None:

@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, NonNegativeInt
 
 from mbdg_repro.errors import require_choice
 from mbdg_repro.validation import Settings, validate
 
 INJECTED = "# Parameters\n"
 """How the cell that papermill inserts begins."""
+COST = "mbdg_repro_seconds"
+"""In the metadata of a dry run's table: the estimate for each missing run."""
 
 
 Name = Annotated[str, BeforeValidator(str)]
@@ -25,11 +27,14 @@ class Parameters(Settings):
     dataset: str = ""
     held_out: Name = ""
     trial: NonNegativeInt = 0
-    trials: PositiveInt = 1
-    draws: PositiveInt = 1
+    trials: NonNegativeInt = 0
+    draws: NonNegativeInt = 0
+    """For both, 0 leaves the number to the notebook and the profile."""
     executor: Literal["local", "slurm"] = "local"
     slurm: str = ""
     """Options of sbatch, such as "partition=gpu gpus=1"."""
+    dry_run: bool = False
+    """Print what the missing runs will cost, and stop."""
 
 
 def read_parameters(namespace: Mapping[str, Any], declared: Sequence[str]) -> Parameters:

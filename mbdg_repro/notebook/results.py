@@ -31,6 +31,9 @@ class ResultsFolder:
         path = self._recorded(f"{name}.jsonl")
         return [Record.parse(line, path) for line in path.read_text(encoding="utf-8").splitlines()]
 
+    def has(self, name: str) -> bool:
+        return any(self.records.glob(f"{name}.*"))
+
     def write_frame(self, name: str, frame: pd.DataFrame) -> None:
         """JSON, because CSV would read the domain "15" back as a number."""
         rows = json.loads(frame.to_json(orient="records", double_precision=6))

@@ -46,27 +46,26 @@ def label(spec: RunSpec) -> str:
         notes.append("printed")
     if spec.hyperparameters.get("pretrained"):
         notes.append("frozen generator")
+    if (stretch := spec.hyperparameters.get("extrapolation", 1)) != 1:
+        notes.append(f"swaps ×{stretch}")
+    if spec.hyperparameters.get("keep_detail"):
+        notes.append("detail kept")
     title = TITLES.get(spec.algorithm, spec.algorithm)
     return f"{title} ({', '.join(notes)})" if notes else title
 
 
-def scores(records: Sequence[Record], labels: Sequence[str] | None = None) -> pd.DataFrame:
-    """One row for each run, evaluation and held-out domain. Accuracies are in percent.
-
-    `labels` names the records, if they differ in settings that `label` does not mention.
-    """
-    names = labels or [label(record.spec) for record in records]
+def scores(records: Sequence[Record]) -> pd.DataFrame:
+    """One row for each run, evaluation and held-out domain. Accuracies are in percent."""
     return pd.DataFrame(
         _identity(record)
         | {
-            "label": name,
             "domain": domain,
             "step": evaluation.step,
             "last": evaluation.step == record.step,
             "accuracy": 100 * accuracy,
             "validation": 100 * pd.Series(evaluation.validation).reindex(list(record.seen)).mean(),
         }
-        for record, name in zip(records, names, strict=True)
+        for record in records
         for evaluation in record.evaluations
         for domain, accuracy in evaluation.target.items()
     )

@@ -7,7 +7,14 @@ from mbdg_repro.record import Evaluation, Record
 from mbdg_repro.report.frames import label
 from mbdg_repro.spec import OOD_VALIDATION, RunSpec
 
-IN_THE_LABEL = ("transformation", "constraint", "reading", "pretrained")
+IN_THE_LABEL = (
+    "transformation",
+    "constraint",
+    "reading",
+    "pretrained",
+    "extrapolation",
+    "keep_detail",
+)
 
 
 @dataclass(frozen=True, order=True)

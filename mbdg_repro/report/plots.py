@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import cycle
+from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from numpy.typing import ArrayLike, NDArray
 
 from mbdg_repro.report.theme import colour, plain
@@ -13,19 +16,38 @@ from mbdg_repro.report.theme import colour, plain
 LINE_STYLES = ("-", "--", "-.")
 
 
-def bars(ax: Axes, summary: pd.DataFrame, digits: int = 1) -> None:
+def bars(ax: Axes, summary: pd.DataFrame, digits: int = 1, wrap: bool = True) -> None:
     """One bar for each row of a summary, with its standard error. Prior knowledge is hatched."""
     drawn = ax.barh(
-        [plain(label).replace(" (", "\n(") for label in summary["label"]],
+        [plain(label).replace(" (", "\n(" if wrap else " (") for label in summary["label"]],
         summary["mean"],
-        xerr=summary["stderr"] if summary["stderr"].notna().all() else None,
+        xerr=summary["stderr"].fillna(0) if summary["stderr"].notna().any() else None,
         color=[colour(algorithm) for algorithm in summary["algorithm"]],
         hatch=["//" if "known G" in label else "" for label in summary["label"]],
         height=0.7,
     )
     ax.bar_label(drawn, fmt=f"%.{digits}f", padding=4)
-    ax.invert_yaxis()
+    ax.set_ylim(len(summary) - 0.4, -0.6)
     ax.grid(visible=False, axis="y")
+
+
+def bars_by_domain(summary: pd.DataFrame, digits: int = 1, **axis: Any) -> Figure:
+    """`bars` with a panel for each domain, and the same rows in all. `axis` is set on each."""
+    measured = summary.dropna(subset="mean")
+    rows = measured.drop_duplicates("label")[["label", "algorithm"]]
+    parts = measured.groupby("domain", sort=False)
+    size = (3 + min(7.5, 3.5 * parts.ngroups), 1.3 + 0.27 * len(rows))
+    figure, axes = plt.subplots(1, parts.ngroups, figsize=size, sharey=True, squeeze=False)
+    for ax, (domain, part) in zip(axes[0], parts, strict=True):
+        bars(ax, rows.merge(part, how="left"), digits, wrap=False)
+        ax.set(title=plain(domain), **axis)
+    return figure
+
+
+def accuracy_bars(numbers: pd.DataFrame) -> Figure:
+    """A table's numbers, for each held-out domain and for their average."""
+    shown = numbers[numbers["kind"].isin(["domain", "average"])]
+    return bars_by_domain(shown, xlabel="accuracy (%)", xlim=(0, 118), xticks=(0, 50, 100))
 
 
 def lines(ax: Axes, frame: pd.DataFrame, value: str) -> None:

@@ -1,5 +1,6 @@
 """Accuracies from the papers and from DomainBed, for the columns that stand beside ours."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -24,12 +25,12 @@ def published(paper: str, dataset: str, selection: str, domain: str) -> dict[str
 
 
 def published_row(
-    dataset: str, selection: str, algorithm: str
+    dataset: str, selection: str, algorithm: str, papers: Sequence[str] = PAPERS
 ) -> tuple[str, dict[str, tuple[float, float]]]:
     """The source, and its mean and standard error for each domain and for "average"."""
     rows = _rows(dataset, selection)
     rows = rows[rows["algorithm"].str.lower().replace("ddg w/ aug", "ddg-aug") == algorithm]
-    for paper in PAPERS:
+    for paper in papers:
         if len(own := rows[rows["paper"] == paper]):
             return paper, {row.domain: (row.mean, row.stderr) for row in own.itertuples()}
     return "", {}

@@ -13,17 +13,17 @@ from typing import Any
 import pandas as pd
 
 from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.files import PathLike
 from mbdg_repro.report.cells import Cell, row_of, summaries
 from mbdg_repro.report.frames import TITLES
 from mbdg_repro.report.outcomes import Experiment, Method, Outcome
 from mbdg_repro.report.published import published_row
 from mbdg_repro.report.reading import read_outcomes
 from mbdg_repro.report.selection import RULES, Rule
-from mbdg_repro.report.tables import Table, estimate
+from mbdg_repro.report.tables import Table, count_range, counted, estimate
 from mbdg_repro.spec import OOD_VALIDATION
 
 LACKS_SHOWN = 6
-PathLike = str | os.PathLike[str]
 
 
 @contextmanager
@@ -88,7 +88,9 @@ def tabulate(
         rows[method.label] = cells + (summaries(cells) if len(targets) == len(domains) else [])
         numbers += _numbers(experiment, rule, method, rows[method.label])
     frame = pd.DataFrame(numbers)
-    counts = [_count({getattr(o, what) for o in outcomes}, what) for what in ("trial", "draw")]
+    counts = [
+        counted(len({getattr(o, what) for o in outcomes}), what) for what in ("trial", "draw")
+    ]
     caption = (
         f"Held-out accuracy (%) ± standard error over n trials. {experiment.dataset}, "
         f"{experiment.profile} profile, {rule.title}, {', '.join(counts)}."
@@ -165,11 +167,7 @@ def _as_table(numbers: pd.DataFrame, caption: str, notes: Sequence[str]) -> Tabl
         if row.published_in:
             text = estimate(row.published, row.published_stderr)
             theirs[row.kind, f"published, {row.domain}"][row.label] = text
-    counts = numbers[numbers["kind"] == "domain"].groupby("label")["n"].agg(["min", "max"])
-    n = {
-        label: str(high) if low == high else f"{low}–{high}"
-        for label, low, high in counts.itertuples()
-    }
+    n = count_range(numbers[numbers["kind"] == "domain"])
     sources = numbers[numbers["published_in"] != ""].groupby("label")["published_in"].first()
     columns = (
         ours | {("", "n"): n} | theirs | ({("", "published in"): dict(sources)} if theirs else {})
@@ -184,7 +182,3 @@ def _note(label: str, cell: Cell) -> str | None:
     more = len(cell.missing) - LACKS_SHOWN
     rest = f"; and {more} more, which the CSV lists" if more > 0 else ""
     return f"* {label}, {cell.name}, lacks {'; '.join(cell.missing[:LACKS_SHOWN])}{rest}."
-
-
-def _count(numbers: set[int], noun: str) -> str:
-    return f"{len(numbers)} {noun}{'s' * (len(numbers) > 1)}"

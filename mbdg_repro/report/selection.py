@@ -23,6 +23,10 @@ class Rule:
     title: str
     candidates: Callable[[Outcome, Runs], Candidates]
     uses_pairs: bool = False
+    uses_draws: bool = True
+
+    def reads(self, draw: int) -> bool:
+        return self.uses_draws or draw == 0
 
     def needs(self, target: str, domains: Sequence[str]) -> list[frozenset[str]]:
         """What each run that the rule reads must hold out."""
@@ -43,7 +47,6 @@ class Rule:
 
 @dataclass(frozen=True)
 class Choice:
-    score: float
     outcome: Outcome
     evaluation: Evaluation
 
@@ -89,6 +92,10 @@ def _ood_validation(run: Outcome, runs: Runs) -> Candidates:
             yield scores[OOD_VALIDATION], evaluation
 
 
+def _last_step(run: Outcome, runs: Runs) -> Candidates:
+    return ((0.0, evaluation) for evaluation in run.evaluations[-1:] if run.draw == 0)
+
+
 RULES = {
     rule.name: rule
     for rule in [
@@ -99,6 +106,8 @@ RULES = {
         Rule(OOD_VALIDATION, "selection on out-of-distribution validation", _ood_validation),
     ]
 }
+LAST_STEP = Rule("last-step", "the last step, with nothing selected", _last_step, uses_draws=False)
+"""For the notebooks' tables of default settings."""
 
 
 def select(rule: Rule, target: str, draws: Iterable[Runs]) -> Choice | None:
@@ -110,4 +119,4 @@ def select(rule: Rule, target: str, draws: Iterable[Runs]) -> Choice | None:
         for score, evaluation in rule.candidates(run, runs)
     ]
     best = max(scored, key=lambda each: (each[0], each[1].draw, -each[2].step), default=None)
-    return None if best is None else Choice(*best)
+    return None if best is None else Choice(*best[1:])

@@ -14,6 +14,7 @@ from mbdg_repro.record import Record
 from mbdg_repro.report.frames import scores
 
 MISSING = "–"
+NOT_RUN = "not run"
 LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -26,6 +27,10 @@ LATEX = {
     "±": r"$\pm$",
     "°": r"$^\circ$",
     "−": "$-$",
+    "×": r"$\times$",
+    "γ": r"$\gamma$",
+    "η": r"$\eta$",
+    "λ": r"$\lambda$",
     MISSING: "--",
 }
 
@@ -62,7 +67,17 @@ def describe(records: Sequence[Record]) -> str:
     if len(kinds) != 1:
         raise InputError(f"Runs of different data or profiles are never pooled. Got: {kinds}.")
     trials = len({spec.trial for spec in specs})
-    return f"{kinds[0][0]}, {kinds[0][1]} profile, {trials} trial{'s' * (trials > 1)}"
+    return f"{kinds[0][0]}, {kinds[0][1]} profile, {counted(trials, 'trial')}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def count_range(numbers: pd.DataFrame) -> dict[str, str]:
+    """For each label: the number of trials in its cells, such as "3" or "1–3"."""
+    counts = numbers.groupby("label")["n"].agg(["min", "max"]).itertuples()
+    return {label: str(high) if low == high else f"{low}–{high}" for label, low, high in counts}
 
 
 def estimate(mean: float, stderr: float, digits: int = 1) -> str:

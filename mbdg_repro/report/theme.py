@@ -6,6 +6,8 @@ PALETTE = sns.color_palette("colorblind")
 COLOURS = {
     "erm": PALETTE[7],
     "irm": PALETTE[6],
+    "dann": (0.40, 0.24, 0.08),
+    "cdann": (0.12, 0.12, 0.36),
     "mbdg": PALETTE[0],
     "mbda": PALETTE[1],
     "mbdg-da": PALETTE[9],
@@ -15,6 +17,7 @@ COLOURS = {
     "ddg": PALETTE[2],
     "ddg-aug": PALETTE[3],
 }
+"""The other baselines share one colour, and are only drawn where a label stands beside each."""
 REFERENCE = {"color": "0.15", "linestyle": ":", "linewidth": 1.2}
 """The style of a line that marks a margin, a ceiling or an exact answer."""
 

@@ -12,6 +12,7 @@ from mbdg_repro.acceleration import accelerate, choose_acceleration
 from mbdg_repro.algorithms import Algorithm, Learner
 from mbdg_repro.assembly import connect, domains_of, task_of
 from mbdg_repro.data import Benchmark
+from mbdg_repro.data.feeding import feed
 from mbdg_repro.devices import choose_device
 from mbdg_repro.evaluation import apply_to, predicted_labels
 from mbdg_repro.runs import build
@@ -69,7 +70,7 @@ def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
         size = min(size, max(2, PROBE_PIXELS // (spec.pixels**2 * len(sources.splits))))
 
     def step(number: int) -> None:
-        terms = learner.update(sources.augmented(sources.plain_batch(number, size).to(device)))
+        terms = learner.update(next(feed(sources, range(number, number + 1), size, device, False)))
         next(iter(terms.values())).item()  # A GPU has only finished once it is asked for a number.
 
     learner.train()

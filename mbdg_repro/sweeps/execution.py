@@ -17,7 +17,7 @@ from mbdg_repro.store import RunFolder, require_writable_store
 from mbdg_repro.sweeps.estimate import estimate_seconds
 from mbdg_repro.sweeps.jobs import unfinished
 from mbdg_repro.sweeps.local import run_locally, slots
-from mbdg_repro.sweeps.slurm import Cluster, check_options
+from mbdg_repro.sweeps.slurm import Cluster, SlurmOptions, check_options
 from mbdg_repro.validation import Settings, validate
 
 log = logging.getLogger(__name__)
@@ -37,12 +37,12 @@ class Execution(Settings):
     executor: Literal["local", "slurm"]
     workers: PositiveInt | None
     device: str = Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
-    options: dict[str, Any] = {}  # noqa: RUF012  (pydantic copies it)
-    """Of sbatch."""
+    options: SlurmOptions
 
     @classmethod
     def of(cls, executor: str, workers: int | None, slurm: Mapping[str, Any], device: str) -> Self:
-        checked = validate(cls, {"executor": executor, "workers": workers, "device": device})
+        given = {"executor": executor, "workers": workers, "device": device}
+        checked = validate(cls, given | {"options": {}})
         if slurm and executor != "slurm":
             raise InputError("Slurm options are given, but the executor is local. Choose slurm.")
         options = check_options(({"array_parallelism": workers} if workers else {}) | dict(slurm))

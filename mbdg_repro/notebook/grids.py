@@ -1,0 +1,74 @@
+"""The runs that a notebook asks for, and what they will cost."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from mbdg_repro.data import Benchmark
+from mbdg_repro.report.frames import TITLES
+from mbdg_repro.report.tables import Table
+from mbdg_repro.spec import RunSpec
+from mbdg_repro.sweeps.grid import plan_grid
+
+DDG_BASELINES = ("erm", "irm", "groupdro", "mixup", "mldg", "coral", "mmd", "dann", "cdann")
+"""The baselines of the DDG paper's Table 1."""
+BASELINES = (*DDG_BASELINES, "mtl", "sagnet", "arm", "vrex", "rsc")
+"""DomainBed's, which the MBDG paper compares with."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One sweep among those behind a notebook's tables. The fields are `mbdg_repro.sweep`'s."""
+
+    algorithms: Sequence[str]
+    selection: str = "training-domain"
+    hold_out: Sequence[str] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    draws: int | None = 1
+    """By default, only the default settings. None is the profile's random search."""
+    trials: int | None = None
+    profile: str | None = None
+    """By default, the notebook's."""
+
+
+def searched(algorithms: Sequence[str], selection: str, **options: Any) -> Rows:
+    """Rows with the profile's random search over hyperparameters."""
+    return Rows(algorithms, selection, draws=None, **options)
+
+
+def plan_rows(data: Benchmark, grid: Sequence[Rows], profile: str) -> list[RunSpec]:
+    """Each run once, whole trials first. One that scores every checkpoint serves any rule."""
+    specs: dict[str, RunSpec] = {}
+    for rows in grid:
+        size = {"draws": rows.draws, "trials": rows.trials}
+        where = (rows.selection, rows.hold_out, rows.profile or profile)
+        for spec in plan_grid(data, rows.algorithms, *where, size, rows.settings).classifiers:
+            fuller = spec.model_copy(update={"score_target": "always"}).key
+            if fuller not in specs or specs[fuller].score_target != "always":
+                specs[fuller] = spec
+    return sorted(specs.values(), key=lambda spec: spec.trial)
+
+
+def cost_table(specs: Sequence[RunSpec], seconds: Mapping[str, float]) -> Table:
+    """A row for each algorithm. `seconds` has the runs that are still to be made."""
+    runs = {run.key: run for spec in specs for run in (*spec.prerequisites, spec)}
+    each = pd.DataFrame(
+        {
+            "algorithm": TITLES.get(spec.algorithm, spec.algorithm),
+            "runs": 1,
+            "to make": int(key in seconds),
+            "steps": spec.steps * (key in seconds),
+            "hours": seconds.get(key, 0.0) / 3600,
+        }
+        for key, spec in runs.items()
+    )
+    numbers = each.groupby("algorithm", sort=False).sum()
+    numbers.loc["all"] = numbers.sum()
+    cells = numbers.map("{:,.0f}".format).assign(hours=numbers["hours"].map("{:,.2f}".format))
+    caption = (
+        f"Nothing was trained. {specs[0].dataset}, {specs[0].profile} profile. "
+        "Hours are estimated for one worker on this machine."
+    )
+    return Table(cells, numbers.reset_index(), caption)
