@@ -8,6 +8,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import nbformat
+import pandas as pd
 import pytest
 from helpers import python
 
@@ -19,6 +20,7 @@ from mbdg_repro.notebook.results import ResultsFolder
 from mbdg_repro.notebook.study import Study
 
 ROOT = Path(__file__).parents[1]
+RUN = r"[a-z-]+-[0-9a-f]{16}"
 
 
 @pytest.mark.parametrize("path", find_notebooks([]), ids=lambda path: path.stem)
@@ -30,10 +32,14 @@ def test_a_notebook_is_small_executed_and_smoke_by_default(path):
     assert str(ROOT) not in path.read_text(encoding="utf-8")
 
 
-def test_recorded_runs_are_laptop_runs_of_reported_trials():
+def recorded_runs():
     files = sorted(ROOT.glob("figures/*/records/*.jsonl"))
-    records = [r for file in files for r in ResultsFolder(file.parents[1]).read_runs(file.stem)]
-    assert {record.spec.profile for record in records} == {"laptop"}
+    return [r for file in files for r in ResultsFolder(file.parents[1]).read_runs(file.stem)]
+
+
+def test_recorded_runs_are_real_runs_of_reported_trials():
+    records = recorded_runs()
+    assert all(r.spec.profile == "laptop" or r.step == 5001 for r in records)
     assert max(record.spec.trial for record in records) < 100
 
 
@@ -94,15 +100,17 @@ def test_the_conda_environment_has_every_dependency():
     assert wanted <= set(re.findall(r"- (\S+)", conda))
 
 
-def test_the_readmes_loop_runs():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    (loop,) = (block for block in blocks if "Constraint(" in block)
-    namespace = {}
-    setup = (
-        "import torch\n"
-        "model, G = torch.nn.Linear(4, 2), lambda x: -9 * x\n"
-        "optimizer = torch.optim.SGD(model.parameters(), 0.01)\n"
-        "loader = [(torch.eye(4), torch.tensor([0, 1, 0, 1]))] * 3\n"
-    )
-    exec(setup + loop, namespace)
-    assert namespace["constraint"].multiplier != 1
+def test_the_map_names_files_that_exist():
+    for row in pd.read_csv(ROOT / "figures/28_claims/map.csv").dropna().itertuples():
+        for name in row.files.split():
+            stem = ROOT / "figures" / row.notebook / name
+            assert name.startswith("samples/") or any(stem.parent.glob(f"{name}.*")), stem
+
+
+def test_every_run_that_a_table_names_is_recorded():
+    kept = "".join(file.read_text() for file in ROOT.glob("figures/*/records/*.json"))
+    known = {record.spec.key for record in recorded_runs()} | set(re.findall(RUN, kept))
+    named = {
+        run for csv in ROOT.glob("figures/*/*.csv") for run in re.findall(RUN, csv.read_text())
+    }
+    assert named and named <= known

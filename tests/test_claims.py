@@ -1,0 +1,112 @@
+"""Verdicts against arithmetic by hand, and the papers' tables with cells that were not run."""
+
+import math
+
+import pandas as pd
+import pytest
+from helpers import small, train
+
+from mbdg_repro.record import Evaluation
+from mbdg_repro.report import claims, diagnosis
+from mbdg_repro.report.claims import Effect, Scores, accuracies, printed, verdict
+from mbdg_repro.report.comparison import Layout, compare, fitting_rule
+from mbdg_repro.report.selection import LAST_STEP, RULES
+
+
+def effect(*values):
+    return Effect(pd.Series(values, dtype=float))
+
+
+def scores(**methods):
+    """Each method has a (trial, domain, value) for each run."""
+    rows = [(m, d, t, v, f"{m}{t}{d}") for m, runs in methods.items() for t, d, v in runs]
+    return Scores(pd.DataFrame(rows, columns=claims.COLUMNS))
+
+
+def test_the_interval_is_students():
+    # The deviation is 1, and the tables give t = 2.920 for 95% at two degrees of freedom.
+    assert effect(1, 2, 3).interval == pytest.approx((2 - 2.92 / 3**0.5, 2 + 2.92 / 3**0.5), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("values", "needed", "published", "expected"),
+    [
+        ((1, 2, 3), 0, 50, "reproduced"),
+        ((1, 2, 3), 1, 2, "inconclusive"),
+        ((1, 2, 3), 4, math.nan, "not reproduced"),
+        ((-1, 0, 1), 0, 1.6, "inconclusive"),
+        ((-1, 0, 1), 0, 1.7, "not reproduced"),
+        ((-1, 0, 1), 0, math.nan, "inconclusive"),
+        ((0, 0, 0), 0, math.nan, "not reproduced"),
+        ((60,), 0, 1, "inconclusive"),
+        ((-60,), 0, 1, "inconclusive"),
+        ((), 0, 1, "not run"),
+    ],
+)
+def test_verdicts(values, needed, published, expected):
+    assert verdict(effect(*values), needed, published) == expected
+
+
+def test_a_lead_is_paired_by_trial_over_the_best_rival_and_needs_every_run():
+    table = scores(
+        new=[(0, "a", 10), (0, "b", 20), (1, "b", 60), (1, "a", 50), (2, "a", 99)],
+        weak=[(t, d, 1) for t in (0, 1, 2) for d in "ab"],
+        strong=[(1, "a", 50), (1, "b", 54), (0, "a", 14), (0, "b", 14)],
+    )
+    lead = table.lead("new", ["weak", "strong"], ["a", "b"])
+    assert (lead.values.to_dict(), lead.rival) == ({0: 1, 1: 3}, "strong")
+    assert table.negated().lead("new", ["weak", "strong"], ["a", "b"]).rival == "weak"
+    assert verdict(table.lead("new", ["weak", "absent"], ["a"])) == "not run"
+    assert verdict(table.lead("new", ["weak"], ["a", "c"])) == "not run"
+
+
+def test_published_leads_are_those_that_the_papers_state():
+    pacs = printed("MBDG", "pacs", "leave-one-domain-out")
+    rivals = sorted(set(pacs.frame["label"]) - {"MBDG"})
+    assert len(rivals) == 14
+    assert pacs.lead("MBDG", rivals, ["sketch"]).mean == pytest.approx(85.2 - 78.6)
+    assert printed("DDG", "pacs", "oracle").of("DDG-Aug", ["cartoon"]).mean == 86.3
+
+
+@pytest.fixture
+def with_curve(colored):
+    """Call it for a record whose held-out accuracies are given. Validation prefers the first."""
+    record = train(small(colored, "erm"), colored).record
+
+    def make(*curve, **changes):
+        evaluations = [
+            Evaluation(step=step, validation={"+90%": 1 / step, "-90%": x}, target={"-90%": x})
+            for step, x in enumerate(curve, start=1)
+        ]
+        spec = record.spec.model_copy(update={"changed": {}} | changes)
+        return record.model_copy(
+            update={"evaluations": evaluations, "spec": spec, "step": len(curve)}
+        )
+
+    return make
+
+
+def test_the_last_step_reads_no_other_draw_and_no_other_checkpoint(with_curve):
+    records = [with_curve(0.9, 0.2), with_curve(0.1, 0.8, draw=1)]
+    assert accuracies(records, LAST_STEP).of("ERM", ["-90%"]).mean == 20
+    assert accuracies(records, fitting_rule(records, "oracle")).of("ERM", ["-90%"]).mean == 80
+    assert fitting_rule(records[:1], "oracle") == LAST_STEP
+    assert fitting_rule(records, "leave-one-domain-out") == RULES["training-domain"]
+
+
+def test_a_papers_table_says_what_was_not_run(with_curve, colored):
+    layout = Layout("colored-mnist", colored.domains, ["irm", "erm"], "DomainBed", "oracle")
+    cells = compare([with_curve(0.2), with_curve(0.4, trial=1)], LAST_STEP, layout).cells
+    assert cells.loc["ERM", ["+90%", "-90%", "n"]].tolist() == ["not run", "30.0 ± 7.1", "2"]
+    assert cells.loc["IRM", "-90%"] == "not run"
+    assert cells.loc["ERM", "published, -90%"] == "28.7 ± 0.5"
+
+    nothing = compare([], LAST_STEP, layout)
+    assert set(nothing.cells[list(colored.domains)].to_numpy().flat) == {"not run"}
+    assert nothing.cells["published, average"].tolist() == ["57.8", "67.7"]
+    assert nothing.numbers["mean"].isna().all()
+
+
+def test_steadiness_is_the_mean_and_the_largest_fall(with_curve):
+    (row,) = diagnosis.steadiness([with_curve(0.1, 0.8, 0.6, 0.5, 1.0)]).itertuples()
+    assert (row.mean, row.fall, row.accuracy) == pytest.approx((60, 30, 100))

@@ -1,0 +1,53 @@
+"""The notebooks' grids, their cost, and what happens when data or a run is missing."""
+
+import pytest
+
+from mbdg_repro import RunError
+from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
+from mbdg_repro.notebook.grids import Rows, plan_rows, searched
+from mbdg_repro.notebook.study import Study
+from mbdg_repro.profiles import PROFILES
+
+
+def test_the_paper_profile_has_domainbeds_360_runs_a_row_and_rules_share_them(colored):
+    rules = [searched(["erm"], "oracle"), searched(["erm"], "leave-one-domain-out")]
+    for grid in (rules, rules[::-1]):
+        specs = plan_rows(colored, grid, "paper")
+        assert len(specs) == len({spec.key for spec in specs}) == 360
+        assert {spec.score_target for spec in specs} == {"always"}
+
+
+def test_a_dry_run_trains_nothing_and_counts_shared_runs_once(cli, home, tmp_path):
+    arguments = ("00", "03", "13", "--profile=laptop", "--dry-run", "--output", tmp_path / "out")
+    code, output, _ = cli("reproduce", *arguments)
+    # G, ERM and MBDG, and then two more forms of MBDG.
+    assert code == 0 and "In all: 5 runs to make" in output
+    assert not list(home.glob("runs/*")) and not (tmp_path / "out/figures").exists()
+
+
+def test_a_notebook_without_its_data_is_skipped_and_the_others_go_on(
+    cli, data_folder, tmp_path, monkeypatch
+):
+    chosen = find_notebooks(["24", "28"])
+    monkeypatch.setattr("mbdg_repro.notebook.batch.find_notebooks", lambda names: chosen)
+    code, output, _ = cli("reproduce", "--profile=paper", "--output", tmp_path)
+    assert code == 0 and "24_vlcs skipped" in output and "mbdg-repro download vlcs" in output
+    # With no record at this profile, no laptop result is taken in its place.
+    verdicts = (tmp_path / "figures/28_claims/verdicts.csv").read_text()
+    assert "not run" in verdicts and "reproduced" not in verdicts and "laptop" not in verdicts
+
+
+def test_a_failed_draw_is_left_out_and_a_failed_default_stops_the_notebook(
+    colored, tmp_path, monkeypatch
+):
+    sizes = PROFILES["smoke"]["digits"]["classifier"]
+    diverging = sizes | {"search": {"learning_rate": {"choices": [1e30]}}}
+    monkeypatch.setitem(PROFILES, "laptop", {"digits": {"classifier": diverging}})
+    given = declared_parameters(*find_notebooks(["04"]))
+    given |= {"profile": "laptop", "output": str(tmp_path), "held_out": "-90%", "trials": 1}
+    study = Study("04_colored_mnist", given)
+
+    (record,) = study.sweep(colored, [Rows(["erm"], draws=2)])
+    assert (record.spec.draw, record.spec.held_out) == (0, ("-90%",))
+    with pytest.raises(RunError, match="became nan"):
+        study.sweep(colored, [Rows(["erm"], settings={"learning_rate": 1e30})])
