@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -18,6 +19,14 @@ class RunError(RuntimeError):
 
 class DivergedError(RunError):
     """A loss term or a weight became NaN or infinite."""
+
+
+def unwritable_home(folder: Path, error: OSError) -> RunError:
+    """For a folder under MBDG_HOME."""
+    return RunError(
+        f"Cannot write to {folder}: {error.strerror}. "
+        "Set MBDG_HOME to a folder that can be written and has room."
+    )
 
 
 def require_choice(kind: str, given: object, choices: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mbdg_repro.errors import InputError, RunError
+from mbdg_repro.errors import InputError, unwritable_home
 from mbdg_repro.files import PARTIAL, write_atomically
 from mbdg_repro.locations import home_folder
 from mbdg_repro.record import Record
@@ -88,7 +88,7 @@ class RunFolder:
             log.warning("Another process is training %s. Waiting for it.", self.path.name)
             lock.acquire()
         except OSError as error:
-            raise _unwritable(self.path, error) from error
+            raise unwritable_home(self.path, error) from error
         try:
             for leftover in self.path.glob(f"*{PARTIAL}"):
                 leftover.unlink()
@@ -103,14 +103,7 @@ def require_writable_store() -> None:
         runs.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=runs).close()
     except OSError as error:
-        raise _unwritable(runs, error) from error
-
-
-def _unwritable(folder: Path, error: OSError) -> RunError:
-    return RunError(
-        f"Cannot write to {folder}: {error.strerror}. "
-        "Set MBDG_HOME to a folder that can be written and has room."
-    )
+        raise unwritable_home(runs, error) from error
 
 
 def open_record(run: str | Path) -> Record:

@@ -17,7 +17,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from mbdg_repro.data.decoding import UnreadableImageError, read_image, to_square
-from mbdg_repro.errors import RunError
+from mbdg_repro.errors import RunError, unwritable_home
 from mbdg_repro.files import PARTIAL, write_atomically, writing_atomically
 from mbdg_repro.locations import home_folder
 from mbdg_repro.progress import progress_bar
@@ -91,10 +91,7 @@ class ImageCache:
                     self._remove_stale_files()
                     self._decode(pixels)
         except OSError as error:
-            raise RunError(
-                f"Cannot write to {self.folder.parent}: {error.strerror}. "
-                "Set MBDG_HOME to a folder that can be written and has room."
-            ) from error
+            raise unwritable_home(self.folder.parent, error) from error
 
     def _remove_stale_files(self) -> None:
         for other in self.folder.parent.iterdir():

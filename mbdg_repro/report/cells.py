@@ -5,10 +5,11 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean, pstdev
+from statistics import fmean
 
 from mbdg_repro.report.outcomes import Outcome
 from mbdg_repro.report.selection import Rule, Runs, select
+from mbdg_repro.report.tables import standard_error
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +34,7 @@ class Cell:
 
     @property
     def stderr(self) -> float:
-        """DomainBed's: the population standard deviation over √n. One trial has none."""
-        count = len(self.accuracies)
-        return pstdev(self.accuracies.values()) / count**0.5 if count > 1 else math.nan
+        return standard_error(self.accuracies.values())
 
 
 def row_of(outcomes: Sequence[Outcome], rule: Rule, targets: Sequence[str]) -> list[Cell]:

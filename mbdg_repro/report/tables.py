@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
+from statistics import pstdev
 
 import pandas as pd
 
@@ -35,19 +36,21 @@ LATEX = {
 }
 
 
-def summarise(frame: pd.DataFrame, by: Sequence[str], value: str) -> pd.DataFrame:
-    """The mean of `value` over trials, with DomainBed's standard error, n and the runs behind it.
+def standard_error(values: Collection[float]) -> float:
+    """DomainBed's: the population standard deviation over √n. One trial has none."""
+    known = [value for value in values if not math.isnan(value)]
+    return pstdev(known) / len(known) ** 0.5 if len(known) > 1 else math.nan
 
-    That error is the population standard deviation over √n. One trial has none.
-    """
+
+def summarise(frame: pd.DataFrame, by: Sequence[str], value: str) -> pd.DataFrame:
+    """The mean of `value` over trials, with its standard error, n and the runs behind it."""
     if frame.duplicated([*by, "trial"]).any():
         raise InputError("Two runs of one trial fall in the same cell. Give each setting a label.")
     groups = frame.groupby(list(by), sort=False)
-    n = groups[value].count()
     columns = {
         "mean": groups[value].mean(),
-        "stderr": (groups[value].std(ddof=0) / n**0.5).where(n > 1),
-        "n": n,
+        "stderr": groups[value].agg(standard_error),
+        "n": groups[value].count(),
         "runs": groups["run"].agg(" ".join),
     }
     return pd.DataFrame(columns).reset_index()
