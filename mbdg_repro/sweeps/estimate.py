@@ -21,7 +21,7 @@ from mbdg_repro.spec import RunSpec
 
 PROBE_SECONDS = 0.3
 PROBE_IMAGES = 64
-PROBE_PIXELS = 2**19
+PROBE_PIXELS = 2**15
 """Of a timed step on a CPU, where a whole batch of large images would take minutes."""
 
 
@@ -78,7 +78,7 @@ def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
     if not isinstance(learner, Algorithm):
         return Pace(per_image, 0.0)
 
-    count = min(PROBE_IMAGES, max(2, PROBE_PIXELS // spec.pixels**2))
+    count = min(PROBE_IMAGES, max(4, PROBE_PIXELS // spec.pixels**2))
     algorithm, sample = learner.eval(), scored[0].train[:count]
     plain = _seconds_of(lambda _: predicted_labels(algorithm, sample))
     total = plain * sum(len(d.validation) for d in scored if d.name not in spec.held_out)
