@@ -3,6 +3,7 @@
 import pytest
 
 from mbdg_repro import RunError
+from mbdg_repro.locations import bundled
 from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
 from mbdg_repro.notebook.grids import Rows, plan_rows, searched
 from mbdg_repro.notebook.study import Study
@@ -35,6 +36,18 @@ def test_a_notebook_without_its_data_is_skipped_and_the_others_go_on(
     # With no record at this profile, no laptop result is taken in its place.
     verdicts = (tmp_path / "figures/28_claims/verdicts.csv").read_text()
     assert "not run" in verdicts and "reproduced" not in verdicts and "laptop" not in verdicts
+
+
+def test_smoke_checks_at_once_redraw_the_recorded_tables_and_report_in_order(
+    cli, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("mbdg_repro.notebook.batch.capacity", lambda: 2)
+    code, output, _ = cli("reproduce", "23", "28", "--output", tmp_path)
+    assert code == 0 and output.index("23_stability") < output.index("28_claims")
+    for name in ("23_stability/steadiness.md", "28_claims/verdicts.md"):
+        assert (tmp_path / "figures" / name).read_bytes() == (
+            bundled("figures") / name
+        ).read_bytes()
 
 
 def test_a_failed_draw_is_left_out_and_a_failed_default_stops_the_notebook(

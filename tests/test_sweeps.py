@@ -110,7 +110,7 @@ def test_bad_sweeps_are_refused_before_anything_runs(
 
 def test_workers_are_dealt_to_the_gpus_several_to_each_if_the_runs_are_small(colored, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(local, "_capacity", lambda: 16)
+    monkeypatch.setattr(local, "capacity", lambda: 16)
     specs = [small(colored, "erm")] * 20
     assert local.slots(specs, "auto", None) == ["cuda:0", "cuda:1"] * 4
     assert local.slots([small(colored, "erm", pixels=224)] * 9, "cuda", None) == [

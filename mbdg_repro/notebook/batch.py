@@ -1,42 +1,24 @@
-"""Running notebooks through papermill, one after another."""
+"""Running notebooks through papermill."""
 
-import os
 import sys
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import papermill
-from ipykernel.kernelspec import make_ipkernel_cmd
-from jupyter_client.kernelspec import KernelSpec
-from jupyter_client.manager import AsyncKernelManager
 
 from mbdg_repro.errors import InputError, RunError, require_choice
 from mbdg_repro.locations import default_figures, default_outputs
 from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
+from mbdg_repro.notebook.kernels import OwnKernel, SharingKernel
 from mbdg_repro.notebook.parameters import COST, Parameters
-from mbdg_repro.progress import TO_TERMINAL
+from mbdg_repro.sweeps.capacity import capacity
 from mbdg_repro.validation import validate
 
-
-class OwnKernel(AsyncKernelManager):
-    """Starts this interpreter, whichever Python the user's "python3" kernel points to."""
-
-    def __init__(self, **options: Any) -> None:
-        # Sockets in a private folder, where there are such: no other user can listen in.
-        if os.name == "posix":
-            self._sockets = tempfile.TemporaryDirectory()
-            options |= {"transport": "ipc", "ip": str(Path(self._sockets.name, "kernel"))}
-        super().__init__(**options)
-
-    @property
-    def kernel_spec(self) -> KernelSpec:
-        # Left uncaptured, the kernel's progress bars reach the terminal.
-        options = ["--IPKernelApp.capture_fd_output=False"]
-        # Shutting down interrupts the kernel, which it would sometimes log as an error.
-        command = make_ipkernel_cmd(extra_arguments=[*options, "--log-level=CRITICAL"])
-        return KernelSpec(argv=command, language="python", env={TO_TERMINAL: "1"})
+Tables = list[dict[str, Any]]
+MOST_AT_ONCE = 8
 
 
 def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: Path | None) -> bool:
@@ -57,30 +39,36 @@ def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: P
     except OSError as error:
         raise RunError(f"Cannot create {folder}: {error.strerror}. Choose an --output.") from error
 
+    # Real training and a dry run's timings need the whole machine, so only smoke checks share it.
+    workers = min(capacity(), MOST_AT_ONCE) if profile == "smoke" and not given.dry_run else 1
+    kernel = SharingKernel if workers > 1 else OwnKernel
+    executed = {
+        notebook: folder / ("dry-run.ipynb" if given.dry_run else notebook.name)
+        for notebook, declared in notebooks.items()
+        if "dry_run" in declared or not given.dry_run
+    }
+
+    def attempt(notebook: Path) -> Tables | papermill.PapermillExecutionError:
+        sys.stderr.write(f"Running {notebook.stem} at the {profile} profile\n")
+        own = {name: value for name, value in parameters.items() if name in notebooks[notebook]}
+        try:
+            return _execute(notebook, executed[notebook], {"output": str(figures)} | own, kernel)
+        except papermill.PapermillExecutionError as error:
+            return error
+
     succeeded = True
     seconds: dict[str, float] = {}
-    for notebook, declared in notebooks.items():
-        if given.dry_run and "dry_run" not in declared:
-            continue
-        print(f"Running {notebook.stem} at the {profile} profile", file=sys.stderr, flush=True)
-        own = {name: value for name, value in parameters.items() if name in declared}
-        executed = folder / ("dry-run.ipynb" if given.dry_run else notebook.name)
-        try:
-            shown = _execute(notebook, executed, {"output": str(figures)} | own)
-        except papermill.PapermillExecutionError as error:
-            missing = error.ename == "MissingDataError"
-            if error.ename == "InputError" or (missing and names):
-                raise InputError(f"{notebook.stem}: {error.evalue}") from None
-            outcome = "skipped" if missing else f"failed with {error.ename} (see {executed})"
-            print(f"{notebook.stem} {outcome}: {error.evalue}\n", flush=True)
-            succeeded &= missing
-            continue
-        for table in shown:
-            print(table["data"]["text/plain"], end="\n\n", flush=True)
-            seconds |= table["metadata"].get(COST, {})
-        if not given.dry_run:
-            print(f"Figures and tables: {figures / notebook.stem}")
-            print(f"Executed notebook:  {executed}\n", flush=True)
+    with _mapping(workers) as each:
+        for notebook, shown in zip(executed, each(attempt, executed), strict=True):
+            if isinstance(shown, papermill.PapermillExecutionError):
+                succeeded &= _is_skipped(notebook, executed[notebook], shown, named=bool(names))
+                continue
+            for table in shown:
+                print(table["data"]["text/plain"], end="\n\n", flush=True)
+                seconds |= table["metadata"].get(COST, {})
+            if not given.dry_run:
+                print(f"Figures and tables: {figures / notebook.stem}")
+                print(f"Executed notebook:  {executed[notebook]}\n", flush=True)
     if given.dry_run:
         print(
             f"In all: {len(seconds):,} runs to make, in about {sum(seconds.values()) / 3600:,.1f} "
@@ -90,14 +78,39 @@ def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: P
     return succeeded
 
 
-def _execute(notebook: Path, executed: Path, parameters: dict[str, Any]) -> list[dict[str, Any]]:
+@contextmanager
+def _mapping(workers: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """`map`, over several threads if asked. Leaving early drops the calls that have not begun."""
+    if workers == 1:
+        yield map
+        return
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield pool.map
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _is_skipped(
+    notebook: Path, executed: Path, error: papermill.PapermillExecutionError, named: bool
+) -> bool:
+    """Report why a notebook stopped. Bad input is raised again."""
+    missing = error.ename == "MissingDataError"
+    if error.ename == "InputError" or (missing and named):
+        raise InputError(f"{notebook.stem}: {error.evalue}")
+    outcome = "skipped" if missing else f"failed with {error.ename} (see {executed})"
+    print(f"{notebook.stem} {outcome}: {error.evalue}\n", flush=True)
+    return bool(missing)
+
+
+def _execute(notebook: Path, executed: Path, parameters: dict[str, Any], kernel: type) -> Tables:
     """Run one notebook, and return the outputs in which it displayed a table."""
     result = papermill.execute_notebook(
         notebook,
         executed,
         parameters,
         progress_bar=False,
-        kernel_manager_class=f"{__name__}.{OwnKernel.__name__}",
+        kernel_manager_class=f"{kernel.__module__}.{kernel.__name__}",
     )
     shown = (item for cell in result.cells for item in cell.get("outputs", []))
     return [item for item in shown if "<table>" in item.get("data", {}).get("text/html", "")]

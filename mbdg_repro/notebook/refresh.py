@@ -6,8 +6,8 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from mbdg_repro.notebook.batch import OwnKernel
 from mbdg_repro.notebook.catalog import find_notebooks
+from mbdg_repro.notebook.kernels import OwnKernel
 
 
 def refresh(path: Path) -> None:

@@ -13,10 +13,10 @@ from mbdg_repro.data.benchmark import Origin
 from mbdg_repro.devices import choose_device
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.store import RunFolder
+from mbdg_repro.sweeps.capacity import capacity
 from mbdg_repro.sweeps.jobs import Job, error_of, forget_error, is_finished
 
 SMALL_RUNS_A_GPU = 4
-BYTES_A_WORKER = 2 * 2**30
 POLL_SECONDS = 1.0
 
 Report = Callable[[RunSpec, str | None], None]
@@ -30,20 +30,11 @@ def slots(specs: Sequence[RunSpec], device: str, workers: int | None) -> list[st
     if first.type == "cuda" and ":" not in device:
         devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if workers is None:
-        workers = _capacity()
+        workers = capacity()
         if first.type != "cpu":
             small = all(spec.pixels <= 32 and spec.backbone == "convnet" for spec in specs)
             workers = min(workers, len(devices) * (SMALL_RUNS_A_GPU if small else 1))
     return [devices[index % len(devices)] for index in range(min(workers, len(specs)))]
-
-
-def _capacity() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    most = (cores or 1) // max(1, int(threads) if threads.isdecimal() else 1)
-    if hasattr(os, "sysconf"):
-        most = min(most, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // BYTES_A_WORKER)
-    return max(1, most)
 
 
 class Worker:
