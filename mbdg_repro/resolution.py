@@ -102,11 +102,10 @@ def _defaults(
         if not (weights == "pretrained" and "backbone_weights" in values):
             values["backbone_weights"] = weights
     if "backbone_weights" in values:
-        # Frozen at their initial values, the statistics would normalise nothing.
-        weights = settings.get("backbone_weights", values["backbone_weights"])
-        values["freeze_batch_norm"] = weights == "pretrained" and values.get(
-            "freeze_batch_norm", True
-        )
+        if settings.get("backbone_weights", values["backbone_weights"]) == "pretrained":
+            values.setdefault("freeze_batch_norm", True)
+        else:  # Random weights and statistics are not worth keeping.
+            values |= {"freeze_batch_norm": False, "frozen_stages": 0}
     return values
 
 
@@ -119,6 +118,8 @@ def _check_names(data: Benchmark, spec: RunSpec) -> None:
         require_timm_model(spec.backbone)
     elif spec.backbone_weights == "pretrained":
         raise InputError(f"Only a timm backbone has pretrained weights, and not {spec.backbone}.")
+    elif spec.frozen_stages:
+        raise InputError(f"frozen_stages needs a timm backbone, and not {spec.backbone}.")
     name = spec.validate_under if spec.transformation is None else spec.transformation
     if name is not None and not (spec.transformation or "").startswith(OWN):
         known = ["known"] if data.families[-1] in KNOWN else []

@@ -14,7 +14,14 @@ REVISION = 1
 Value = bool | int | float | str | None
 OOD_VALIDATION = "ood-validation"
 """WILDS' domain for choosing a model. It is scored, and never trained on."""
-NETWORK_SETTINGS = ("backbone", "backbone_weights", "freeze_batch_norm", "dropout", "augmentation")
+NETWORK_SETTINGS = (
+    "backbone",
+    "backbone_weights",
+    "freeze_batch_norm",
+    "frozen_stages",
+    "dropout",
+    "augmentation",
+)
 """The fields that only a classifier's run has."""
 OWN = "own:"
 """How the name of a user's own backbone or transformation begins."""
@@ -51,6 +58,8 @@ class RunSpec(Settings):
     """DomainBed's digit network, or a timm name."""
     backbone_weights: Literal["pretrained", "random"] = "random"
     freeze_batch_norm: bool = False
+    frozen_stages: NonNegativeInt = 0
+    """How many of a timm backbone's first stages are not trained. The stem counts as one."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """On the features."""
     augmentation: Literal["none", "domainbed"] = "none"

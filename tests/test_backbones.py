@@ -42,6 +42,26 @@ def test_frozen_batch_norm_keeps_its_statistics_and_trains_its_scale(folder, pre
     assert not torch.equal(norm.weight, pretrained.bn1.weight)
 
 
+def test_frozen_stages_keep_their_weights_and_the_later_ones_train(folder, pretrained):
+    data = mbdg_repro.load(folder)
+    model = train(small(data, "erm", backbone=TINY, frozen_stages=2), data).model()
+    before = dict(pretrained.named_parameters())
+    after = model.classifier.featurizer.network.model.named_parameters()
+    moved = {name.split(".")[0] for name, value in after if not torch.equal(value, before[name])}
+    assert moved == {"layer2", "layer3", "layer4"}
+
+
+def test_only_pretrained_stages_are_frozen_unasked(folder):
+    data = mbdg_repro.load(folder)
+    changes = [{}, {"backbone_weights": "random"}, {"backbone": "convnet"}]
+    specs = [mbdg_repro.plan(data, "erm", data.domains[0], settings=each) for each in changes]
+    assert [spec.frozen_stages for spec in specs] == [3, 0, 0]
+    with pytest.raises(InputError, match="needs a timm backbone"):
+        small(data, "erm", frozen_stages=1)
+    with pytest.raises(InputError, match="has 5 stages"):
+        train(small(data, "erm", backbone=TINY, backbone_weights="random", frozen_stages=6), data)
+
+
 def test_missing_weights_are_an_error_before_anything_trains(folder, home):
     data = mbdg_repro.load(folder)
     # timm has this architecture and no weights for it, so nothing is asked of the network.

@@ -41,7 +41,7 @@ class Algorithm(Learner):
         if spec.backbone == "convnet":
             return ConvNet(channels, self.hyperparameters.width, spec.dropout)
         if not spec.backbone.startswith(OWN):
-            network: nn.Module = TimmNetwork(spec.backbone, extra_channels)
+            network: nn.Module = TimmNetwork(spec.backbone, extra_channels, spec.frozen_stages)
         elif task.backbone is not None:
             network = copy.deepcopy(task.backbone)
         else:

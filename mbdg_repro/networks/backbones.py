@@ -51,13 +51,15 @@ class TimmNetwork(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, name: str, extra_channels: int = 0) -> None:
+    def __init__(self, name: str, extra_channels: int = 0, frozen_stages: int = 0) -> None:
         super().__init__()
         self.name, self.extra_channels = name, extra_channels
         self.model = self._create(pretrained=False)
         configuration = self.model.pretrained_cfg
         self.register_buffer("mean", torch.tensor(configuration["mean"]).view(-1, 1, 1))
         self.register_buffer("deviation", torch.tensor(configuration["std"]).view(-1, 1, 1))
+        if frozen_stages:
+            self._freeze(frozen_stages)
 
     def forward(self, images: Tensor) -> Tensor:
         colours = images.shape[1] - self.extra_channels
@@ -71,6 +73,16 @@ class TimmNetwork(nn.Module):
 
         channels = 3 + self.extra_channels
         return timm.create_model(self.name, pretrained, num_classes=0, in_chans=channels)
+
+    def _freeze(self, count: int) -> None:
+        from timm.models import group_parameters
+
+        stages = group_parameters(self.model, self.model.group_matcher(coarse=True))
+        if count > len(stages):
+            raise InputError(f"{self.name} has {len(stages)} stages. Lower frozen_stages={count}.")
+        for stage in sorted(stages)[:count]:
+            for name in stages[stage]:
+                self.model.get_parameter(name).requires_grad_(False)
 
     def load_pretrained(self) -> None:
         try:
