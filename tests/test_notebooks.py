@@ -32,14 +32,14 @@ def test_a_notebook_is_small_executed_and_smoke_by_default(path):
     assert str(ROOT) not in path.read_text(encoding="utf-8")
 
 
-def recorded_runs():
-    files = sorted(ROOT.glob("figures/*/records/*.jsonl"))
+def recorded_runs(notebooks="*"):
+    files = sorted(ROOT.glob(f"figures/{notebooks}/records/*.jsonl"))
     return [r for file in files for r in ResultsFolder(file.parents[1]).read_runs(file.stem)]
 
 
 def test_recorded_runs_are_real_runs_of_reported_trials():
     records = recorded_runs()
-    assert all(r.spec.profile == "laptop" or r.step == 5001 for r in records)
+    assert [r for r in records if r.spec.profile != "laptop"] == recorded_runs("27_paper_size")
     assert max(record.spec.trial for record in records) < 100
 
 

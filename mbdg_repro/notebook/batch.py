@@ -19,6 +19,7 @@ from mbdg_repro.validation import validate
 
 Tables = list[dict[str, Any]]
 MOST_AT_ONCE = 8
+NO_DATA = "MissingDataError"
 
 
 def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: Path | None) -> bool:
@@ -61,7 +62,8 @@ def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: P
     with _mapping(workers) as each:
         for notebook, shown in zip(executed, each(attempt, executed), strict=True):
             if isinstance(shown, papermill.PapermillExecutionError):
-                succeeded &= _is_skipped(notebook, executed[notebook], shown, named=bool(names))
+                _report_stop(notebook, executed[notebook], shown, named=bool(names))
+                succeeded &= shown.ename == NO_DATA
                 continue
             for table in shown:
                 print(table["data"]["text/plain"], end="\n\n", flush=True)
@@ -91,16 +93,15 @@ def _mapping(workers: int) -> Iterator[Callable[..., Iterator[Any]]]:
         pool.shutdown(cancel_futures=True)
 
 
-def _is_skipped(
+def _report_stop(
     notebook: Path, executed: Path, error: papermill.PapermillExecutionError, named: bool
-) -> bool:
+) -> None:
     """Report why a notebook stopped. Bad input is raised again."""
-    missing = error.ename == "MissingDataError"
+    missing = error.ename == NO_DATA
     if error.ename == "InputError" or (missing and named):
         raise InputError(f"{notebook.stem}: {error.evalue}")
     outcome = "skipped" if missing else f"failed with {error.ename} (see {executed})"
     print(f"{notebook.stem} {outcome}: {error.evalue}\n", flush=True)
-    return bool(missing)
 
 
 def _execute(notebook: Path, executed: Path, parameters: dict[str, Any], kernel: type) -> Tables:

@@ -10,7 +10,7 @@ from mbdg_repro.data import Benchmark
 from mbdg_repro.report.frames import TITLES
 from mbdg_repro.report.tables import Table
 from mbdg_repro.spec import RunSpec
-from mbdg_repro.sweeps.grid import plan_grid
+from mbdg_repro.sweeps.grid import fully_scored, plan_grid
 
 DDG_BASELINES = ("erm", "irm", "groupdro", "mixup", "mldg", "coral", "mmd", "dann", "cdann")
 """The baselines of the DDG paper's Table 1."""
@@ -45,7 +45,7 @@ def plan_rows(data: Benchmark, grid: Sequence[Rows], profile: str) -> list[RunSp
         size = {"draws": rows.draws, "trials": rows.trials}
         where = (rows.selection, rows.hold_out, rows.profile or profile)
         for spec in plan_grid(data, rows.algorithms, *where, size, rows.settings).classifiers:
-            fuller = spec.model_copy(update={"score_target": "always"}).key
+            fuller = fully_scored(spec).key
             if fuller not in specs or specs[fuller].score_target != "always":
                 specs[fuller] = spec
     return sorted(specs.values(), key=lambda spec: spec.trial)

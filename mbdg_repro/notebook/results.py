@@ -31,6 +31,9 @@ class ResultsFolder:
         path = self._recorded(f"{name}.jsonl")
         return [Record.parse(line, path) for line in path.read_text(encoding="utf-8").splitlines()]
 
+    def runs_if_any(self, name: str) -> list[Record]:
+        return self.read_runs(name) if self.has(name) else []
+
     def has(self, name: str) -> bool:
         return any(self.records.glob(f"{name}.*"))
 

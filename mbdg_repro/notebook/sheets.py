@@ -48,8 +48,9 @@ def sample_sheets(data: Benchmark, records: Sequence[Record]) -> Iterator[Sheet]
     for spec in decoders[:1]:
         model = train(spec, data, progress=False).model()
         assert isinstance(model, DDG)
-        yield "swaps", _swaps(model, _training_images(data, spec)), generated
-        yield "interpolation", _interpolation(model, _training_images(data, spec)), generated
+        images = _training_images(data, spec)
+        yield "swaps", _swaps(model, images), generated
+        yield "interpolation", _interpolation(model, images), generated
 
 
 def _training_images(data: Benchmark, spec: RunSpec) -> Tensor:

@@ -50,7 +50,7 @@ class Study(Runner):
         """A smoke check gives no records if the project has none of this experiment."""
         if self._keeps:
             self._source.write_runs(name, [r.record if isinstance(r, Run) else r for r in runs])
-        return self._source.read_runs(name) if self._source.has(name) else []
+        return self._source.runs_if_any(name)
 
     def results_of(self, notebook: str) -> ResultsFolder:
         """What another notebook keeps at this profile, with its default parameters."""

@@ -1,7 +1,6 @@
 """Our results in the shape of a paper's table, beside its numbers."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from mbdg_repro.report.outcomes import outcome_of
 from mbdg_repro.report.published import published_row
 from mbdg_repro.report.results import tabulate
 from mbdg_repro.report.selection import LAST_STEP, RULES, Rule
-from mbdg_repro.report.tables import NOT_RUN, Table, count_range, estimate
+from mbdg_repro.report.tables import NOT_RUN, Table, count_range, estimate, side_by_side
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,12 @@ def compare(records: Sequence[Record], rule: Rule, layout: Layout) -> Table:
     return Table(_cells(numbers), numbers, caption, notes, ours.traces, ours.best)
 
 
+def beside_paper(records: Sequence[Record], layout: Layout) -> Table:
+    """The algorithms of `layout` alone, under its paper's rule or the nearest that they allow."""
+    own = [record for record in records if record.spec.algorithm in layout.rows]
+    return compare(own, fitting_rule(own, layout.selection), layout)
+
+
 def _algorithm(row: str) -> str:
     return {title: name for name, title in TITLES.items()}.get(row.split(" (")[0], row)
 
@@ -107,18 +112,10 @@ def _incomplete(numbers: pd.DataFrame) -> pd.Series:
 
 
 def _cells(numbers: pd.DataFrame) -> pd.DataFrame:
-    ours: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    theirs: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    for row, star in zip(numbers.itertuples(), _incomplete(numbers), strict=True):
-        if row.kind != "published":
-            text = estimate(row.mean, row.stderr) + "*" * star
-            blank = row.kind == "domain" and not row.n
-            ours[row.kind, row.domain][row.label] = NOT_RUN if blank else text
-        if not pd.isna(row.published):
-            theirs["", f"published, {row.domain}"][row.label] = estimate(
-                row.published, row.published_stderr
-            )
-    counts = count_range(numbers.query("kind == 'domain' and n > 0"))
-    columns = ours | ({("", "n"): counts} if counts else {}) | theirs
-    cells = pd.DataFrame(list(columns.values()), [name for _, name in columns]).T
-    return cells.reindex(numbers["label"].unique())
+    def text(row: Any, star: bool) -> str | None:
+        if row.kind == "domain" and not row.n:
+            return NOT_RUN
+        return None if row.kind == "published" else estimate(row.mean, row.stderr) + "*" * star
+
+    texts = map(text, numbers.itertuples(), _incomplete(numbers))
+    return side_by_side(numbers, texts, count_range(numbers.query("kind == 'domain' and n > 0")))

@@ -20,7 +20,7 @@ from mbdg_repro.report.outcomes import Experiment, Method, Outcome
 from mbdg_repro.report.published import published_row
 from mbdg_repro.report.reading import read_outcomes
 from mbdg_repro.report.selection import RULES, Rule
-from mbdg_repro.report.tables import Table, count_range, counted, estimate
+from mbdg_repro.report.tables import Table, count_range, counted, estimate, side_by_side
 from mbdg_repro.spec import OOD_VALIDATION
 
 LACKS_SHOWN = 6
@@ -153,27 +153,18 @@ def _numbers(
 
 
 def _as_table(numbers: pd.DataFrame, caption: str, notes: Sequence[str]) -> Table:
-    """Ours, then n, then the published columns. A user's domain may be called "n" or "worst"."""
-    ours: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    theirs: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    traces, best = {}, set()
-    highest = numbers.groupby(["kind", "domain"])["mean"].transform("max")
-    for row, top in zip(numbers.itertuples(), highest, strict=True):
-        star = "*" * bool(row.missing)
-        ours[row.kind, row.domain][row.label] = estimate(row.mean, row.stderr) + star
-        traces[row.label, row.domain] = row.runs
-        if row.mean == top and numbers["label"].nunique() > 1:
-            best.add((row.label, row.domain))
-        if row.published_in:
-            text = estimate(row.published, row.published_stderr)
-            theirs[row.kind, f"published, {row.domain}"][row.label] = text
-    n = count_range(numbers[numbers["kind"] == "domain"])
+    rows = list(numbers.itertuples())
+    texts = [estimate(row.mean, row.stderr) + "*" * bool(row.missing) for row in rows]
+    cells = side_by_side(numbers, texts, count_range(numbers[numbers["kind"] == "domain"]))
     sources = numbers[numbers["published_in"] != ""].groupby("label")["published_in"].first()
-    columns = (
-        ours | {("", "n"): n} | theirs | ({("", "published in"): dict(sources)} if theirs else {})
-    )
-    cells = pd.DataFrame(list(columns.values()), [name for _, name in columns]).T
-    return Table(cells.reindex(numbers["label"].unique()), numbers, caption, notes, traces, best)
+    if len(sources):
+        cells.insert(cells.shape[1], "published in", sources, allow_duplicates=True)
+    traces = {(row.label, row.domain): row.runs for row in rows}
+    highest = numbers[
+        numbers["mean"] == numbers.groupby(["kind", "domain"])["mean"].transform("max")
+    ]
+    best = set(zip(highest["label"], highest["domain"], strict=True)) if len(cells) > 1 else set()
+    return Table(cells, numbers, caption, notes, traces, best)
 
 
 def _note(label: str, cell: Cell) -> str | None:

@@ -93,7 +93,7 @@ def _ood_validation(run: Outcome, runs: Runs) -> Candidates:
 
 
 def _last_step(run: Outcome, runs: Runs) -> Candidates:
-    return ((0.0, evaluation) for evaluation in run.evaluations[-1:] if run.draw == 0)
+    return ((0.0, evaluation) for evaluation in run.evaluations[-1:])
 
 
 RULES = {

@@ -3,7 +3,8 @@
 import html
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
 from statistics import pstdev
@@ -96,6 +97,26 @@ def spread(summary: pd.DataFrame, rows: str, columns: str, digits: int = 1) -> p
     ]
     wide = summary.assign(text=text).pivot(index=rows, columns=columns, values="text")
     return wide.reindex(index=summary[rows].unique(), columns=summary[columns].unique())
+
+
+def side_by_side(
+    numbers: pd.DataFrame, texts: Iterable[str | None], counts: Mapping[str, str]
+) -> pd.DataFrame:
+    """Our `texts`, one for each row of `numbers`, then n, then the published columns.
+
+    Columns are told apart by their kind, as a user's domain may be called "n" or "worst".
+    """
+    ours: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    theirs: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for row, text in zip(numbers.itertuples(), texts, strict=True):
+        if text is not None:
+            ours[row.kind, row.domain][row.label] = text
+        if not pd.isna(row.published):
+            printed = estimate(row.published, row.published_stderr)
+            theirs["", f"published, {row.domain}"][row.label] = printed
+    columns = ours | ({("", "n"): dict(counts)} if counts else {}) | theirs
+    cells = pd.DataFrame(list(columns.values()), [name for _, name in columns]).T
+    return cells.reindex(numbers["label"].unique())
 
 
 @dataclass(frozen=True)

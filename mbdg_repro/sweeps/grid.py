@@ -72,9 +72,13 @@ def plan_grid(
     return Grid(rule, targets, [_or_fuller(spec) for spec in specs])
 
 
+def fully_scored(spec: RunSpec) -> RunSpec:
+    """The same training, with its target scored at every checkpoint. That serves any rule."""
+    return spec.model_copy(update={"score_target": "always"})
+
+
 def _or_fuller(spec: RunSpec) -> RunSpec:
-    """A finished run that scored its target at every step serves any rule."""
-    fuller = spec.model_copy(update={"score_target": "always"})
+    fuller = fully_scored(spec)
     return fuller if fuller != spec and is_finished(fuller) else spec
 
 
