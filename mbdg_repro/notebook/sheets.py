@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from mbdg_repro.algorithms.augmix import augmix
-from mbdg_repro.algorithms.ddg import DDG
+from mbdg_repro.algorithms.ddg import DDG, DDGAug
 from mbdg_repro.data import Benchmark
 from mbdg_repro.notebook.showcase import showcase
 from mbdg_repro.record import Record
@@ -51,6 +51,8 @@ def sample_sheets(data: Benchmark, records: Sequence[Record]) -> Iterator[Sheet]
         images = _training_images(data, spec)
         yield "swaps", _swaps(model, images), generated
         yield "interpolation", _interpolation(model, images), generated
+        if isinstance(model, DDGAug):
+            yield "augmented", _augmented(model, images), f"What DDG-Aug trains on. {generated}"
 
 
 def _training_images(data: Benchmark, spec: RunSpec) -> Tensor:
@@ -83,6 +85,17 @@ def _swaps(model: DDG, images: Tensor) -> Figure:
         for number, donor in enumerate(images[:5], 1)
     }
     return _grid({"real: semantics": images} | swapped)
+
+
+def _augmented(model: DDGAug, images: Tensor) -> Figure:
+    semantics = model.semantics(images)
+    rows = {
+        f"variation of {number}": model.augment(
+            images, semantics, model.generator.encode(donor.expand_as(images))
+        )
+        for number, donor in enumerate(images[:5], 1)
+    }
+    return _grid({"real: semantics": images} | rows)
 
 
 def _interpolation(model: DDG, images: Tensor) -> Figure:
