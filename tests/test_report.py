@@ -14,6 +14,7 @@ def test_standard_error_is_domainbeds_and_one_trial_has_none():
     )
     summary = tables.summarise(frame.assign(domain="d"), ["label", "domain"], "value")
     assert tables.spread(summary, "label", "domain")["d"].tolist() == ["72.0 ± 1.4", "5.0"]
+    assert tables.estimate(-0.04, 0.5) == "0.0 ± 0.5"
     assert summary["runs"].tolist() == ["x y", "z"]
 
 

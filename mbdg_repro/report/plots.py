@@ -26,7 +26,7 @@ def bars(ax: Axes, summary: pd.DataFrame, digits: int = 1, wrap: bool = True) ->
         hatch=["//" if "known G" in label else "" for label in summary["label"]],
         height=0.7,
     )
-    ax.bar_label(drawn, fmt=f"%.{digits}f", padding=4)
+    ax.bar_label(drawn, fmt=f"{{:z.{digits}f}}", padding=4)
     ax.set_ylim(len(summary) - 0.4, -0.6)
     ax.grid(visible=False, axis="y")
 

@@ -87,7 +87,7 @@ def count_range(numbers: pd.DataFrame) -> dict[str, str]:
 def estimate(mean: float, stderr: float, digits: int = 1) -> str:
     if math.isnan(mean):
         return MISSING
-    return f"{mean:.{digits}f}" + ("" if math.isnan(stderr) else f" ± {stderr:.{digits}f}")
+    return f"{mean:z.{digits}f}" + ("" if math.isnan(stderr) else f" ± {stderr:.{digits}f}")
 
 
 def spread(summary: pd.DataFrame, rows: str, columns: str, digits: int = 1) -> pd.DataFrame:
