@@ -98,6 +98,8 @@ def _defaults(
     if learner.uses_transformation:
         values.setdefault("transformation", "learned")
     if "backbone" in settings:
+        if settings["backbone"] != values.get("backbone"):
+            values.pop("frozen_stages", None)  # A stage is another size in each architecture.
         weights = "pretrained" if _is_timm(str(settings["backbone"])) else "random"
         if not (weights == "pretrained" and "backbone_weights" in values):
             values["backbone_weights"] = weights

@@ -51,15 +51,27 @@ def test_frozen_stages_keep_their_weights_and_the_later_ones_train(folder, pretr
     assert moved == {"layer2", "layer3", "layer4"}
 
 
-def test_only_pretrained_stages_are_frozen_unasked(folder):
+def test_only_the_profiles_pretrained_backbone_is_frozen_unasked(folder):
     data = mbdg_repro.load(folder)
-    changes = [{}, {"backbone_weights": "random"}, {"backbone": "convnet"}]
+    changes = [
+        {},
+        {"backbone_weights": "random"},
+        {"backbone": "convnet"},
+        {"backbone": "resnet50"},
+    ]
     specs = [mbdg_repro.plan(data, "erm", data.domains[0], settings=each) for each in changes]
-    assert [spec.frozen_stages for spec in specs] == [3, 0, 0]
+    assert [spec.frozen_stages for spec in specs] == [3, 0, 0, 0]
     with pytest.raises(InputError, match="needs a timm backbone"):
         small(data, "erm", frozen_stages=1)
     with pytest.raises(InputError, match="has 5 stages"):
         train(small(data, "erm", backbone=TINY, backbone_weights="random", frozen_stages=6), data)
+
+
+def test_freezing_a_backbone_without_named_stages_is_refused(folder, pretrained, monkeypatch):
+    monkeypatch.delattr(type(pretrained), "group_matcher")
+    data = mbdg_repro.load(folder)
+    with pytest.raises(InputError, match="names no stages"):
+        train(small(data, "erm", backbone=TINY, frozen_stages=1), data)
 
 
 def test_missing_weights_are_an_error_before_anything_trains(folder, home):

@@ -77,7 +77,10 @@ class TimmNetwork(nn.Module):
     def _freeze(self, count: int) -> None:
         from timm.models import group_parameters
 
-        stages = group_parameters(self.model, self.model.group_matcher(coarse=True))
+        try:
+            stages = group_parameters(self.model, self.model.group_matcher(coarse=True))
+        except (AttributeError, AssertionError):  # How timm's models say that they lack this.
+            raise InputError(f"timm names no stages of {self.name}. Set frozen_stages=0.") from None
         if count > len(stages):
             raise InputError(f"{self.name} has {len(stages)} stages. Lower frozen_stages={count}.")
         for stage in sorted(stages)[:count]:
