@@ -1,6 +1,6 @@
 """The papers' sample grids, for any dataset of images."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import matplotlib.pyplot as plt
 import torch
@@ -49,7 +49,7 @@ def sample_sheets(data: Benchmark, records: Sequence[Record]) -> Iterator[Sheet]
         model = train(spec, data, progress=False).model()
         assert isinstance(model, DDG)
         images = _training_images(data, spec)
-        yield "swaps", _swaps(model, images), generated
+        yield "swaps", _swaps(model.swap, images), generated
         yield "interpolation", _interpolation(model, images), generated
         if isinstance(model, DDGAug):
             yield "augmented", _augmented(model, images), f"What DDG-Aug trains on. {generated}"
@@ -79,23 +79,17 @@ def _styles(G: Transformation, images: Tensor) -> Figure:
     return _grid({"real": images} | styled)
 
 
-def _swaps(model: DDG, images: Tensor) -> Figure:
+def _swaps(swap: Callable[[Tensor, Tensor], Tensor], images: Tensor) -> Figure:
     swapped = {
-        f"variation of {number}": model.swap(images, donor.expand_as(images))
+        f"variation of {number}": swap(images, donor.expand_as(images))
         for number, donor in enumerate(images[:5], 1)
     }
     return _grid({"real: semantics": images} | swapped)
 
 
 def _augmented(model: DDGAug, images: Tensor) -> Figure:
-    semantics = model.semantics(images)
-    rows = {
-        f"variation of {number}": model.augment(
-            images, semantics, model.generator.encode(donor.expand_as(images))
-        )
-        for number, donor in enumerate(images[:5], 1)
-    }
-    return _grid({"real: semantics": images} | rows)
+    semantics, encode = model.semantics(images), model.generator.encode
+    return _swaps(lambda own, donors: model.augment(own, semantics, encode(donors)), images)
 
 
 def _interpolation(model: DDG, images: Tensor) -> Figure:
