@@ -40,6 +40,7 @@ def recorded_runs(notebooks="*"):
 def test_recorded_runs_are_real_runs_of_reported_trials():
     records = recorded_runs()
     assert [r for r in records if r.spec.profile != "laptop"] == recorded_runs("27_paper_size")
+    assert all(r.spec.profile == "laptop" or r.step == 5001 for r in records)
     assert max(record.spec.trial for record in records) < 100
 
 
