@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt
 from mbdg_repro.algorithms import ALGORITHMS, Algorithm, Learner
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError, require_choice
-from mbdg_repro.networks.backbones import require_timm_model
+from mbdg_repro.networks.backbones import require_stages, require_timm_model
 from mbdg_repro.profiles import profile_search, profile_settings
 from mbdg_repro.search import draw_values
 from mbdg_repro.spec import NETWORK_SETTINGS, OWN, RunSpec, Value
@@ -118,6 +118,7 @@ def _is_timm(backbone: str) -> bool:
 def _check_names(data: Benchmark, spec: RunSpec) -> None:
     if _is_timm(spec.backbone):
         require_timm_model(spec.backbone)
+        require_stages(spec.backbone, spec.frozen_stages)
     elif spec.backbone_weights == "pretrained":
         raise InputError(f"Only a timm backbone has pretrained weights, and not {spec.backbone}.")
     elif spec.frozen_stages:

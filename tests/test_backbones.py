@@ -64,14 +64,14 @@ def test_only_the_profiles_pretrained_backbone_is_frozen_unasked(folder):
     with pytest.raises(InputError, match="needs a timm backbone"):
         small(data, "erm", frozen_stages=1)
     with pytest.raises(InputError, match="has 5 stages"):
-        train(small(data, "erm", backbone=TINY, backbone_weights="random", frozen_stages=6), data)
+        small(data, "erm", backbone=TINY, backbone_weights="random", frozen_stages=6)
 
 
 def test_freezing_a_backbone_without_named_stages_is_refused(folder, pretrained, monkeypatch):
     monkeypatch.delattr(type(pretrained), "group_matcher")
     data = mbdg_repro.load(folder)
     with pytest.raises(InputError, match="names no stages"):
-        train(small(data, "erm", backbone=TINY, frozen_stages=1), data)
+        small(data, "erm", backbone=TINY, frozen_stages=1)
 
 
 def test_missing_weights_are_an_error_before_anything_trains(folder, home):

@@ -1,6 +1,7 @@
 """Featurizers for real images: timm's models by name, or the user's own module."""
 
 from difflib import get_close_matches
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -109,6 +110,14 @@ def require_timm_model(name: str) -> None:
         raise InputError(f"Unknown backbone {name!r}.{hint} Give convnet, or a name from timm.")
     if tag:
         require_choice("backbone", name, timm.list_pretrained(f"{architecture}.*"))
+
+
+@cache
+def require_stages(name: str, frozen_stages: int) -> None:
+    """Only a built model knows its stages. Building one leaves the caller's draws as they were."""
+    if frozen_stages:
+        with torch.random.fork_rng(devices=[]):
+            TimmNetwork(name, frozen_stages=frozen_stages)
 
 
 def probe(network: nn.Module, channels: int, pixels: int) -> Tensor:

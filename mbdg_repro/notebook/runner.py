@@ -116,6 +116,7 @@ class Runner:
         grid = paper if paper is not None and given.profile == "paper" else laptop
         specs = plan_rows(data, [self._sized(rows, data) for rows in grid], given.profile)
         self.make(specs, data, more=more)
+        # A key leaves out `changed`, which labels a row, and a record may lack its domains.
         return [
             record.model_copy(update={"spec": spec, "domains": data.domains})
             for spec in specs
