@@ -38,6 +38,18 @@ def test_users_text_stays_text():
     plt.close(figure)
 
 
+def test_numbers_are_aligned_right_and_words_left():
+    columns = {
+        "accuracy": ["70.8 ± 1.8*", "not run"],
+        "effect": ["-0.2", None],
+        "verdict": ["reproduced", "not run"],
+        "notebook": ["04_colored_mnist", "11_pacs"],
+    }
+    table = tables.Table(pd.DataFrame(columns), pd.DataFrame(), "")
+    assert "| --- | ---: | ---: | --- | --- |" in table.to_markdown()
+    assert r"\begin{tabular}{lrrll}" in table.to_latex()
+
+
 def test_published_numbers_are_only_given_for_the_whole_benchmark():
     assert published("MBDG", "pacs", "leave-one-domain-out", "sketch")["MBDG"] == "85.2 ± 0.2"
     assert published("MBDG", "pacs-partial", "leave-one-domain-out", "sketch") == {}

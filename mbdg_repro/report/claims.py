@@ -167,4 +167,4 @@ def tabulate(claims: Sequence[dict[str, object]], caption: str) -> Table:
 
 
 def _number(value: float) -> str:
-    return MISSING if math.isnan(value) else f"{value:+.{2 if abs(value) < 1 else 1}f}"
+    return MISSING if math.isnan(value) else f"{value:+z.{2 if abs(value) < 1 else 1}f}"

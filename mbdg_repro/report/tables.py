@@ -13,28 +13,12 @@ import pandas as pd
 
 from mbdg_repro.errors import InputError
 from mbdg_repro.record import Record
+from mbdg_repro.report import latex
 from mbdg_repro.report.frames import scores
 
 MISSING = "–"
 NOT_RUN = "not run"
-LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "±": r"$\pm$",
-    "°": r"$^\circ$",
-    "−": "$-$",
-    "×": r"$\times$",
-    "γ": r"$\gamma$",
-    "η": r"$\eta$",
-    "λ": r"$\lambda$",
-    MISSING: "--",
-}
+NUMBER = re.compile(r"[+-]?\d[\d.,]*(e[+-]\d+)?(?!\w)")
 
 
 def standard_error(values: Collection[float]) -> float:
@@ -136,6 +120,11 @@ class Table:
         body = self.cells.fillna(MISSING).itertuples()
         return [[str(cell) for cell in row] for row in [("", *self.cells.columns), *body]]
 
+    def _alignment(self) -> str:
+        """For each column: r if each of its cells starts with a number, and otherwise l."""
+        _, *columns = zip(*self._rows(), strict=True)
+        return "l" + "".join("r" if all(map(_is_number, each[1:])) else "l" for each in columns)
+
     def __repr__(self) -> str:
         header, *body = self._rows()
         widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
@@ -169,39 +158,26 @@ class Table:
 
     def to_markdown(self) -> str:
         header, *body = ([_markdown(cell) for cell in row] for row in self._rows())
-        rule = ["---", *["---:"] * (len(header) - 1)]
+        rule = ["---" if side == "l" else "---:" for side in self._alignment()]
         lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
         notes = [f"\n{_markdown(note)}" for note in self.notes]
         return "\n".join([_markdown(self.caption), "", *lines, *notes, ""])
 
     def to_latex(self) -> str:
-        """Needs the booktabs package."""
-        header, *body = (" & ".join(map(_latex, row)) + r" \\" for row in self._rows())
-        return "\n".join(
-            [
-                r"\begin{table}",
-                r"\centering",
-                rf"\caption{{{_latex(self.caption)}}}",
-                rf"\begin{{tabular}}{{l{'r' * self.cells.shape[1]}}}",
-                *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
-                r"\end{tabular}",
-                *(rf"\par{{\footnotesize {_latex(note)}}}" for note in self.notes),
-                r"\end{table}",
-                "",
-            ]
-        )
+        """Needs the booktabs package. With graphicx, a wide table shrinks to fit."""
+        return latex.table(self._rows(), self._alignment(), self.caption, self.notes)
 
 
 def to_csv(frame: pd.DataFrame) -> str:
     return frame.map(_inert).to_csv(index=False, float_format="%.4f", lineterminator="\n")
 
 
+def _is_number(cell: str) -> bool:
+    return cell in (MISSING, NOT_RUN) or NUMBER.match(cell) is not None
+
+
 def _markdown(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", " ".join(text.split()))
-
-
-def _latex(text: str) -> str:
-    return "".join(LATEX.get(character, character) for character in " ".join(text.split()))
 
 
 def _inert(cell: object) -> object:
