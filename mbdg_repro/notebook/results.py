@@ -32,10 +32,7 @@ class ResultsFolder:
         return [Record.parse(line, path) for line in path.read_text(encoding="utf-8").splitlines()]
 
     def runs_if_any(self, name: str) -> list[Record]:
-        return self.read_runs(name) if self.has(name) else []
-
-    def has(self, name: str) -> bool:
-        return any(self.records.glob(f"{name}.*"))
+        return self.read_runs(name) if (self.records / f"{name}.jsonl").exists() else []
 
     def write_frame(self, name: str, frame: pd.DataFrame) -> None:
         """JSON, because CSV would read the domain "15" back as a number."""
@@ -48,6 +45,10 @@ class ResultsFolder:
         content = json.loads(path.read_text(encoding="utf-8"))
         require_known_format(content["format"], path)
         return pd.DataFrame(content["rows"])
+
+    def frame_if_any(self, name: str) -> pd.DataFrame:
+        exists = (self.records / f"{name}.json").exists()
+        return self.read_frame(name) if exists else pd.DataFrame()
 
     def write_images(self, name: str, images: Images) -> None:
         buffer = io.BytesIO()
