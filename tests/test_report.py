@@ -25,6 +25,18 @@ def test_a_known_g_is_labelled_and_datasets_are_never_pooled(colored, rotated):
         tables.last_step_accuracy([record, train(small(rotated, "erm"), rotated).record])
 
 
+def test_a_caption_gives_the_range_of_trials_when_rows_differ(colored):
+    spec = small(colored, "erm")
+    first = train(spec, colored).record
+    second, other = (
+        first.model_copy(update={"spec": spec.model_copy(update=change)})
+        for change in ({"trial": 1}, {"algorithm": "irm"})
+    )
+    assert tables.describe([first, other]).endswith("profile, 1 trial")
+    assert tables.describe([first, second]).endswith("profile, 2 trials")
+    assert tables.describe([first, second, other]).endswith("profile, 1 to 2 trials")
+
+
 def test_users_text_stays_text():
     name = r"=<b>$\bad{|_&$"
     table = tables.Table(pd.DataFrame({"-90%": [name]}), pd.DataFrame({"x": [name, "-90%"]}), name)

@@ -54,8 +54,12 @@ def describe(records: Sequence[Record]) -> str:
     kinds = sorted({(spec.dataset, spec.profile, spec.fingerprint) for spec in specs})
     if len(kinds) != 1:
         raise InputError(f"Runs of different data or profiles are never pooled. Got: {kinds}.")
-    trials = len({spec.trial for spec in specs})
-    return f"{kinds[0][0]}, {kinds[0][1]} profile, {counted(trials, 'trial')}"
+    cells: dict[tuple[object, ...], set[int]] = defaultdict(set)
+    for spec in specs:
+        cells[spec.algorithm, spec.held_out, *sorted(spec.changed.items())].add(spec.trial)
+    fewest, most = min(map(len, cells.values())), max(map(len, cells.values()))
+    trials = f"{fewest} to " * (fewest < most) + counted(most, "trial")
+    return f"{kinds[0][0]}, {kinds[0][1]} profile, {trials}"
 
 
 def counted(count: int, noun: str) -> str:
