@@ -2,12 +2,14 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from mbdg_repro.report.tables import Table
 
+ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.skipif(
     not (shutil.which("pdflatex") and shutil.which("pdftotext")),
     reason="needs pdflatex with booktabs, and pdftotext",
@@ -41,3 +43,10 @@ def test_a_wide_table_shrinks_with_graphicx_and_compiles_without(tmp_path):
     text, overflows = typeset(tmp_path, source)
     assert text.count("70.8") == 12 and not overflows
     assert typeset(tmp_path, source, packages="booktabs")[1]
+
+
+def test_every_recorded_table_compiles_and_fits_the_page(tmp_path):
+    files = sorted(ROOT.glob("figures/*/*.tex"))
+    source = "\\clearpage\n".join(file.read_text(encoding="utf-8") for file in files)
+    text, overflows = typeset(tmp_path, source)
+    assert f"Table {len(files)}:" in text and not overflows
