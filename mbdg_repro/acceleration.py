@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mbdg_repro.algorithms import Algorithm, Learner
+from mbdg_repro.algorithms import ALGORITHMS, Algorithm, Learner
 from mbdg_repro.networks.backbones import Backbone
 from mbdg_repro.networks.classifiers import ConvNet
+from mbdg_repro.networks.winograd import use_winograd
 from mbdg_repro.spec import OWN, RunSpec
 from mbdg_repro.validation import Settings
 
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 WIDE = 32
 """Below this width, channels-last slows a ConvNet on a CPU."""
+WIDE_FOR_WINOGRAD = 64
 STEPS_THAT_REPAY_COMPILING = 1000
 
 
@@ -27,6 +29,7 @@ class Acceleration(Settings):
     joint_passes: bool = False
     compiled: bool = False
     prefetch: bool = False
+    winograd: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -45,10 +48,15 @@ def has_bfloat16(device: torch.device) -> bool:
 
 def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
     cuda, own = device.type == "cuda", spec.backbone.startswith(OWN)
-    large = spec.backbone != "convnet" or float(spec.hyperparameters.get("width") or 0) >= WIDE
+    convnet, width = spec.backbone == "convnet", float(spec.hyperparameters.get("width") or 0)
+    large = not convnet or width >= WIDE
     fast = cuda or (device.type == "cpu" and large)
     native = fast and has_bfloat16(device)
     repays = cuda and spec.steps >= STEPS_THAT_REPAY_COMPILING
+    plain_cpu = device.type == "cpu" and not (
+        native or spec.compile or spec.precision == "bfloat16"
+    )
+    classifies = issubclass(ALGORITHMS[spec.algorithm], Algorithm)
     return Acceleration(
         bfloat16=native and not own if spec.precision == "auto" else spec.precision == "bfloat16",
         channels_last=fast and not own,  # The user's module may call view on its maps.
@@ -56,6 +64,7 @@ def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
         joint_passes=cuda and not own,
         compiled=repays and not own if spec.compile is None else spec.compile,
         prefetch=device.type != "cpu",
+        winograd=plain_cpu and classifies and convnet and width >= WIDE_FOR_WINOGRAD,
     )
 
 
@@ -82,6 +91,8 @@ def _wrap_featurizer(module: nn.Module, how: Acceleration) -> None:
     """Only the featurizer runs in bfloat16. So logits, losses and multipliers stay in float32."""
     if how.channels_last:
         module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if how.winograd:
+        use_winograd(module)
     forward = module.forward
 
     def wrapped(images: Tensor) -> Tensor:

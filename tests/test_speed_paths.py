@@ -15,6 +15,7 @@ from mbdg_repro import evaluation, loop
 from mbdg_repro.acceleration import Acceleration, accelerate, choose_acceleration
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data.augmentation import domainbed_augmentation
+from mbdg_repro.networks import winograd
 from mbdg_repro.report.outcomes import outcome_of
 from mbdg_repro.report.results import tabulate
 from mbdg_repro.report.selection import RULES
@@ -57,6 +58,36 @@ def test_layout_fusion_and_joint_passes_change_no_step(colored, algorithm):
     (plain, batch), (fast, _) = ready(colored, algorithm), ready(colored, algorithm)
     accelerate(fast, GPU_LIKE)
     assert_same_steps(plain, fast, batch)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float64, 1e-11), (torch.float32, 1e-4)])
+@pytest.mark.parametrize("side", [7, 14, 21])
+def test_winograd_gives_a_convolution_and_its_gradients(side, dtype, limit):
+    with seeded("test"):
+        inputs = (torch.randn(3, 5, side, side).double(), torch.randn(4, 5, 3, 3).double())
+        slopes = torch.randn(3, 4, side, side).double()
+
+    def results(convolve, dtype):
+        leaves = [each.to(dtype).requires_grad_() for each in inputs]
+        output = convolve(*leaves)
+        return output, *torch.autograd.grad(output, leaves, slopes.to(dtype))
+
+    exact = results(partial(torch.conv2d, padding=1), torch.float64)
+    for ours, expected in zip(results(winograd.convolve, dtype), exact, strict=True):
+        assert (ours - expected).norm() < limit * expected.norm()
+
+
+@pytest.mark.parametrize(
+    "algorithm", ["erm", "mbdg", "irm", "mldg", "dann", "sagnet", "arm", "ddg"]
+)
+def test_winograd_changes_no_step(colored, monkeypatch, algorithm):
+    calls, convolve = [], winograd.convolve
+    monkeypatch.setattr(winograd, "convolve", lambda *call: calls.append(1) or convolve(*call))
+    size = {"pixels": 28, "batch_size": 16}
+    (plain, batch), (fast, _) = ready(colored, algorithm, **size), ready(colored, algorithm, **size)
+    accelerate(fast, Acceleration(channels_last=True, winograd=True))
+    assert_same_steps(plain, fast, batch)
+    assert calls
 
 
 def test_live_batch_norm_keeps_the_passes_apart(colored):
@@ -143,10 +174,12 @@ def test_training_goes_on_when_compiling_fails(colored, monkeypatch, caplog):
     assert caplog.text.count("without torch.compile") == 1
 
 
-def test_a_gpu_gets_every_path_unless_the_backbone_is_the_users(colored, monkeypatch):
+def test_a_gpu_gets_all_its_paths_unless_the_backbone_is_the_users(colored, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     spec, gpu = mbdg_repro.plan(colored, "erm", profile="paper"), torch.device("cuda")
-    assert choose_acceleration(spec, gpu).names == list(Acceleration.model_fields)
+    assert choose_acceleration(spec, gpu).names == [
+        name for name in Acceleration.model_fields if name != "winograd"
+    ]
     own = spec.model_copy(update={"backbone": "own:net"})
     assert choose_acceleration(own, gpu).names == ["prefetch"]
 
@@ -156,11 +189,13 @@ def test_a_gpu_gets_every_path_unless_the_backbone_is_the_users(colored, monkeyp
     [
         (True, "paper", "auto", ["bfloat16", "channels_last", "fused"]),
         (True, "paper", "float32", ["channels_last", "fused"]),
-        (False, "paper", "auto", ["channels_last", "fused"]),
+        (False, "paper", "auto", ["channels_last", "fused", "winograd"]),
+        (False, "paper", "bfloat16", ["bfloat16", "channels_last", "fused"]),
+        (False, "laptop", "auto", []),
         (True, "laptop", "auto", []),
     ],
 )
-def test_a_cpu_takes_bfloat16_if_it_has_it_and_the_network_is_wide(
+def test_a_wide_network_takes_bfloat16_if_the_cpu_has_it_and_winograd_if_not(
     colored, monkeypatch, native, profile, precision, paths
 ):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native}, False)
