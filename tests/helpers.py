@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from mbdg_repro import loop
 from mbdg_repro.algorithms import ALGORITHMS, Task
 from mbdg_repro.data import Sources
 from mbdg_repro.store import RunFolder
+
+ROOT = Path(__file__).parents[1]
 
 
 def small(data, algorithm, hold_out=None, trial=0, **settings):

@@ -7,6 +7,7 @@ from scipy.stats import norm
 from mbdg_repro import InputError
 from mbdg_repro.analysis.disentanglement import swap_scores, unseen_images, verdicts
 from mbdg_repro.analysis.divergence import a_distance, source_and_target_features
+from mbdg_repro.analysis.recolouring import Change, change_between
 
 
 def gaussians(shift, sizes=(1000, 1000), width=2):
@@ -59,3 +60,11 @@ def test_judges_are_not_fooled_by_copying_either_donor(rotated):
     copies_b = swap_scores(lambda a, b: b, judges, real)
     assert copies_b["class"] < 10
     assert copies_b["angle"] > 0.7
+
+
+def test_recolouring_and_reshaping_are_measured_apart():
+    real = torch.zeros(4, 2, 2, 2)
+    real[:2, 0, 0, 0] = real[2:, 1, 1, 1] = 1
+    one_swapped = torch.cat([real[:1].flip(1), real[1:]])
+    assert change_between(real, one_swapped) == Change(0.25, 0, 0.25)
+    assert change_between(real, real.flip(2)) == Change(0, 0.5, 0.25)

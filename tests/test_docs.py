@@ -2,12 +2,12 @@
 
 import re
 import shlex
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 import typer
+from helpers import ROOT
 from image_sets import write_folder
 
 import mbdg_repro
@@ -16,7 +16,6 @@ from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.profiles import PROFILES
 from mbdg_repro.transformations.fixed import FIXED
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

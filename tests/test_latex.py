@@ -2,14 +2,13 @@
 
 import shutil
 import subprocess
-from pathlib import Path
 
 import pandas as pd
 import pytest
+from helpers import ROOT
 
 from mbdg_repro.report.tables import Table
 
-ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.skipif(
     not (shutil.which("pdflatex") and shutil.which("pdftotext")),
     reason="needs pdflatex with booktabs, and pdftotext",

@@ -1,0 +1,40 @@
+"""Does a G recolour ColoredMNIST's digits, and leave their shape alone?"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from mbdg_repro.data import Benchmark
+from mbdg_repro.runs import Run
+from mbdg_repro.seeding import seeded
+
+IMAGES = 1000
+
+
+@dataclass(frozen=True)
+class Change:
+    recoloured: float
+    """The share of images whose brightest channel changed. A perfect G gives a half."""
+    shape_error: float
+    """The mean absolute change of a pixel, summed over its channels."""
+    between_images: float
+    """For scale: the same between each real image and its neighbour."""
+
+
+def change_between(real: Tensor, restyled: Tensor) -> Change:
+    before, after = (each.sum(dim=(2, 3)).argmax(dim=1) for each in (real, restyled))
+    shape = real.sum(dim=1)
+    return Change(
+        recoloured=(before != after).double().mean().item(),
+        shape_error=(restyled.sum(dim=1) - shape).abs().mean().item(),
+        between_images=(shape.roll(1, 0) - shape).abs().mean().item(),
+    )
+
+
+def change_by(generator: Run, data: Benchmark, pixels: int | None = None) -> Change:
+    """On validation images of a domain that G has seen. `pixels` defaults to G's own size."""
+    spec, transformation = generator.record.spec, generator.transformation()
+    domain = data.domain(transformation.seen[0], spec.trial, pixels or spec.pixels)
+    real = domain.validation[:IMAGES].images()
+    with seeded(spec.trial, "scores"):
+        return change_between(real, transformation.sample(real))
