@@ -66,5 +66,12 @@ def test_recolouring_and_reshaping_are_measured_apart():
     real = torch.zeros(4, 2, 2, 2)
     real[:2, 0, 0, 0] = real[2:, 1, 1, 1] = 1
     one_swapped = torch.cat([real[:1].flip(1), real[1:]])
-    assert change_between(real, one_swapped) == Change(0.25, 0, 0.25)
-    assert change_between(real, real.flip(2)) == Change(0, 0.5, 0.25)
+    assert change_between(real, one_swapped) == Change(0.25, 0.25, 0, 0.25)
+    assert change_between(real, real.flip(2)) == Change(0, 0.5, 0.5, 0.25)
+
+
+def test_painting_everything_green_is_told_from_recolouring_at_random():
+    real = torch.eye(2).repeat(2, 1)[:, :, None, None]
+    green, fair = real[[1, 1, 1, 1]], real[[0, 1, 1, 0]]
+    changes = [change_between(real, restyled) for restyled in (green, fair)]
+    assert [(each.recoloured, each.red) for each in changes] == [(0.5, 0), (0.5, 0.5)]

@@ -15,6 +15,8 @@ IMAGES = 1000
 class Change:
     recoloured: float
     """The share of images whose brightest channel changed. A perfect G gives a half."""
+    red: float
+    """The share of G's images that are red. A G that paints all alike also recolours a half."""
     shape_error: float
     """The mean absolute change of a pixel, summed over its channels."""
     between_images: float
@@ -26,6 +28,7 @@ def change_between(real: Tensor, restyled: Tensor) -> Change:
     shape = real.sum(dim=1)
     return Change(
         recoloured=(before != after).double().mean().item(),
+        red=(after == 0).double().mean().item(),
         shape_error=(restyled.sum(dim=1) - shape).abs().mean().item(),
         between_images=(shape.roll(1, 0) - shape).abs().mean().item(),
     )
