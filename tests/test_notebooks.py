@@ -4,13 +4,12 @@ import os
 import re
 import tomllib
 import zipfile
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import nbformat
 import pandas as pd
 import pytest
-from helpers import python
+from helpers import ROOT, python
 
 from mbdg_repro import InputError, locations
 from mbdg_repro.notebook import study
@@ -19,7 +18,6 @@ from mbdg_repro.notebook.parameters import Parameters
 from mbdg_repro.notebook.results import ResultsFolder
 from mbdg_repro.notebook.study import Study
 
-ROOT = Path(__file__).parents[1]
 RUN = r"[a-z-]+-[0-9a-f]{16}"
 
 
@@ -40,7 +38,9 @@ def recorded_runs(notebooks="*"):
 def test_recorded_runs_are_real_runs_of_reported_trials():
     records = recorded_runs()
     assert [r for r in records if r.spec.profile != "laptop"] == recorded_runs("27_paper_size")
-    assert all(r.spec.profile == "laptop" or r.step == 5001 for r in records)
+    full_size = [r for r in records if r.spec.profile != "laptop" and r.spec.algorithm != "munit"]
+    sizes = [(r.step, r.spec.pixels, r.spec.hyperparameters["width"]) for r in full_size]
+    assert sizes == [(5001, 28, 64)] * 2
     assert max(record.spec.trial for record in records) < 100
 
 
