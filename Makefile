@@ -49,4 +49,4 @@ figures: $(READY)
 
 # Save the notebooks with the outputs that the records in figures/ give.
 notebooks: $(READY)
-	$(BIN)python -m mbdg_repro.notebook.refresh
+	$(BIN)python notebooks/refresh.py

@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python>=3.11
   - filelock>=3.13
+  - huggingface_hub>=1.2
   - ipykernel>=6.29
   - ipywidgets>=8.1
   - jinja2>=3.1
@@ -33,7 +34,7 @@ dependencies:
   - typer>=0.15
   - urllib3>=2.2
   # For `make test BIN=`
-  - hatchling>=1.24
+  - hatchling>=1.27
   - hypothesis>=6.100
   - mypy>=1.11
   - nbval>=0.11

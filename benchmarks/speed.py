@@ -19,7 +19,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mbdg_repro.locations import data_folder
+from mbdg_repro.system import data_folder
 
 COMMAND = [sys.executable, "-m", "mbdg_repro"]
 PARTS = ("steps", "run", "sweep", "commands")

@@ -15,8 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from mbdg_repro import cli
 from mbdg_repro.data import Batch
 from mbdg_repro.devices import choose_device
-from mbdg_repro.loop import Loop
-from mbdg_repro.provenance import describe_environment
+from mbdg_repro.runs.loop import Loop, environment_of
 
 
 def machine(name: str) -> dict[str, object]:
@@ -27,7 +26,7 @@ def machine(name: str) -> dict[str, object]:
         started = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - started)
-    about = describe_environment(device, 0)
+    about = environment_of(device)
     title = f"{about.processor}, {about.threads} threads, {about.device}, torch {torch.__version__}"
     return {"name": title, "flops": 2 * side**3 / min(times), "is_cpu": device.type == "cpu"}
 
@@ -56,9 +55,9 @@ def train() -> dict[str, float]:
         """The last run of the process is the one that was asked for. One more step is counted."""
         stretches.clear()
         history, started = run(loop, progress), time.perf_counter()
-        batch = loop.sources.batch(1, loop.spec.batch_size).to(loop.learner.device)
+        batch = loop.sources.batch(1, loop.spec.batch_size).to(loop.algorithm.device)
         with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
-            loop.learner.train().update(batch)
+            loop.algorithm.train().update(batch)
         result["flop"] = counter.get_total_flops()
         result["counting"] += time.perf_counter() - started
         return history

@@ -18,11 +18,13 @@ from pathlib import Path
 import mbdg_repro
 from mbdg_repro.data import Benchmark
 from mbdg_repro.devices import choose_device
-from mbdg_repro.provenance import describe_environment
-from mbdg_repro.record import Evaluation, Record
-from mbdg_repro.report.frames import TITLES
+from mbdg_repro.report.published import ROWS
+from mbdg_repro.report.selection import Evaluation
+from mbdg_repro.runs.loop import environment_of
+from mbdg_repro.runs.record import Record
+from mbdg_repro.runs.results import title_of
+from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.spec import RunSpec
-from mbdg_repro.store import RunFolder
 from mbdg_repro.sweeps.grid import plan_grid
 
 RULE = "leave-one-domain-out"
@@ -43,8 +45,9 @@ def invented_record(spec: RunSpec, data: Benchmark, base: Record | None) -> Reco
         step=spec.steps,
         curves=dict.fromkeys(["step", "risk", "penalty", "loss"], curve),
         evaluations=evaluations,
-        environments=[describe_environment(choose_device("cpu"), 0)],
+        environments=[environment_of(choose_device("cpu"))],
         spec=spec,
+        title=title_of(spec.algorithm),
         channels=data.channels,
         classes=data.classes,
         domains=data.domains,
@@ -58,7 +61,7 @@ def main() -> None:
     parser.add_argument("runs", type=int, nargs="?", default=10_000)
     count = parser.parse_args().runs
     data, record = mbdg_repro.load("rotated-mnist-5k"), None
-    grids = (plan_grid(data, name, RULE, (), "paper", {}, {}).classifiers for name in TITLES)
+    grids = (plan_grid(data, name, RULE, (), "paper", {}, {}).classifiers for name in ROWS)
     with tempfile.TemporaryDirectory() as home:
         for spec in itertools.islice(itertools.chain.from_iterable(grids), count):
             record = invented_record(spec, data, record)

@@ -10,49 +10,35 @@ from typing import TYPE_CHECKING, Any
 from mbdg_repro.errors import DivergedError, InputError, MissingDataError, RunError
 
 if TYPE_CHECKING:
-    from mbdg_repro.data import load
-    from mbdg_repro.fitting import fit
-    from mbdg_repro.planning import plan
-    from mbdg_repro.primal_dual import Constraint, prediction_distance
-    from mbdg_repro.report.results import table
-    from mbdg_repro.runs import Run, open_run
-    from mbdg_repro.spec import RunSpec
-    from mbdg_repro.sweeps.launch import sweep
-    from mbdg_repro.training import train
+    from mbdg_repro.data import load as load
+    from mbdg_repro.primal_dual import Constraint as Constraint
+    from mbdg_repro.primal_dual import prediction_distance as prediction_distance
+    from mbdg_repro.runs.own import fit as fit
+    from mbdg_repro.runs.plan import plan as plan
+    from mbdg_repro.runs.results import table as table
+    from mbdg_repro.runs.run import Run as Run
+    from mbdg_repro.runs.run import open_run as open_run
+    from mbdg_repro.runs.train import train as train
+    from mbdg_repro.spec import RunSpec as RunSpec
+    from mbdg_repro.sweeps.launch import sweep as sweep
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Constraint",
-    "DivergedError",
-    "InputError",
-    "MissingDataError",
-    "Run",
-    "RunError",
-    "RunSpec",
-    "fit",
-    "load",
-    "open_run",
-    "plan",
-    "prediction_distance",
-    "sweep",
-    "table",
-    "train",
-]
 
 _MODULES = {
     "Constraint": "primal_dual",
-    "Run": "runs",
+    "Run": "runs.run",
     "RunSpec": "spec",
-    "fit": "fitting",
+    "fit": "runs.own",
     "load": "data",
-    "open_run": "runs",
-    "plan": "planning",
+    "open_run": "runs.run",
+    "plan": "runs.plan",
     "prediction_distance": "primal_dual",
     "sweep": "sweeps.launch",
-    "table": "report.results",
-    "train": "training",
+    "table": "runs.results",
+    "train": "runs.train",
 }
+__all__ = ["DivergedError", "InputError", "MissingDataError", "RunError", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:

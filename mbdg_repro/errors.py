@@ -37,3 +37,11 @@ def require_choice(kind: str, given: object, choices: Iterable[str]) -> None:
     close = get_close_matches(str(given).lower(), valid, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     raise InputError(f"Unknown {kind} {given!r}.{hint} Choose from: {', '.join(valid)}.")
+
+
+def parse_pairs(option: str, given: list[str] | None) -> dict[str, str]:
+    for text in given or []:
+        if "=" not in text:
+            raise InputError(f"{option} takes NAME=VALUE, not {text!r}.")
+    pairs = (text.split("=", 1) for text in given or [])
+    return {name.strip(): value.strip() for name, value in pairs}

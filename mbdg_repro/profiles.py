@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mbdg_repro.errors import require_choice
-from mbdg_repro.locations import PACKAGE
 from mbdg_repro.search import Range
+from mbdg_repro.system import PACKAGE
 
 PROFILES: dict[str, Any] = tomllib.loads((PACKAGE / "profiles.toml").read_text(encoding="utf-8"))
 

@@ -4,8 +4,7 @@ import json
 import random
 from collections.abc import Mapping
 
-from mbdg_repro.spec import Value
-from mbdg_repro.validation import Settings
+from mbdg_repro.spec import Settings, Value
 
 
 class Range(Settings):

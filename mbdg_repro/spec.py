@@ -2,11 +2,50 @@
 
 import hashlib
 import json
-from typing import Any, Literal, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
-from mbdg_repro.validation import Settings
+from mbdg_repro.errors import InputError
+
+
+class Settings(BaseModel):
+    """Named values that are checked once and never change."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+def validate(model: type[SettingsT], values: Mapping[str, Any], prefix: str = "") -> SettingsT:
+    """Build `model` from `values`, or raise one `InputError` that lists what is wrong."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problems = [_describe(problem, prefix) for problem in error.errors()]
+        raise InputError(" ".join(problems)) from None
+
+
+def _describe(problem: Mapping[str, Any], prefix: str) -> str:
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    if not problem["loc"]:
+        return f"{message}."
+    name = prefix + ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "missing":
+        return f"{name} is not set."
+    return f"{name}={problem['input']!r} is not valid: {message[0].lower()}{message[1:]}."
+
 
 REVISION = 1
 """Raised whenever the same spec would train to another result, so no stale run is reused."""
@@ -25,6 +64,15 @@ NETWORK_SETTINGS = (
 """The fields that only a classifier's run has."""
 OWN = "own:"
 """How the name of a user's own backbone or transformation begins."""
+LATER = ("needs", "plugin")
+"""The fields that the first release lacks."""
+WITHOUT_ADDITIONS: dict[str, Value] = {
+    **dict.fromkeys(["variation_noise", "variation_weight", "class_mean_weight"], 0.0),
+    **dict.fromkeys(["strain_weight", "blurred_weight", "class_weight"], 0.0),
+    **dict.fromkeys(["warp", "tint", "keep_detail"], False),
+    "extrapolation": 1.0,
+}
+"""The values that turn off what we add to DDG. Tables name a run by whether it has them."""
 
 
 class RunSpec(Settings):
@@ -70,23 +118,35 @@ class RunSpec(Settings):
     """For an algorithm with no G of its own: a G to score its validation images under."""
     validation_generator: "RunSpec | None" = None
     """The run that learns that G."""
+    needs: dict[str, "RunSpec"] = Field(default_factory=dict)
+    """Any other runs that this one builds on, by their role."""
+    plugin: str | None = None
+    """The module to import for an algorithm from outside the package. It is no part of the key."""
     draw: NonNegativeInt = 0
     """Which draw of the random search gave the hyperparameters. 0 is the defaults."""
     changed: dict[str, Value] = Field(default_factory=dict)
     """The settings that were given in place of the profile's, or of a drawn value. Tables keep
     runs apart by them. They only repeat other fields, so they are no part of the key."""
 
+    @model_serializer(mode="wrap")
+    def _leave_out_unused_later_fields(self, dump: Callable[[Self], dict[str, Any]]) -> Any:
+        """So that a release from before those fields, which refuses them, reads the run too."""
+        return {name: value for name, value in dump(self).items() if value or name not in LATER}
+
     @property
     def prerequisites(self) -> tuple["RunSpec", ...]:
-        """The runs that must finish before this one starts."""
-        return tuple(run for run in (self.generator, self.validation_generator) if run is not None)
+        """The runs that must finish before this one starts, each after those that it needs."""
+        direct = (self.generator, self.validation_generator, *self.needs.values())
+        return tuple(each for run in direct if run for each in (*run.prerequisites, run))
 
     @property
     def key(self) -> str:
         """The run's name in the store: its algorithm and a hash of its canonical JSON."""
-        own: dict[str, Any] = {"changed": True}
+        own: dict[str, Any] = {"changed": True, "plugin": True}
         left_out = own | {"generator": own, "validation_generator": own}
         fields = self.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
+        if self.needs:
+            fields["needs"] = {role: run.key for role, run in self.needs.items()}
         canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
         return f"{self.algorithm}-{hashlib.sha256(canonical.encode()).hexdigest()[:16]}"
 
@@ -96,22 +156,25 @@ class RunSpec(Settings):
         return self.transformation == "known"
 
     @model_validator(mode="after")
-    def _refuse_a_generator_that_saw_the_target(self) -> Self:
-        for generator in self.prerequisites:
-            self._require_unseen(generator)
+    def _refuse_a_prerequisite_that_saw_the_target(self) -> Self:
+        remedy = "Leave out the generator setting, and a fitting one is trained."
+        for run in self.prerequisites:
+            if (leak := self._leak_through(run)) is not None:
+                raise ValueError(f"{leak}. {remedy}")
         return self
 
-    def _require_unseen(self, generator: "RunSpec") -> None:
-        remedy = "Leave out the generator setting, and a fitting one is trained."
-        if (generator.dataset, generator.fingerprint) != (self.dataset, self.fingerprint):
-            raise ValueError(
-                f"G was learned on other data ({generator.dataset}, {generator.fingerprint}), "
-                f"which may hold the held-out images. {remedy}"
+    def _leak_through(self, run: "RunSpec") -> str | None:
+        name = "G" if run in (self.generator, self.validation_generator) else run.key
+        if (run.dataset, run.fingerprint) != (self.dataset, self.fingerprint):
+            return (
+                f"{name} was learned on other data ({run.dataset}, {run.fingerprint}), which may "
+                "hold the held-out images"
             )
-        if seen := [domain for domain in self.held_out if domain not in generator.held_out]:
-            raise ValueError(f"G has seen the held-out domain {', '.join(seen)}. {remedy}")
-        if generator.trial != self.trial:
-            raise ValueError(
-                f"G was learned in trial {generator.trial}, which deals and splits the images "
-                f"differently, so it has seen images that trial {self.trial} holds out. {remedy}"
+        if seen := [domain for domain in self.held_out if domain not in run.held_out]:
+            return f"{name} has seen the held-out domain {', '.join(seen)}"
+        if run.trial != self.trial:
+            return (
+                f"{name} was learned in trial {run.trial}, which deals and splits the images "
+                f"differently, so it has seen images that trial {self.trial} holds out"
             )
+        return None

@@ -1,19 +1,23 @@
 """Small runs, and arithmetic that is independent of the package."""
 
+import ast
 import os
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
+import nbformat
 import pytest
 import torch
 
 import mbdg_repro
-from mbdg_repro import loop
 from mbdg_repro.algorithms import ALGORITHMS, Task
 from mbdg_repro.data import Sources
-from mbdg_repro.store import RunFolder
+from mbdg_repro.notebook.parameters import find_notebooks
+from mbdg_repro.runs import loop
+from mbdg_repro.runs.store import RunFolder
 
 ROOT = Path(__file__).parents[1]
 
@@ -106,3 +110,15 @@ def python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     options = {"env": os.environ, "timeout": 600} | options
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def defined_in(notebook):
+    """What a notebook imports, and what its cells tagged "definitions" define."""
+    module = types.ModuleType(f"notebook_{notebook}")
+    sys.modules[module.__name__] = module
+    for cell in nbformat.read(*find_notebooks([notebook]), 4).cells:
+        whole = "definitions" in cell.metadata.get("tags", [])
+        body = ast.parse(cell.source if cell.cell_type == "code" else "").body
+        kept = [each for each in body if whole or isinstance(each, ast.Import | ast.ImportFrom)]
+        exec(compile(ast.Module(kept, []), notebook, "exec"), vars(module))
+    return module

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from helpers import small, train
+from helpers import defined_in, small, train
 from scipy.stats import norm
 
+import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.analysis.disentanglement import swap_scores, unseen_images, verdicts
 from mbdg_repro.analysis.divergence import a_distance, source_and_target_features
-from mbdg_repro.analysis.recolouring import Change, change_between
+from mbdg_repro.analysis.recolouring import Change, change_between, change_by
 
 
 def gaussians(shift, sizes=(1000, 1000), width=2):
@@ -48,16 +48,17 @@ def test_features_come_from_validation_images(rotated):
 
 
 def test_judges_are_not_fooled_by_copying_either_donor(rotated):
+    notebook = defined_in("05")
     judges = train(small(rotated, "judges", (), steps=300, batch_size=8), rotated).model()
-    real = unseen_images(rotated, 0, 14)
-    on_real = verdicts(judges, real.images, real, real)
+    real = notebook.unseen_images(rotated, 0, 14)
+    on_real = notebook.verdicts(judges, real.images, real, real)
     assert on_real["class"] > 70
     assert on_real["angle"] > 0.7
 
-    copies_a = swap_scores(lambda a, b: a, judges, real)
+    copies_a = notebook.swap_scores(lambda a, b: a, judges, real)
     assert copies_a["class"] == on_real["class"]
     assert abs(copies_a["angle"]) < 0.15
-    copies_b = swap_scores(lambda a, b: b, judges, real)
+    copies_b = notebook.swap_scores(lambda a, b: b, judges, real)
     assert copies_b["class"] < 10
     assert copies_b["angle"] > 0.7
 
@@ -75,3 +76,11 @@ def test_painting_everything_green_is_told_from_recolouring_at_random():
     green, fair = real[[1, 1, 1, 1]], real[[0, 1, 1, 0]]
     changes = [change_between(real, restyled) for restyled in (green, fair)]
     assert [(each.recoloured, each.red) for each in changes] == [(0.5, 0), (0.5, 0.5)]
+
+
+def test_the_laptops_learned_g_recolours_digits_and_keeps_their_shape(colored):
+    run = mbdg_repro.fit(colored, "munit", "-90%", trial=100, settings={"steps": 500}, device="cpu")
+    change = change_by(run, colored)
+    assert 0.3 < change.recoloured < 0.7
+    assert 0.2 < change.red < 0.8
+    assert change.shape_error < change.between_images / 2

@@ -19,14 +19,13 @@ from scipy.spatial.distance import cdist
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.algorithms import ALGORITHMS, Algorithm
+from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Split
-from mbdg_repro.evaluation import predicted_labels
-from mbdg_repro.report.frames import TITLES
+from mbdg_repro.runs.evaluate import predicted_labels
 from mbdg_repro.seeding import seeded
 
 RATE = 1e-3
-CLASSIFIERS = [name for name, learner in ALGORITHMS.items() if issubclass(learner, Algorithm)]
+CLASSIFIERS = [name for name, learner in ALGORITHMS.items() if learner.classifies]
 
 
 def parts(batch):
@@ -268,7 +267,6 @@ def test_every_algorithm_learns_from_one_domain_under_a_drawn_setting(colored, a
     start = train(spec.model_copy(update={"steps": 1}), colored)
     assert list(run.record.seen) == ["+90%"]
     assert not run.model().classifier.head.weight.equal(start.model().classifier.head.weight)
-    assert algorithm == "ddg-generator" or TITLES[algorithm] == ALGORITHMS[algorithm].title
 
 
 @pytest.mark.parametrize("algorithm", ["arm", "mtl"])

@@ -4,13 +4,15 @@ import math
 
 import pandas as pd
 import pytest
-from helpers import small, train
+from helpers import defined_in, small, train
 
-from mbdg_repro.record import Evaluation
-from mbdg_repro.report import claims, diagnosis
-from mbdg_repro.report.claims import Effect, Scores, accuracies, printed, verdict
-from mbdg_repro.report.comparison import Layout, compare, fitting_rule
-from mbdg_repro.report.selection import LAST_STEP, RULES
+from mbdg_repro.notebook import frames
+from mbdg_repro.notebook.claims import Effect, verdict
+from mbdg_repro.notebook.comparison import Layout, compare, fitting_rule
+from mbdg_repro.report.selection import LAST_STEP, RULES, Evaluation
+
+NOTEBOOK = defined_in("28")
+Scores, accuracies, printed = NOTEBOOK.Scores, NOTEBOOK.accuracies, NOTEBOOK.printed
 
 
 def effect(*values):
@@ -20,7 +22,7 @@ def effect(*values):
 def scores(**methods):
     """Each method has a (trial, domain, value) for each run."""
     rows = [(m, d, t, v, f"{m}{t}{d}") for m, runs in methods.items() for t, d, v in runs]
-    return Scores(pd.DataFrame(rows, columns=claims.COLUMNS))
+    return Scores(pd.DataFrame(rows, columns=NOTEBOOK.COLUMNS))
 
 
 def test_the_interval_is_students():
@@ -108,5 +110,5 @@ def test_a_papers_table_says_what_was_not_run(with_curve, colored):
 
 
 def test_steadiness_is_the_mean_and_the_largest_fall(with_curve):
-    (row,) = diagnosis.steadiness([with_curve(0.1, 0.8, 0.6, 0.5, 1.0)]).itertuples()
+    (row,) = frames.steadiness([with_curve(0.1, 0.8, 0.6, 0.5, 1.0)]).itertuples()
     assert (row.mean, row.fall, row.accuracy) == pytest.approx((60, 30, 100))

@@ -13,11 +13,11 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mbdg_repro import checkpoints
 from mbdg_repro.algorithms import ALGORITHMS, Task, ddg
 from mbdg_repro.data import Batch
 from mbdg_repro.networks.ddg import ConcatGenerator, affine_map, warp
-from mbdg_repro.networks.discriminator import gradient_penalty
+from mbdg_repro.networks.munit import gradient_penalty
+from mbdg_repro.runs import checkpoints
 
 DUAL = {"margin": 0.05, "dual_step": 0.5, "multiplier": 3.0}
 RATES = {"learning_rate": 0.01, "decoder_rate": 0.002}
@@ -92,7 +92,7 @@ def test_cycle_and_adversarial_terms_by_hand(rotated, previous_as_other):
     # The next image's swap holds x's variation.
     cycle = (decode(s(swaps), v(swaps.roll(-1, 0))) - x).abs().mean()
     adversarial = sum(((score - 1) ** 2).mean() for score in learner.discriminator(2 * swaps - 1))
-    terms = learner.loss(batch)
+    terms = learner.update(batch)
     torch.testing.assert_close([terms["cycle"], terms["adversarial"]], [cycle, adversarial])
 
 

@@ -8,18 +8,18 @@ from helpers import small, train
 
 import mbdg_repro
 from mbdg_repro import InputError, MissingDataError
-from mbdg_repro.data import Sources, mnist
+from mbdg_repro.data import Sources, digits
 from mbdg_repro.networks.classifiers import ConvNet
 
 
 @pytest.fixture
 def mnist_folder(tmp_path, monkeypatch):
     """Nine random images in torchvision's layout, packed."""
-    monkeypatch.setattr(mnist, "PARTS", {"train": 6, "t10k": 3})
+    monkeypatch.setattr(digits, "PARTS", {"train": 6, "t10k": 3})
     monkeypatch.setenv("MBDG_DATA", str(tmp_path))
     raw = tmp_path / "MNIST" / "raw"
     raw.mkdir(parents=True)
-    for part, n in mnist.PARTS.items():
+    for part, n in digits.PARTS.items():
         images = struct.pack(">4I", 2051, n, 28, 28) + np.random.default_rng(n).bytes(n * 784)
         labels = struct.pack(">2I", 2049, n) + bytes(range(n))
         (raw / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))

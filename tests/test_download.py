@@ -16,16 +16,29 @@ from image_sets import patch_path, write_camelyon17, write_fmow, write_folder
 import mbdg_repro
 from mbdg_repro import InputError, RunError
 from mbdg_repro.data import catalog
-from mbdg_repro.download import download, sources, transfer
+from mbdg_repro.data.download import download, sources, transfer
 
 VLCS = list(catalog.OFFICIAL_COUNTS["vlcs"])
 
 
 class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        """As the Hub describes a file."""
+        content = next(v for k, v in self.server.files.items() if k in self.path)
+        self.send_response(200)
+        self.send_header("Content-Length", len(content))
+        self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        self.send_header("X-Repo-Commit", self.path.split("/resolve/")[1][:40])
+        self.end_headers()
+
     def do_GET(self):
         server = self.server
         content = next((v for k, v in server.files.items() if k in self.path), None)
         server.ranges.append(self.headers["Range"])
+        server.tokens.append(self.headers["Authorization"])
+        if server.busy and self.path.endswith(".parquet"):
+            server.busy -= 1
+            return self.send_error(429)
         if content is None:
             return self.send_error(404)
         start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and server.resumes else 0
@@ -46,6 +59,7 @@ def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.ranges, server.fault, server.resumes = {}, [], None, True
         server.finished, server.url = threading.Event(), f"http://127.0.0.1:{server.server_port}"
+        server.tokens, server.busy = [], 0
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setattr(sources, "VLCS_ARCHIVE", f"{server.url}/vlcs")
@@ -69,10 +83,12 @@ def serve_parquet(server, shards):
     listing = []
     for name, rows in shards.items():
         server.files[name] = content = pd.DataFrame(rows).to_parquet()
-        listing.append(
-            {"path": f"data/{name}", "lfs": {"oid": hashlib.sha256(content).hexdigest()}}
-        )
-    server.files["/api/"] = json.dumps([{"path": "README.md"}, *listing]).encode()
+        lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 1}
+        listing.append({"path": f"data/{name}", "lfs": lfs})
+    entries = [
+        {"type": "file", "oid": "0", "size": 1} | e for e in [{"path": "README.md"}, *listing]
+    ]
+    server.files["/api/"] = json.dumps(entries).encode()
 
 
 def test_a_download_becomes_the_dataset_and_is_not_repeated(server, vlcs, data_folder, cli):
@@ -152,8 +168,18 @@ def test_pacs_from_the_hubs_parquet_is_checked_and_converted(
     with pytest.raises(RunError, match="wrong checksum"):
         download("pacs")
     serve_parquet(server, {"train-0.parquet": rows})
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    server.tokens, server.busy = [], 1
     download("pacs")
+    assert not server.busy and set(server.tokens) == {"Bearer hf_made_up"}
     assert mbdg_repro.load("pacs").fingerprint == mbdg_repro.load(source).fingerprint
+
+
+@pytest.mark.parametrize("answer", [None, b"<html>Sign in</html>", b"[]"])
+def test_a_hub_that_lists_no_files_is_named(server, data_folder, answer):
+    server.files["/api/"] = answer
+    with pytest.raises(RunError, match=r"flwrlabs/pacs.*--archive"):
+        download("pacs")
 
 
 def test_camelyon17s_shards_give_wilds_splits(data_folder, tmp_path):

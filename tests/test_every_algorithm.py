@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import first_steps, interrupt, outcome, small, train
 
-from mbdg_repro.algorithms import ALGORITHMS, Algorithm
+from mbdg_repro.algorithms import ALGORITHMS
 
 CASES = [
     *(("colored", name, {}) for name in ALGORITHMS),
@@ -67,7 +67,7 @@ def test_resume_is_exact_and_only_training_images_reach_the_weights(
     new_home()
     noisy = with_noise_in(data, lambda name, part: name in spec.held_out or part == "validation")
     assert digests(spec, noisy) == clean
-    if issubclass(ALGORITHMS[algorithm], Algorithm):
+    if ALGORITHMS[algorithm].classifies:
         assert train(spec, noisy).record.evaluations != unbroken.record.evaluations
 
     new_home()

@@ -11,14 +11,15 @@ import torch
 from helpers import first_steps, interrupt, outcome, python, small, train
 
 import mbdg_repro
-from mbdg_repro import DivergedError, InputError, RunError, checkpoints, loop
+from mbdg_repro import DivergedError, InputError, RunError
 from mbdg_repro.algorithms import mbdg
-from mbdg_repro.store import RunFolder
+from mbdg_repro.runs import checkpoints, loop
+from mbdg_repro.runs.store import RunFolder
 
 CHILD = """
 import os, pathlib, signal, sys
 import mbdg_repro
-from mbdg_repro import loop
+from mbdg_repro.runs import loop
 
 spec, victim = mbdg_repro.RunSpec.model_validate_json(sys.argv[1]), sys.argv[2]
 loop.CHECKPOINT_SECONDS = 0

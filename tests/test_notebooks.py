@@ -11,10 +11,9 @@ import pandas as pd
 import pytest
 from helpers import ROOT, python
 
-from mbdg_repro import InputError, locations
+from mbdg_repro import InputError, system
 from mbdg_repro.notebook import study
-from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
-from mbdg_repro.notebook.parameters import Parameters
+from mbdg_repro.notebook.parameters import Parameters, declared_parameters, find_notebooks
 from mbdg_repro.notebook.results import ResultsFolder
 from mbdg_repro.notebook.study import Study
 
@@ -56,7 +55,7 @@ def test_changed_parameters_never_overwrite_the_recorded_results(tmp_path):
     given = declared_parameters(*find_notebooks(["00"])) | {"output": str(tmp_path)}
     Study("00_quickstart", given | {"profile": "laptop", "held_out": 75}).keep_runs("runs", [])
     assert (tmp_path / "00_quickstart/held_out=75/records/runs.jsonl").is_file()
-    assert locations.default_figures("smoke") is None
+    assert system.default_figures("smoke") is None
     with pytest.raises(InputError, match="trial='first'"):
         Study("00_quickstart", given | {"trial": "first"})
 

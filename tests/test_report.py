@@ -4,25 +4,26 @@ import pytest
 from helpers import small, train
 
 from mbdg_repro import InputError
-from mbdg_repro.report import plots, tables
-from mbdg_repro.report.published import published
+from mbdg_repro.notebook import frames, plots
+from mbdg_repro.report import tables
+from mbdg_repro.report.published import published_row
 
 
 def test_standard_error_is_domainbeds_and_one_trial_has_none():
     frame = pd.DataFrame(
         {"label": list("aab"), "trial": [0, 1, 0], "run": list("xyz"), "value": [70, 74, 5]}
     )
-    summary = tables.summarise(frame.assign(domain="d"), ["label", "domain"], "value")
-    assert tables.spread(summary, "label", "domain")["d"].tolist() == ["72.0 ± 1.4", "5.0"]
+    summary = frames.summarise(frame.assign(domain="d"), ["label", "domain"], "value")
+    assert frames.spread(summary, "label", "domain")["d"].tolist() == ["72.0 ± 1.4", "5.0"]
     assert tables.estimate(-0.04, 0.5) == "0.0 ± 0.5"
     assert summary["runs"].tolist() == ["x y", "z"]
 
 
 def test_a_known_g_is_labelled_and_datasets_are_never_pooled(colored, rotated):
     record = train(small(colored, "mbdg", transformation="known"), colored).record
-    assert "prior knowledge" in tables.last_step_accuracy([record])["label"].item()
+    assert "prior knowledge" in frames.scores([record])["label"].iloc[-1]
     with pytest.raises(InputError, match="never pooled"):
-        tables.last_step_accuracy([record, train(small(rotated, "erm"), rotated).record])
+        frames.describe([record, train(small(rotated, "erm"), rotated).record])
 
 
 def test_a_caption_gives_the_range_of_trials_when_rows_differ(colored):
@@ -32,9 +33,9 @@ def test_a_caption_gives_the_range_of_trials_when_rows_differ(colored):
         first.model_copy(update={"spec": spec.model_copy(update=change)})
         for change in ({"trial": 1}, {"algorithm": "irm"})
     )
-    assert tables.describe([first, other]).endswith("profile, 1 trial")
-    assert tables.describe([first, second]).endswith("profile, 2 trials")
-    assert tables.describe([first, second, other]).endswith("profile, 1 to 2 trials")
+    assert frames.describe([first, other]).endswith("profile, 1 trial")
+    assert frames.describe([first, second]).endswith("profile, 2 trials")
+    assert frames.describe([first, second, other]).endswith("profile, 1 to 2 trials")
 
 
 def test_users_text_stays_text():
@@ -63,5 +64,5 @@ def test_numbers_are_aligned_right_and_words_left():
 
 
 def test_published_numbers_are_only_given_for_the_whole_benchmark():
-    assert published("MBDG", "pacs", "leave-one-domain-out", "sketch")["MBDG"] == "85.2 ± 0.2"
-    assert published("MBDG", "pacs-partial", "leave-one-domain-out", "sketch") == {}
+    assert published_row("pacs", "leave-one-domain-out", "mbdg")[1]["sketch"] == (85.2, 0.2)
+    assert published_row("pacs-partial", "leave-one-domain-out", "mbdg") == ("", {})

@@ -3,11 +3,11 @@
 import pytest
 
 from mbdg_repro import RunError
-from mbdg_repro.locations import bundled
-from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
 from mbdg_repro.notebook.grids import Rows, plan_rows, searched
+from mbdg_repro.notebook.parameters import declared_parameters, find_notebooks
 from mbdg_repro.notebook.study import Study
 from mbdg_repro.profiles import PROFILES
+from mbdg_repro.system import bundled
 
 
 def test_the_paper_profile_has_domainbeds_360_runs_a_row_and_rules_share_them(colored):

@@ -11,10 +11,8 @@ from helpers import python, small, train
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.record import Evaluation
-from mbdg_repro.report.outcomes import Experiment, Method, Outcome
 from mbdg_repro.report.results import tabulate
-from mbdg_repro.report.selection import RULES
+from mbdg_repro.report.selection import RULES, Evaluation, Experiment, Method, Outcome
 
 
 def outcome(held_out, evaluations, draw=0, trial=0, domains="abc", dataset="toy"):

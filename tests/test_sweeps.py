@@ -15,7 +15,7 @@ from scipy.stats import kstest
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.algorithms import ALGORITHMS, Algorithm
+from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.profiles import PROFILES
 from mbdg_repro.search import draw_values, power, uniform
 from mbdg_repro.sweeps import local
@@ -40,7 +40,7 @@ def test_draws_follow_their_range_and_a_new_range_disturbs_no_other():
 
 @pytest.mark.parametrize("profile", PROFILES)
 def test_every_draw_of_every_algorithm_is_a_valid_run(colored, folder, profile):
-    names = [name for name, learner in ALGORITHMS.items() if issubclass(learner, Algorithm)]
+    names = [name for name, learner in ALGORITHMS.items() if learner.classifies]
     for data in (colored, mbdg_repro.load(folder)):
         specs = grid(data, names, "oracle", data.domains[0], profile, draws=5, trials=1)
         assert len({(s.algorithm, s.hyperparameters["learning_rate"]) for s in specs}) == len(specs)

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from helpers import defined_in
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import linprog, minimize_scalar
@@ -13,11 +14,10 @@ from scipy.stats import entropy
 
 from mbdg_repro import Constraint
 from mbdg_repro.theory import duality
-from mbdg_repro.theory.adaptation import Hypotheses
-from mbdg_repro.theory.autoencoding import lit_shapes
-from mbdg_repro.theory.colours import TwoColours
-from mbdg_repro.theory.tabular import painted_shapes
+from mbdg_repro.theory.problems import TwoColours, painted_shapes
 
+LIT_SHAPES, Hypotheses = defined_in("18").world, defined_in("19").Hypotheses
+minimax, under_kl = defined_in("13").minimax, defined_in("14").under_kl
 CORNERS = np.array(list(itertools.product([0.0, 1.0], repeat=8)))
 
 
@@ -38,9 +38,9 @@ def test_the_ends_of_the_margin_have_closed_forms():
     by_shape = problem.joint.reshape(2, 4, 2).sum(axis=1)
     assert problem.solve(0).value == pytest.approx(by_shape.min(axis=1).sum())
     assert problem.solve(1).value == pytest.approx(problem.joint.min(axis=1).sum())
-    assert problem.only(1).minimax() == pytest.approx(problem.solve(1).value)
+    assert minimax(problem.only(1)) == pytest.approx(problem.solve(1).value)
     # The identity and one swap are a group, so averaging over them costs nothing.
-    assert problem.only(0, 1).minimax() == pytest.approx(problem.only(0, 1).solve(0).value)
+    assert minimax(problem.only(0, 1)) == pytest.approx(problem.only(0, 1).solve(0).value)
     with pytest.raises(ValueError, match="No table meets"):
         problem.solve(0.01, low=CORNERS[1], high=CORNERS[1])
 
@@ -51,7 +51,7 @@ def test_two_colours_agrees_with_a_search_over_the_lean(agreement, margin):
     risks = agreement * (0.5 - lean) ** 2 + (1 - agreement) * (0.5 + lean) ** 2
     kl = entropy([0.5 + lean, 0.5 - lean], [0.5 - lean, 0.5 + lean])
     assert problem.value(margin) == pytest.approx(risks[2 * lean <= margin].min(), abs=1e-5)
-    value, multiplier = problem.under_kl(margin)
+    value, multiplier = under_kl(problem, margin)
     assert value == pytest.approx(risks[kl <= margin].min(), abs=1e-5)
     assert value == pytest.approx((risks + multiplier * (kl - margin)).min(), abs=1e-6)
     risk, distance = problem.respond(problem.multiplier(margin))
@@ -60,7 +60,7 @@ def test_two_colours_agrees_with_a_search_over_the_lean(agreement, margin):
 
 @given(st.floats(0.051, 0.6), st.floats(0, 0.05), st.integers(0, 99))
 def test_the_knapsack_agrees_with_a_linear_program(margin, epsilon, seed):
-    problem = lit_shapes().sample(30, np.random.default_rng(seed))
+    problem = LIT_SHAPES.sample(30, np.random.default_rng(seed))
     slopes, signs = problem.joint[:, 0] - problem.joint[:, 1], 1 - 2 * problem.shapes
     room = margin - problem.marginal @ problem.shapes
     exact = linprog(slopes, [problem.marginal * signs], [room], bounds=(epsilon, 1 - epsilon))
@@ -95,15 +95,15 @@ def test_the_nearest_mixture_agrees_with_a_line_search():
 def test_the_bound_on_total_variation_holds_as_often_as_it_says():
     problem, draws = painted_shapes(), np.random.default_rng(0)
     deviations = np.array([problem.deviation(problem.sample(500, draws)) for _ in range(400)])
-    bound = duality.variation_bound(500, 16)
+    bound = defined_in("16").variation_bound(500, 16)
     assert (deviations > bound).mean() <= 0.05 and deviations.max() > bound / 2
 
 
 def check_convergence():
     problem, margin = TwoColours(), 0.2
     path = duality.ascend(problem.respond, margin, dual_step=0.1, steps=200)
-    bound = duality.ascent_bound(problem.multiplier(margin), 0.1, violation=0.5, steps=200)
-    assert (path.gaps(problem.value(margin)) <= bound).all()
+    bound = defined_in("17").ascent_bound(problem.multiplier(margin), 0.1, violation=0.5, steps=200)
+    assert (defined_in("17").gaps_of(path, problem.value(margin)) <= bound).all()
     assert path.multipliers[-1] == pytest.approx(0.25, abs=1e-12)
 
 

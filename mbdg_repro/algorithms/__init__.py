@@ -1,20 +1,11 @@
-"""Training algorithms, a file for each family. Importing one registers its algorithms."""
+"""Training algorithms, a file for each family. Every file here is imported, which registers it."""
 
-from mbdg_repro.algorithms import (  # noqa: F401
-    adversarial,
-    augmix,
-    context,
-    ddg,
-    erm,
-    features,
-    judge,
-    matching,
-    mbdg,
-    munit,
-    pairs,
-    risks,
-)
-from mbdg_repro.algorithms.base import Algorithm
-from mbdg_repro.algorithms.learner import ALGORITHMS, Learner, Task
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = ["ALGORITHMS", "Algorithm", "Learner", "Task"]
+from mbdg_repro.algorithms.base import ALGORITHMS, Algorithm, Task
+
+__all__ = ["ALGORITHMS", "Algorithm", "Task"]
+
+for family in iter_modules(__path__):
+    import_module(f"{__name__}.{family.name}")

@@ -8,8 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 from torchvision.transforms import v2
 
-from mbdg_repro.algorithms.base import Algorithm
-from mbdg_repro.algorithms.learner import Terms
+from mbdg_repro.algorithms.base import Algorithm, Terms
 from mbdg_repro.data import Batch
 
 

@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from mbdg_repro.algorithms.base import Algorithm
 from mbdg_repro.errors import InputError
-from mbdg_repro.networks.discriminator import Discriminator
+from mbdg_repro.networks.munit import Discriminator
 
 AGAINST_LEAKS = {
     "variation_noise": 1.0,
@@ -15,7 +15,7 @@ AGAINST_LEAKS = {
     "strain_weight": 5e-3,
     "blurred_weight": 3.0,
 }
-"""The defaults of the partner reading. They are zero for the printed one, as in Algorithm 1."""
+"""Our additions that the partner reading has by default. The printed one starts without them."""
 WITH_ADAIN = {"adversarial_weight": 0.01, "cycle_weight": 0.1}
 """The defaults of the AdaIN decoder. They are zero for the simple autoencoder."""
 
@@ -36,6 +36,13 @@ class JointSettings(Algorithm.Hyperparameters):
     """For adain."""
     variation_size: PositiveInt = 8
     """The length of v for concat, and its channels for adain."""
+    adversarial_weight: NonNegativeFloat = 0.0
+    cycle_weight: NonNegativeFloat = 0.0
+    gradient_penalty: NonNegativeFloat = 0.01
+    discriminator_layers: PositiveInt = 2
+    discriminator_scales: PositiveInt = 2
+
+    # Our additions. ddg_additions.py describes the terms.
     warp: bool = False
     """For concat: v has six more numbers, an affine map that moves the decoded image."""
     tint: bool = False
@@ -48,11 +55,6 @@ class JointSettings(Algorithm.Hyperparameters):
     """Steps over which those three weights grow. At full strength they can silence a new v."""
     blurred_weight: NonNegativeFloat = 0.0
     class_weight: NonNegativeFloat = 0.0
-    adversarial_weight: NonNegativeFloat = 0.0
-    cycle_weight: NonNegativeFloat = 0.0
-    gradient_penalty: NonNegativeFloat = 0.01
-    discriminator_layers: PositiveInt = 2
-    discriminator_scales: PositiveInt = 2
 
     @model_validator(mode="before")
     @classmethod
@@ -67,7 +69,7 @@ class JointSettings(Algorithm.Hyperparameters):
             "blurred": self.blurred_weight,
             "variation": growth * self.variation_weight,
             "class_mean": growth * self.class_mean_weight,
-            "strain": growth * self.strain_weight * self.warp,
+            "strain": growth * self.strain_weight if self.warp else 0.0,
             "class": self.class_weight,
             "adversarial": self.adversarial_weight,
             "cycle": self.cycle_weight,
@@ -98,6 +100,8 @@ class DDGSettings(JointSettings):
 
 class AugmentedSettings(DDGSettings):
     swap_weight: NonNegativeFloat = 1.0
+
+    # Our additions.
     keep_detail: bool = False
     """Add to each swap what decoding loses of its semantic donor."""
     extrapolation: PositiveFloat = 1.0

@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
-from mbdg_repro.algorithms.base import Algorithm
-from mbdg_repro.algorithms.learner import Task, Terms
+from mbdg_repro.algorithms.base import Algorithm, Task, Terms
 from mbdg_repro.data import Batch
 from mbdg_repro.devices import send
 from mbdg_repro.search import power, uniform

@@ -4,7 +4,6 @@ x̃ and x̄ are independent draws of G(x, e), ℓ is the cross-entropy, and d is
 KL(f(x) ‖ f(x̃)) over the batch.
 """
 
-from abc import abstractmethod
 from typing import Literal
 
 import torch
@@ -12,8 +11,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from mbdg_repro.algorithms.base import Algorithm
-from mbdg_repro.algorithms.learner import Task, Terms
+from mbdg_repro.algorithms.base import Algorithm, Task, Terms
 from mbdg_repro.data import Batch
 from mbdg_repro.errors import InputError
 from mbdg_repro.primal_dual import Constraint, prediction_distance
@@ -21,40 +19,7 @@ from mbdg_repro.search import uniform
 from mbdg_repro.spec import RunSpec
 
 
-class ModelBased(Algorithm):
-    """An algorithm that is given a transformation G."""
-
-    uses_transformation = True
-    accepts_generator = True
-
-    draws = 1
-    """How many transformed copies of the batch a step uses."""
-
-    def loss(self, batch: Batch) -> Terms:
-        return self.objective(*self.transform(batch))
-
-    def transform(self, batch: Batch) -> tuple[Batch, list[Tensor]]:
-        """The batch, and its images after each draw of G, in the same order."""
-        return batch, [self.transformation.sample(batch.images) for _ in range(self.draws)]
-
-    def objective(self, batch: Batch, transformed: list[Tensor]) -> Terms:
-        """All of the loss that has gradients, and nothing that draws at random."""
-        logits = self.through(self.classifier, batch.images, *transformed)
-        return self.terms(batch.labels, *logits)
-
-    @abstractmethod
-    def terms(self, labels: Tensor, *logits: Tensor) -> Terms:
-        """From the logits of x, then x̃, then x̄."""
-
-    def worth_compiling(self) -> list[tuple[object, str]]:
-        return [(self, "objective")]
-
-
-def summed_risk(labels: Tensor, first: Tensor, *others: Tensor) -> Tensor:
-    return sum((F.cross_entropy(each, labels) for each in others), F.cross_entropy(first, labels))
-
-
-class MBDG(ModelBased, name="mbdg", title="MBDG"):
+class MBDG(Algorithm, name="mbdg", title="MBDG"):
     """Algorithm 1: minimise ℓ(x) + λ (d − γ), then λ ← max(0, λ + η (d − γ)).
 
     With `constraint="per-domain"`, each training domain e has its own multiplier and its own d,
@@ -67,6 +32,7 @@ class MBDG(ModelBased, name="mbdg", title="MBDG"):
         multiplier: NonNegativeFloat = 1.0
         constraint: Literal["pooled", "per-domain"] = "pooled"
 
+    uses_transformation = True
     profile_sections = ("classifier", "mbdg")
     search = {"margin": uniform(0.0001, 0.01), "dual_step": uniform(0.001, 0.1)}
 
@@ -77,6 +43,43 @@ class MBDG(ModelBased, name="mbdg", title="MBDG"):
         count = None if self.pooled else len(task.sources)
         self.constraint = Constraint(given.margin, given.dual_step, given.multiplier, count)
 
+    def update(self, batch: Batch) -> Terms:
+        batch, transformed = self.draw(batch)  # x̃ = G(x, e)
+        logits, transformed_logits = self.through(self.classifier, batch.images, transformed)
+        risk = F.cross_entropy(logits, batch.labels)
+        distance = self.average(prediction_distance(logits, transformed_logits))
+        loss = risk + self.constraint.penalty(distance)
+        self.descend("classifier", loss, batch.step)  # The primal step.
+        self.constraint.step(distance)  # The dual step.
+        return self.logged(risk, distance, loss)
+
+    def draw(self, batch: Batch) -> tuple[Batch, Tensor]:
+        """The batch, and its images after G. For per-domain constraints it is shuffled first.
+
+        Row j then goes to the domain that row j came from before the shuffle. So the k-th block of
+        rows is a sample of the pooled images sent to domain k, and K constraints cost no more than
+        one.
+        """
+        G = self.transformation
+        if self.pooled:
+            return batch, G.sample(batch.images)
+        shuffled = batch[torch.randperm(len(batch.labels))]
+        return shuffled, G(shuffled.images, G.codes_towards(shuffled, batch))
+
+    def average(self, distances: Tensor) -> Tensor:
+        """Over the batch, or for per-domain constraints over each block of it."""
+        return distances.mean() if self.pooled else self.by_domain(distances).mean(dim=1)
+
+    def logged(self, risk: Tensor, distance: Tensor, loss: Tensor) -> Terms:
+        multiplier = self.constraint.multiplier.clone()
+        terms = {"risk": risk, "distance": distance, "loss": loss, "multiplier": multiplier}
+        if not self.pooled:
+            for name in ("distance", "multiplier"):
+                pairs = zip(self.task.sources, terms[name], strict=True)
+                terms |= {f"{name} {domain}": value for domain, value in pairs}
+                terms[name] = terms[name].mean()
+        return terms
+
     @classmethod
     def check(cls, spec: RunSpec) -> None:
         aims = spec.transformation in ("learned", "known")
@@ -86,44 +89,36 @@ class MBDG(ModelBased, name="mbdg", title="MBDG"):
                 "learned or known. Use constraint=pooled."
             )
 
-    def terms(self, labels: Tensor, *logits: Tensor) -> Terms:
-        risk = self.risk(labels, *logits)
-        distances = prediction_distance(logits[0], logits[1])
-        distance = distances.view(*self.constraint.multiplier.shape, -1).mean(dim=-1)
-        return {
-            "risk": risk,
-            "distance": distance,
-            "loss": risk + self.constraint.penalty(distance),
-        }
 
-    def risk(self, labels: Tensor, *logits: Tensor) -> Tensor:
-        return F.cross_entropy(logits[0], labels)
-
-    def transform(self, batch: Batch) -> tuple[Batch, list[Tensor]]:
-        """For per-domain constraints, the batch is shuffled first.
-
-        Row j then goes to the domain that row j came from before the shuffle. So the k-th block of
-        rows is a sample of the pooled images sent to domain k, and K constraints cost no more than
-        one.
-        """
-        if self.pooled:
-            return super().transform(batch)
-        shuffled = batch[torch.randperm(len(batch.labels))]
-        codes = self.transformation.codes_towards(shuffled, batch)
-        aimed = self.transformation(shuffled.images, codes)
-        fresh = [self.transformation.sample(shuffled.images) for _ in range(self.draws - 1)]
-        return shuffled, [aimed, *fresh]
+class MBDGDA(MBDG, name="mbdg-da", title="MBDG-DA"):
+    """Algorithm 3: MBDG with the risk ℓ(x) + ℓ(x̃) + ℓ(x̄)."""
 
     def update(self, batch: Batch) -> Terms:
-        terms = super().update(batch)
-        self.constraint.step(terms["distance"])
-        terms["multiplier"] = self.constraint.multiplier.clone()
-        if not self.pooled:
-            for name in ("distance", "multiplier"):
-                pairs = zip(self.task.sources, terms[name], strict=True)
-                terms |= {f"{name} {domain}": value for domain, value in pairs}
-                terms[name] = terms[name].mean()
-        return terms
+        batch, transformed = self.draw(batch)
+        another = self.transformation.sample(batch.images)
+        logits = self.through(self.classifier, batch.images, transformed, another)
+        risk = summed_risk(batch.labels, *logits)
+        distance = self.average(prediction_distance(logits[0], logits[1]))
+        loss = risk + self.constraint.penalty(distance)
+        self.descend("classifier", loss, batch.step)
+        self.constraint.step(distance)
+        return self.logged(risk, distance, loss)
+
+
+class ModelBased(Algorithm):
+    """An algorithm that uses G with no multiplier. A subclass writes `terms`."""
+
+    uses_transformation = True
+    draws = 1
+    """How many transformed copies of the batch a step uses."""
+
+    def loss(self, batch: Batch) -> Terms:
+        copies = [self.transformation.sample(batch.images) for _ in range(self.draws)]
+        return self.terms(batch.labels, *self.through(self.classifier, batch.images, *copies))
+
+    def terms(self, labels: Tensor, *logits: Tensor) -> Terms:
+        """From the logits of x, and then those of each copy."""
+        raise NotImplementedError(f"{self.title} must write `terms`.")
 
 
 class MBDA(ModelBased, name="mbda", title="MBDA"):
@@ -132,15 +127,6 @@ class MBDA(ModelBased, name="mbda", title="MBDA"):
     def terms(self, labels: Tensor, *logits: Tensor) -> Terms:
         risk = summed_risk(labels, *logits)
         return {"risk": risk, "loss": risk}
-
-
-class MBDGDA(MBDG, name="mbdg-da", title="MBDG-DA"):
-    """Algorithm 3: MBDG with the risk ℓ(x) + ℓ(x̃) + ℓ(x̄)."""
-
-    draws = 2
-
-    def risk(self, labels: Tensor, *logits: Tensor) -> Tensor:
-        return summed_risk(labels, *logits)
 
 
 class MBDGReg(ModelBased, name="mbdg-reg", title="MBDG-Reg"):
@@ -155,3 +141,7 @@ class MBDGReg(ModelBased, name="mbdg-reg", title="MBDG-Reg"):
         risk, distance = summed_risk(labels, *logits), prediction_distance(*logits).mean()
         loss = risk + self.hyperparameters.weight * distance
         return {"risk": risk, "distance": distance, "loss": loss}
+
+
+def summed_risk(labels: Tensor, first: Tensor, *others: Tensor) -> Tensor:
+    return sum((F.cross_entropy(each, labels) for each in others), F.cross_entropy(first, labels))

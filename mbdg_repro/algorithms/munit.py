@@ -5,18 +5,17 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from mbdg_repro.algorithms.learner import Learner, Task, Terms
+from mbdg_repro.algorithms.base import Algorithm, Task, Terms
 from mbdg_repro.data import Batch
 from mbdg_repro.devices import send
 from mbdg_repro.errors import InputError
-from mbdg_repro.networks.discriminator import Discriminator, least_squares
 from mbdg_repro.networks.layers import centre, start_at_mean_colour
-from mbdg_repro.networks.munit import Autoencoder
+from mbdg_repro.networks.munit import Autoencoder, Discriminator, least_squares
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.transformations.learned import Restyling
 
 
-class MUNIT(Learner, name="munit", title="MUNIT"):
+class MUNIT(Algorithm, name="munit", title="MUNIT"):
     """Each step trains the discriminators, then the autoencoders. No label is read.
 
     From side A to side B, with (c, s) = Enc_A(x), e ~ N(0, I), x′ = Dec_B(c, e) and
@@ -28,7 +27,7 @@ class MUNIT(Learner, name="munit", title="MUNIT"):
     and those from B to A are added. The defaults are MUNIT's own.
     """
 
-    class Hyperparameters(Learner.Hyperparameters):
+    class Hyperparameters(Algorithm.Hyperparameters):
         learning_rate: PositiveFloat = 1e-4
         weight_decay: NonNegativeFloat = 1e-4
         halve_rate_every: PositiveInt = 100_000
@@ -48,6 +47,9 @@ class MUNIT(Learner, name="munit", title="MUNIT"):
         content_weight: NonNegativeFloat = 1.0
         style_weight: NonNegativeFloat = 1.0
         cycle_weight: NonNegativeFloat = 0.0
+
+    classifies = False
+    profile_sections = ()
 
     def __init__(self, spec: RunSpec, task: Task) -> None:
         super().__init__(spec, task)
@@ -95,9 +97,13 @@ class MUNIT(Learner, name="munit", title="MUNIT"):
                 "style_downsamplings, discriminator_layers or discriminator_scales."
             )
 
-    def worth_compiling(self) -> list[tuple[object, str]]:
+    def worth_compiling(self) -> list[tuple[nn.Module, str]]:
         sides = [(side, name) for side in self.autoencoders for name in ("encode", "decode")]
         return [*sides, *((judge, "forward") for judge in self.discriminators)]
+
+    @property
+    def deployed(self) -> nn.Module:
+        return self.autoencoders
 
     def rate_factor(self, step: int) -> float:
         return super().rate_factor(step) / 2 ** (step // self.hyperparameters.halve_rate_every)

@@ -7,8 +7,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.func import functional_call
 
-from mbdg_repro.algorithms.base import Algorithm
-from mbdg_repro.algorithms.learner import Terms
+from mbdg_repro.algorithms.base import Algorithm, Terms
 from mbdg_repro.data import Batch
 from mbdg_repro.search import power
 

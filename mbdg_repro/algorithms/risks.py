@@ -1,4 +1,4 @@
-"""Baselines that look at each training domain's risk R_k: IRM, VREx and GroupDRO."""
+"""ERM, and the baselines that look at each training domain's risk R_k: IRM, VREx and GroupDRO."""
 
 from abc import abstractmethod
 
@@ -7,11 +7,18 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 
-from mbdg_repro.algorithms.base import Algorithm
-from mbdg_repro.algorithms.learner import Task, Terms
+from mbdg_repro.algorithms.base import Algorithm, Task, Terms
 from mbdg_repro.data import Batch
 from mbdg_repro.search import power
 from mbdg_repro.spec import RunSpec
+
+
+class ERM(Algorithm, name="erm", title="ERM"):
+    """Cross-entropy on the pooled training domains."""
+
+    def loss(self, batch: Batch) -> Terms:
+        risk = F.cross_entropy(self.classifier(batch.images), batch.labels)
+        return {"risk": risk, "loss": risk}
 
 
 def domain_risks(algorithm: Algorithm, logits: Tensor, labels: Tensor) -> Tensor:

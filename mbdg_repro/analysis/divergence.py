@@ -15,9 +15,8 @@ from sklearn.svm import SVC
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError
-from mbdg_repro.evaluation import apply_to
-from mbdg_repro.report.frames import scores
-from mbdg_repro.runs import Run
+from mbdg_repro.runs.evaluate import apply_to
+from mbdg_repro.runs.run import Run
 
 
 @dataclass(frozen=True)
@@ -63,16 +62,13 @@ def a_distance(
 
 
 def a_distances(runs: Sequence[Run], data: Benchmark, device: str) -> pd.DataFrame:
-    """A row for each run, which holds out one domain: its last scores and its A-distance."""
-    measured = [
-        a_distance(*source_and_target_features(run.model(device), data), seed=run.record.spec.trial)  # type: ignore[arg-type]
-        for run in runs
-    ]
-    frame = scores([run.record for run in runs]).query("last")
-    return frame.assign(
-        distance=[each.mean for each in measured],
-        fold_deviation=[each.deviation for each in measured],
-    )
+    """A row for each run, which holds out one domain: its name and its A-distance."""
+    rows = []
+    for run in runs:
+        features = source_and_target_features(run.model(device), data)
+        measured = a_distance(*features, seed=run.record.spec.trial)
+        rows.append((run.record.spec.key, measured.mean, measured.deviation))
+    return pd.DataFrame(rows, columns=["run", "distance", "fold_deviation"])
 
 
 def source_and_target_features(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from mbdg_repro.data import Benchmark
-from mbdg_repro.runs import Run
+from mbdg_repro.runs.run import Run
 from mbdg_repro.seeding import seeded
 
 IMAGES = 1000

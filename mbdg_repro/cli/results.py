@@ -7,9 +7,8 @@ import typer
 from typer import Argument, Option
 
 import mbdg_repro
-from mbdg_repro.cli.options import ClassMap, Data, Device, Profile, Skip, load_data
-from mbdg_repro.errors import RunError, require_choice
-from mbdg_repro.pairs import parse_pairs
+from mbdg_repro.cli.runs import ClassMap, Data, Device, Profile, Skip, load_data
+from mbdg_repro.errors import RunError, parse_pairs, require_choice
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,22 +1,37 @@
-"""Commands on one dataset or one run."""
+"""Commands on one dataset or one run, and the arguments that all commands share."""
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import mbdg_repro
-from mbdg_repro.cli.options import (
-    ClassMap,
-    Data,
-    Device,
-    Json,
-    Profile,
-    Skip,
-    load_data,
-)
-from mbdg_repro.pairs import parse_pairs
+from mbdg_repro.errors import parse_pairs
+
+if TYPE_CHECKING:
+    from mbdg_repro.data import Benchmark
+
+Data = Annotated[
+    str,
+    Argument(
+        help="A folder, a CSV or TSV manifest, or a name: colored-mnist or rotated-mnist (add -5k "
+        "for the installed digits), pacs, vlcs, camelyon17, camelyon17-wilds, fmow-wilds."
+    ),
+]
+Profile = Annotated[str, Option(help="smoke, laptop or paper.")]
+Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+ClassMap = Annotated[
+    list[str] | None,
+    Option("--map-class", metavar="OLD=NEW", help="Rename a class. OLD may be DOMAIN/CLASS."),
+]
+Skip = Annotated[bool, Option("--skip-unreadable", help="Leave out images that cannot be read.")]
+
+
+def load_data(data: str, class_map: list[str] | None, skip_unreadable: bool) -> "Benchmark":
+    renames = parse_pairs("--map-class", class_map)
+    return mbdg_repro.load(data, class_map=renames, skip_unreadable=skip_unreadable)
 
 
 def train(
@@ -37,13 +52,15 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train one run. A finished run is reused, and an interrupted one resumes."""
+    from mbdg_repro.runs.results import label
+
     settings = parse_pairs("--set", assignments)
     benchmark = load_data(data, class_map, skip_unreadable)
     spec = mbdg_repro.plan(
         benchmark, algorithm, hold_out or (), profile=profile, trial=trial, settings=settings
     )
     run = mbdg_repro.train(spec, benchmark, device=device)
-    summary = run.record.summary() | {"path": str(run.path)}
+    summary = run.record.summary() | {"method": label(spec), "path": str(run.path)}
     if as_json:
         print(json.dumps(summary))
         return
@@ -56,10 +73,10 @@ def train(
 
 def inspect(data: Data, class_map: ClassMap = None, as_json: Json = False) -> None:
     """Count a dataset's images, and list unreadable ones and those found in two domains."""
-    from mbdg_repro.data import inspection
+    from mbdg_repro.data import images
 
-    report = inspection.inspect(load_data(data, class_map, skip_unreadable=True))
-    print(json.dumps(report) if as_json else inspection.describe(report))
+    report = images.inspect(load_data(data, class_map, skip_unreadable=True))
+    print(json.dumps(report) if as_json else images.describe(report))
 
 
 def predict(
@@ -84,6 +101,6 @@ def download(
     url: Annotated[str | None, Option(help="Fetch such a file from this address instead.")] = None,
 ) -> None:
     """Put a dataset under MBDG_DATA, and print its folder. An interrupted download resumes."""
-    from mbdg_repro.download import download
+    from mbdg_repro.data.download import download
 
     print(download(name, archive, url))

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms import ColorJitter, RandomResizedCrop
 
-from mbdg_repro.data.channels import from_rgb, to_rgb
+from mbdg_repro.data.benchmark import from_rgb, to_rgb
 from mbdg_repro.devices import send
 
 FACTORS, HUES = [0.7, 1.3], [-0.3, 0.3]

@@ -1,6 +1,7 @@
 """What training sees: batches from the source domains, a pure function of trial and step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -120,3 +121,26 @@ class Classmates:
             for domain, split in enumerate(self.splits)
         ]
         return torch.cat(parts)[domains.argsort(stable=True).argsort()]
+
+
+def feed(
+    sources: Sources, steps: range, size: int, device: torch.device, prefetch: bool
+) -> Generator[Batch, None, None]:
+    """With `prefetch`, a thread reads the next batch into pinned memory while a step trains."""
+
+    def read(step: int) -> Batch:
+        batch = sources.plain_batch(step, size)
+        if device.type != "cuda":
+            return batch
+        with torch.cuda.device(device):
+            return batch.pinned()
+
+    if not prefetch:
+        yield from (sources.augmented(read(step).to(device)) for step in steps)
+        return
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(read, steps.start)
+        for step in steps:
+            batch, coming = coming.result(), thread.submit(read, step + 1)
+            # Augmentation draws from the global generators, so it stays on this thread.
+            yield sources.augmented(batch.to(device))

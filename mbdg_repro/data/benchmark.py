@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mbdg_repro.seeding import stream
-from mbdg_repro.spec import OOD_VALIDATION
-from mbdg_repro.validation import Settings
+from mbdg_repro.spec import OOD_VALIDATION, Settings
 
 VALIDATION_SHARE = 0.2
 NO_REGION = -1
@@ -113,3 +112,15 @@ def resize(images: Tensor, pixels: int) -> Tensor:
     if height == width and height % pixels == 0:
         return F.avg_pool2d(images, height // pixels)
     return F.interpolate(images, (pixels, pixels), mode="bilinear", antialias=pixels < height)
+
+
+def to_rgb(images: Tensor) -> Tensor:
+    """(N, C, H, W) → (N, 3, H, W)."""
+    if images.shape[1] == 2:
+        return F.pad(images, (0, 0, 0, 0, 0, 1))
+    return images.expand(-1, 3, -1, -1)
+
+
+def from_rgb(images: Tensor, channels: int) -> Tensor:
+    """(N, 3, H, W) floats → (N, channels, H, W)."""
+    return images.mean(dim=1, keepdim=True) if channels == 1 else images[:, :channels]

@@ -18,9 +18,13 @@ from numpy.typing import NDArray
 
 from mbdg_repro.data.decoding import UnreadableImageError, read_image, to_square
 from mbdg_repro.errors import RunError, unwritable_home
-from mbdg_repro.files import PARTIAL, write_atomically, writing_atomically
-from mbdg_repro.locations import home_folder
-from mbdg_repro.progress import progress_bar
+from mbdg_repro.system import (
+    PARTIAL,
+    home_folder,
+    progress_bar,
+    write_atomically,
+    writing_atomically,
+)
 
 FORMAT = 1
 """Part of a cache's name. A cache of another format is rebuilt from the images."""

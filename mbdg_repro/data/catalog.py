@@ -8,14 +8,19 @@ from pathlib import Path
 
 from mbdg_repro.data import wilds
 from mbdg_repro.data.benchmark import Benchmark, Origin
-from mbdg_repro.data.digits import ColoredMNIST, DigitBenchmark, RotatedMNIST
+from mbdg_repro.data.digits import (
+    ColoredMNIST,
+    DigitBenchmark,
+    RotatedMNIST,
+    installed_digits,
+    read_mnist,
+)
 from mbdg_repro.data.folders import list_folder
 from mbdg_repro.data.images import ImageBenchmark
 from mbdg_repro.data.listing import match_classes, tidy
 from mbdg_repro.data.manifest import list_manifest
-from mbdg_repro.data.mnist import installed_digits, read_mnist
 from mbdg_repro.errors import InputError, MissingDataError, require_choice
-from mbdg_repro.locations import data_folder
+from mbdg_repro.system import data_folder
 
 INSTALLED = "-5k"
 DIGITS: dict[str, type[DigitBenchmark]] = {
@@ -98,7 +103,7 @@ def _named(name: str, class_map: Mapping[str, str], skip_unreadable: bool) -> Be
         return DIGITS[name](name, digits)
     folder = data_folder() / PUBLISHED[name].folder
     if not folder.is_dir():
-        archive = " --archive FILE" * (name == "fmow-wilds")
+        archive = " --archive FILE" if name == "fmow-wilds" else ""
         raise MissingDataError(
             f"{name} is missing: there is no {folder}. Run `mbdg-repro download {name}{archive}`, "
             f"or set MBDG_DATA to the folder that holds {folder.name}."
@@ -115,5 +120,6 @@ def _own_images(given: str, class_map: Mapping[str, str], skip_unreadable: bool)
     listing = list_folder(path) if path.is_dir() else list_manifest(path)
     name = tidy(path.name if path.is_dir() else path.stem)
     # Only a copy whose counts were checked may carry a benchmark's name into a table.
-    name += "-own" * (name in (*DIGITS, *PUBLISHED))
+    if name in (*DIGITS, *PUBLISHED):
+        name += "-own"
     return ImageBenchmark(name, match_classes(listing, class_map), skip_unreadable)

@@ -1,5 +1,6 @@
 """Featurizers for real images: timm's models by name, or the user's own module."""
 
+import copy
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, Self
@@ -7,10 +8,27 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from mbdg_repro.data.channels import to_rgb
+from mbdg_repro.data.benchmark import to_rgb
 from mbdg_repro.errors import InputError, require_choice
-from mbdg_repro.networks.classifiers import Featurizer
+from mbdg_repro.networks.classifiers import ConvNet, Featurizer
 from mbdg_repro.seeding import stream
+from mbdg_repro.spec import OWN, RunSpec
+
+
+def featurizer_for(spec: RunSpec, channels: int, extra: int, own: nn.Module | None) -> Featurizer:
+    """The one that `spec` names, for images with `extra` channels after their colours."""
+    if spec.backbone == "convnet":
+        return ConvNet(channels + extra, int(spec.hyperparameters["width"] or 0), spec.dropout)
+    if not spec.backbone.startswith(OWN):
+        network: nn.Module = TimmNetwork(spec.backbone, extra, spec.frozen_stages)
+    elif own is not None:
+        network = copy.deepcopy(own)
+    else:
+        raise InputError(
+            f"{spec.key} has your own backbone ({spec.backbone}), whose code is not stored. "
+            "In Python, hand the module to fit(..., backbone=) or open_run(..., backbone=)."
+        )
+    return Backbone(network, (channels + extra, spec.pixels), spec.freeze_batch_norm, spec.dropout)
 
 
 class Backbone(Featurizer):
@@ -30,7 +48,7 @@ class Backbone(Featurizer):
         self.size = probe(network, *shape).shape[1]
         self.train()
 
-    def forward(self, images: Tensor) -> Tensor:
+    def features(self, images: Tensor) -> Tensor:
         features = self.network(images)
         return self.dropout(features if features.ndim == 2 else features.mean(dim=(2, 3)))
 

@@ -1,25 +1,54 @@
-"""Running notebooks through papermill."""
+"""Running notebooks in a batch: `mbdg-repro reproduce`."""
 
+import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import papermill
+from ipykernel.kernelspec import make_ipkernel_cmd
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
 
 from mbdg_repro.errors import InputError, RunError, require_choice
-from mbdg_repro.locations import default_figures, default_outputs
-from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
-from mbdg_repro.notebook.kernels import OwnKernel, SharingKernel
-from mbdg_repro.notebook.parameters import COST, Parameters
-from mbdg_repro.sweeps.capacity import capacity
-from mbdg_repro.validation import validate
+from mbdg_repro.notebook.parameters import COST, Parameters, declared_parameters, find_notebooks
+from mbdg_repro.spec import validate
+from mbdg_repro.system import TO_TERMINAL, capacity, default_figures, default_outputs
 
 Tables = list[dict[str, Any]]
 MOST_AT_ONCE = 8
 NO_DATA = "MissingDataError"
+
+
+class OwnKernel(AsyncKernelManager):
+    """Starts this interpreter, whichever Python the user's "python3" kernel points to."""
+
+    environment: ClassVar[dict[str, str]] = {TO_TERMINAL: "1"}
+
+    def __init__(self, **options: Any) -> None:
+        # Sockets in a private folder, where there are such: no other user can listen in.
+        if os.name == "posix":
+            self._sockets = tempfile.TemporaryDirectory()
+            options |= {"transport": "ipc", "ip": str(Path(self._sockets.name, "kernel"))}
+        super().__init__(**options)
+
+    @property
+    def kernel_spec(self) -> KernelSpec:
+        # Left uncaptured, the kernel's progress bars reach the terminal.
+        options = ["--IPKernelApp.capture_fd_output=False"]
+        # Shutting down interrupts the kernel, which it would sometimes log as an error.
+        command = make_ipkernel_cmd(extra_arguments=[*options, "--log-level=CRITICAL"])
+        return KernelSpec(argv=command, language="python", env=self.environment)
+
+
+class SharingKernel(OwnKernel):
+    """One of several at once. Each would otherwise take every core."""
+
+    environment = OwnKernel.environment | {"OMP_NUM_THREADS": "1"}
 
 
 def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: Path | None) -> bool:

@@ -8,11 +8,11 @@ from filelock import FileLock
 from PIL import Image
 
 from mbdg_repro.data import Benchmark
+from mbdg_repro.data.digits import installed_digits
 from mbdg_repro.data.folders import list_folder
-from mbdg_repro.data.mnist import installed_digits
 from mbdg_repro.data.wilds import TEST, official_split
-from mbdg_repro.locations import home_folder
 from mbdg_repro.spec import OOD_VALIDATION
+from mbdg_repro.system import home_folder
 
 EXAMPLE = "painted-digits"
 CLASSES = {"zero": 0, "one": 1, "four": 4, "seven": 7}

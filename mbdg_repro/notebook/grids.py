@@ -7,15 +7,15 @@ from typing import Any
 import pandas as pd
 
 from mbdg_repro.data import Benchmark
-from mbdg_repro.report.frames import TITLES
 from mbdg_repro.report.tables import Table
+from mbdg_repro.runs.results import title_of
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.sweeps.grid import fully_scored, plan_grid
 
-DDG_BASELINES = ("erm", "irm", "groupdro", "mixup", "mldg", "coral", "mmd", "dann", "cdann")
-"""The baselines of the DDG paper's Table 1."""
-BASELINES = (*DDG_BASELINES, "mtl", "sagnet", "arm", "vrex", "rsc")
-"""DomainBed's, which the MBDG paper compares with."""
+PARTNER: dict[str, Any] = {"additions": False}
+"""The settings of DDG in the partner reading, with nothing of ours."""
+AS_PRINTED = PARTNER | {"reading": "printed"}
+"""The settings of DDG as its paper's Algorithm 1 prints it."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,10 @@ def cost_table(specs: Sequence[RunSpec], seconds: Mapping[str, float]) -> Table:
     runs = {run.key: run for spec in specs for run in (*spec.prerequisites, spec)}
     each = pd.DataFrame(
         {
-            "algorithm": TITLES.get(spec.algorithm, spec.algorithm),
+            "algorithm": title_of(spec.algorithm),
             "runs": 1,
             "to make": int(key in seconds),
-            "steps": spec.steps * (key in seconds),
+            "steps": spec.steps if key in seconds else 0,
             "hours": seconds.get(key, 0.0) / 3600,
         }
         for key, spec in runs.items()

@@ -1,12 +1,16 @@
-"""Checking a notebook's parameters, which papermill does not do."""
+"""The project's notebooks, and checking their parameters, which papermill does not do."""
 
+import ast
+import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, NonNegativeInt
 
 from mbdg_repro.errors import require_choice
-from mbdg_repro.validation import Settings, validate
+from mbdg_repro.spec import Settings, validate
+from mbdg_repro.system import bundled
 
 INJECTED = "# Parameters\n"
 """How the cell that papermill inserts begins."""
@@ -54,3 +58,22 @@ def _assigned_names(source: str) -> list[str]:
     """What a cell of `name = literal` lines assigns to. A misspelling such as `hold-out` counts."""
     lines = (line for line in source.splitlines() if not line.lstrip().startswith("#"))
     return [line.partition("=")[0].strip() for line in lines if "=" in line]
+
+
+def find_notebooks(names: Sequence[str]) -> list[Path]:
+    """By name, number or file name, such as 00_quickstart, 00 or quickstart. No names gives all."""
+    known = {path.stem: path for path in sorted(bundled("notebooks").glob("*.ipynb"))}
+    short = {part: stem for stem in known for part in stem.split("_", 1)}
+    stems = [short.get(Path(name).stem, Path(name).stem) for name in names]
+    for stem in stems:
+        require_choice("notebook", stem, known)
+    return [known[stem] for stem in stems or known]
+
+
+def declared_parameters(notebook: Path) -> dict[str, Any]:
+    """The names in the notebook's `parameters` cell, with their defaults."""
+    cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
+    (cell,) = (cell for cell in cells if "parameters" in cell["metadata"].get("tags", []))
+    statements = ast.parse("".join(cell["source"])).body
+    assignments = [statement for statement in statements if isinstance(statement, ast.Assign)]
+    return {ast.unparse(line.targets[0]): ast.literal_eval(line.value) for line in assignments}

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from mbdg_repro.errors import InputError
-from mbdg_repro.files import write_atomically
-from mbdg_repro.record import FORMAT, Record, require_known_format
 from mbdg_repro.report.tables import Table
+from mbdg_repro.runs.record import FORMAT, Record, require_known_format
+from mbdg_repro.system import write_atomically
 
 Images = dict[str, NDArray[np.uint8]]
 
@@ -45,10 +45,6 @@ class ResultsFolder:
         content = json.loads(path.read_text(encoding="utf-8"))
         require_known_format(content["format"], path)
         return pd.DataFrame(content["rows"])
-
-    def frame_if_any(self, name: str) -> pd.DataFrame:
-        exists = (self.records / f"{name}.json").exists()
-        return self.read_frame(name) if exists else pd.DataFrame()
 
     def write_images(self, name: str, images: Images) -> None:
         buffer = io.BytesIO()

@@ -7,23 +7,22 @@ from typing import Any
 
 from IPython.display import display
 
-from mbdg_repro.algorithms import ALGORITHMS, Algorithm
+from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark, load
 from mbdg_repro.data.catalog import DIGITS, INSTALLED, PUBLISHED
 from mbdg_repro.devices import choose_device
-from mbdg_repro.errors import RunError
+from mbdg_repro.errors import RunError, parse_pairs
 from mbdg_repro.notebook.example import EXAMPLE, example_folder, example_with_official_split
 from mbdg_repro.notebook.grids import Rows, cost_table, plan_rows
 from mbdg_repro.notebook.parameters import COST, Parameters
-from mbdg_repro.pairs import parse_pairs
-from mbdg_repro.planning import plan
 from mbdg_repro.profiles import profile_settings
-from mbdg_repro.record import Record
-from mbdg_repro.runs import Run
+from mbdg_repro.runs.plan import plan
+from mbdg_repro.runs.record import Record
+from mbdg_repro.runs.run import Run
+from mbdg_repro.runs.store import RunFolder
+from mbdg_repro.runs.train import train
 from mbdg_repro.spec import RunSpec
-from mbdg_repro.store import RunFolder
-from mbdg_repro.sweeps.execution import Execution
-from mbdg_repro.training import train
+from mbdg_repro.sweeps.launch import Execution
 
 
 class Runner:
@@ -72,7 +71,7 @@ class Runner:
         **settings: Any,
     ) -> RunSpec:
         """`mbdg_repro.plan` at the notebook's profile. Notebooks draw the target's curve."""
-        if algorithm in ALGORITHMS and issubclass(ALGORITHMS[algorithm], Algorithm):
+        if algorithm in ALGORITHMS and ALGORITHMS[algorithm].classifies:
             settings.setdefault("score_target", "always")
         profile = self.parameters.profile
         hold_out = self.domain(data, hold_out) if isinstance(hold_out, str | int) else hold_out

@@ -1,28 +1,62 @@
-"""A notebook's link to its parameters, the run store and its recorded results."""
+"""A notebook's link to its parameters, the run store, its recorded results and its reader."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ipywidgets
 import matplotlib.pyplot as plt
 import pandas as pd
+from IPython.core.getipython import get_ipython
+from IPython.display import display
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from mbdg_repro.locations import bundled, default_figures
-from mbdg_repro.notebook.catalog import declared_parameters, find_notebooks
-from mbdg_repro.notebook.parameters import Parameters, read_parameters
+from mbdg_repro.notebook.parameters import (
+    Parameters,
+    declared_parameters,
+    find_notebooks,
+    read_parameters,
+)
+from mbdg_repro.notebook.plots import plain, use_theme
 from mbdg_repro.notebook.results import Images, ResultsFolder
 from mbdg_repro.notebook.runner import Runner
-from mbdg_repro.notebook.sliders import Slider, has_a_reader, show_sliders
-from mbdg_repro.record import Record
 from mbdg_repro.report.tables import Table
-from mbdg_repro.report.theme import plain, use_theme
-from mbdg_repro.runs import Run
+from mbdg_repro.runs.record import Record
+from mbdg_repro.runs.run import Run
+from mbdg_repro.system import bundled, default_figures
 
 SAME_RESULTS = ("profile", "device", "output", "executor", "slurm", "dry_run")
 """The parameters that need no folder of their own."""
+
+
+@dataclass(frozen=True)
+class Slider:
+    label: str
+    values: Sequence[float]
+    start: float
+
+
+def has_a_reader() -> bool:
+    """JupyterLab offers to answer `input()`. papermill, nbclient and nbval do not."""
+    request = getattr(get_ipython(), "parent_header", {})
+    return bool(request.get("content", {}).get("allow_stdin"))
+
+
+def show_sliders(redraw: Callable[..., None], sliders: Mapping[str, Slider]) -> None:
+    controls = {
+        name: ipywidgets.SelectionSlider(
+            options=[(f"{value:g}", value) for value in slider.values],
+            value=slider.start,
+            description=slider.label,
+            continuous_update=False,
+        )
+        for name, slider in sliders.items()
+    }
+    picture = ipywidgets.interactive_output(redraw, controls)
+    display(ipywidgets.VBox([ipywidgets.HBox(list(controls.values())), picture]))
 
 
 class Study(Runner):
@@ -77,12 +111,12 @@ class Study(Runner):
         self._finish(name, figure, caption)
         plt.show()
 
-    def show_samples(self, sheets: Iterable[tuple[str, Figure, str]], prefix: str = "") -> None:
+    def show_samples(self, grids: Iterable[tuple[str, Figure, str]], prefix: str = "") -> None:
         """Grids of a dataset's own images. They go to a folder that is never committed.
 
         Those of a smoke check show only its stand-in, so they are drawn and dropped.
         """
-        for name, figure, caption in sheets:
+        for name, figure, caption in grids:
             if self.is_smoke:
                 plt.close(figure)
             else:

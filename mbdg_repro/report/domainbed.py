@@ -6,8 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mbdg_repro.record import Evaluation
-from mbdg_repro.report.outcomes import Experiment, Method, Outcome
+from mbdg_repro.report.selection import Evaluation, Experiment, Method, Outcome
 
 log = logging.getLogger(__name__)
 

@@ -7,21 +7,23 @@ from pathlib import Path
 import pandas as pd
 
 from mbdg_repro.report.domainbed import DATASETS
-from mbdg_repro.report.tables import estimate
 
 NAMES = {"camelyon17": "Camelyon17"} | {
     ours: theirs for theirs, (ours, _) in DATASETS.items() if ours != "camelyon17"
 }
 DOMAINS = {ours: domains.split() for ours, domains in DATASETS.values()}
+DDG_BASELINES = ("erm", "irm", "groupdro", "mixup", "mldg", "coral", "mmd", "dann", "cdann")
+"""The baselines of the DDG paper's Table 1."""
+BASELINES = (*DDG_BASELINES, "mtl", "sagnet", "arm", "vrex", "rsc")
+"""DomainBed's, which the MBDG paper compares with."""
+ROWS = (*BASELINES, "augmix", "mbdg", "mbda", "mbdg-da", "mbdg-reg", "ddg", "ddg-aug")
 PAPERS = ("DomainBed", "MBDG", "DDG")
 """Where several print a number, the first is taken: the papers copy DomainBed's baselines."""
 
 
-def published(paper: str, dataset: str, selection: str, domain: str) -> dict[str, str]:
-    """Each algorithm's "mean ± stderr" in percent, under the name that the paper gives it."""
-    rows = _rows(dataset, selection)
-    rows = rows[(rows["paper"] == paper) & (rows["domain"] == domain)]
-    return {row.algorithm: estimate(row.mean, row.stderr) for row in rows.itertuples()}
+def row_number(algorithm: str) -> int:
+    """Its place in the papers' tables. Any other algorithm comes last."""
+    return [*ROWS, algorithm].index(algorithm)
 
 
 def published_row(

@@ -1,75 +1,126 @@
 """Results tables: a row for each method, and a column for each held-out domain."""
 
-import gc
+import logging
 import math
-import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
 
-from mbdg_repro.errors import InputError, require_choice
-from mbdg_repro.files import PathLike
-from mbdg_repro.report.cells import Cell, row_of, summaries
-from mbdg_repro.report.frames import TITLES
-from mbdg_repro.report.outcomes import Experiment, Method, Outcome
-from mbdg_repro.report.published import published_row
-from mbdg_repro.report.reading import read_outcomes
-from mbdg_repro.report.selection import RULES, Rule
-from mbdg_repro.report.tables import Table, count_range, counted, estimate, side_by_side
+from mbdg_repro.errors import InputError
+from mbdg_repro.report.published import published_row, row_number
+from mbdg_repro.report.selection import Experiment, Method, Outcome, Rule, Runs, select
+from mbdg_repro.report.tables import (
+    Table,
+    count_range,
+    counted,
+    estimate,
+    side_by_side,
+    standard_error,
+)
 from mbdg_repro.spec import OOD_VALIDATION
 
+log = logging.getLogger(__name__)
+
+
 LACKS_SHOWN = 6
+Grid = dict[int, dict[int, dict[frozenset[str], Outcome]]]
+"""By trial, then draw, then the domains held out."""
 
 
-@contextmanager
-def _without_cycle_collection() -> Iterator[None]:
-    """Records form no cycles, and searching millions of new objects for some doubles the time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    kind: str = "domain"
+    """Or "average", "worst" or "worst-region"."""
+    accuracies: dict[int, float] = field(default_factory=dict)
+    """In percent, by trial."""
+    runs: list[str] = field(default_factory=list)
+    """RUN@STEP for each accuracy."""
+    missing: list[str] = field(default_factory=list)
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.accuracies.values()) if self.accuracies else math.nan
+
+    @property
+    def stderr(self) -> float:
+        return standard_error(self.accuracies.values())
 
 
-@_without_cycle_collection()
-def table(folders: PathLike | Iterable[PathLike], selection: str | None = None) -> list[Table]:
-    """The results of the finished runs under `folders`: a table for each dataset and profile.
+def row_of(outcomes: Sequence[Outcome], rule: Rule, targets: Sequence[str]) -> list[Cell]:
+    """For the runs of one method. Every trial and draw among them is expected for every target."""
+    grid, domains = _grid(outcomes), outcomes[0].domains
+    cells = []
+    for target in targets:
+        chosen = {trial: select(rule, target, draws.values()) for trial, draws in grid.items()}
+        found = {trial: choice for trial, choice in chosen.items() if choice is not None}
+        missing = [
+            lack
+            for trial, draws in grid.items()
+            for draw, runs in draws.items()
+            for lack in _lacks(rule, target, domains, runs, f"trial {trial}, draw {draw}")
+        ]
+        accuracies = {trial: 100 * c.evaluation.target[target] for trial, c in found.items()}
+        runs = [f"{choice.outcome.run}@{choice.evaluation.step}" for choice in found.values()]
+        cells.append(Cell(target, "domain", accuracies, runs, missing))
+        regions = {trial: choice.evaluation.worst_region for trial, choice in found.items()}
+        if worst := {
+            trial: 100 * each[target] for trial, each in regions.items() if target in each
+        }:
+            cells.append(Cell(f"{target}, worst region", "worst-region", worst, runs, missing))
+    return cells
 
-    Args:
-        folders: run stores, notebooks' folders under `figures`, or DomainBed's output folders.
-        selection: the name of a rule. By default, every rule that the runs allow.
+
+def summaries(cells: Sequence[Cell]) -> list[Cell]:
+    """The average and the worst of a row's domains. Both are blank unless every domain is there.
+
+    The average is taken within each trial that has every domain, and then over those trials.
     """
-    if selection is not None:
-        require_choice("selection rule", selection, RULES)
-    experiments: dict[Experiment, list[Outcome]] = defaultdict(list)
-    for folder in [folders] if isinstance(folders, str | os.PathLike) else folders:
-        for outcome in read_outcomes(Path(folder).expanduser()):
-            experiments[outcome.experiment].append(outcome)
+    if not all(cell.accuracies for cell in cells):
+        return [Cell("average", "average"), Cell("worst", "worst")]
+    trials = sorted(set.intersection(*(set(cell.accuracies) for cell in cells)))
+    averages = {trial: fmean(cell.accuracies[trial] for cell in cells) for trial in trials}
+    pairs = (pair for cell in cells for pair in zip(cell.accuracies, cell.runs, strict=True))
+    runs = [run for trial, run in pairs if trial in averages]
+    missing = [lack for cell in cells for lack in cell.missing]
+    worst = min(cells, key=lambda cell: cell.mean)
+    return [
+        Cell("average", "average", averages, runs, missing),
+        replace(worst, name="worst", kind="worst", missing=missing),
+    ]
 
-    tables, objections = [], []
-    names = Counter((each.dataset, each.profile) for each in experiments)
-    for experiment, outcomes in sorted(experiments.items()):
-        for rule in [RULES[selection]] if selection else RULES.values():
-            if (objection := rule.objection(outcomes[0].domains)) is not None:
-                objections.append(f"{rule.name} does not fit {experiment.dataset}: {objection}.")
-                continue
-            result = tabulate(outcomes, rule)
-            if names[experiment.dataset, experiment.profile] > 1:
-                caption = f"{result.caption} Data: {experiment.fingerprint}."
-                result = replace(result, caption=caption)
-            if selection or result.numbers["n"].any():
-                tables.append(result)
-    if not tables:
-        unserved = "No run holds out one domain alone, so there is nothing to report."
-        raise InputError(" ".join(objections) if selection else unserved)
-    return tables
+
+def _grid(outcomes: Sequence[Outcome]) -> Grid:
+    found: dict[tuple[int, int], dict[frozenset[str], Outcome]] = defaultdict(dict)
+    for outcome in sorted(
+        outcomes, key=lambda o: (bool(o.evaluations), o.scores_every_step, o.started, o.run)
+    ):
+        runs = found[outcome.trial, outcome.draw]
+        if (other := runs.get(outcome.held_out)) is not None and _disagree(other, outcome):
+            log.warning("%s and %s fill one place. Using the later.", other.run, outcome.run)
+        runs[outcome.held_out] = outcome
+    trials, draws = (sorted(set(numbers)) for numbers in zip(*found, strict=True))
+    return {trial: {draw: found[trial, draw] for draw in draws} for trial in trials}
+
+
+def _disagree(first: Outcome, second: Outcome) -> bool:
+    return bool(first.evaluations) and first.evaluations[-1].target != second.evaluations[-1].target
+
+
+def _lacks(rule: Rule, target: str, domains: Sequence[str], runs: Runs, place: str) -> list[str]:
+    lacks = []
+    for held_out in rule.needs(target, domains):
+        run = runs.get(held_out)
+        names = " and ".join(name for name in domains if name in held_out)
+        if run is None or not run.evaluations:
+            lacks.append(f"{'a run' if run is None else run.run} without {names} ({place})")
+    if not lacks and not any(rule.candidates(own := runs[frozenset([target])], runs)):
+        lacks.append(f"a {rule.name} score in {own.run} ({place})")
+    return lacks
 
 
 def tabulate(
@@ -111,8 +162,8 @@ def _methods(outcomes: Sequence[Outcome], rule: Rule) -> dict[Method, list[Outco
             for outcome in scored:
                 label = f"{method.label}, validated under the {outcome.validate_under}"
                 groups[replace(method, label=label)].append(outcome)
-    labels, order = Counter(method.label for method in groups), list(TITLES)
-    ranked = sorted(groups, key=lambda m: ([*order, m.algorithm].index(m.algorithm), m.label))
+    labels = Counter(method.label for method in groups)
+    ranked = sorted(groups, key=lambda m: (row_number(m.algorithm), m.label))
     return {
         replace(m, label=f"{m.label} [{m.size or 'defaults'}]")
         if labels[m.label] > 1
@@ -154,7 +205,7 @@ def _numbers(
 
 def _as_table(numbers: pd.DataFrame, caption: str, notes: Sequence[str]) -> Table:
     rows = list(numbers.itertuples())
-    texts = [estimate(row.mean, row.stderr) + "*" * bool(row.missing) for row in rows]
+    texts = [estimate(row.mean, row.stderr) + ("*" if row.missing else "") for row in rows]
     cells = side_by_side(numbers, texts, count_range(numbers[numbers["kind"] == "domain"]))
     sources = numbers[numbers["published_in"] != ""].groupby("label")["published_in"].first()
     if len(sources):

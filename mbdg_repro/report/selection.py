@@ -1,4 +1,4 @@
-"""Model selection: which draw and checkpoint a rule picks, as pure functions of the records.
+"""Model selection: which draw and checkpoint a rule picks, as pure functions of the scores.
 
 Whatever the rule, the reported accuracy comes from the run that held out the target alone.
 """
@@ -7,9 +7,73 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from mbdg_repro.record import Evaluation
-from mbdg_repro.report.outcomes import Outcome
+from pydantic import BaseModel, Field
+
 from mbdg_repro.spec import OOD_VALIDATION
+
+
+class Evaluation(BaseModel):
+    """Accuracies, as fractions, after `step` updates."""
+
+    step: int
+    validation: dict[str, float]
+    """On the validation split of every domain, held out or not."""
+    target: dict[str, float]
+    """On the larger split of each held-out domain: the accuracy that tables report.
+
+    A run with `score_target="selected"` has it for few steps, and for the last step only, the
+    held-out domains' validation.
+    """
+    worst_region: dict[str, float] = Field(default_factory=dict)
+    """For FMoW: the lowest accuracy of a region, in each domain's scored split."""
+    transformed: dict[str, float] = Field(default_factory=dict)
+    """If the run has a G: on each training domain's validation split, after G."""
+
+
+@dataclass(frozen=True, order=True)
+class Experiment:
+    """Runs share a table only if they share this."""
+
+    dataset: str
+    profile: str
+    fingerprint: str = ""
+
+
+@dataclass(frozen=True)
+class Method:
+    """Runs share a row only if they share this."""
+
+    algorithm: str
+    label: str
+    size: str = ""
+    """The network and budget, which a later release's profile may set differently."""
+    as_published: bool = True
+    """Whether a published number under the algorithm's name is about this method."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run: str
+    experiment: Experiment
+    method: Method
+    domains: tuple[str, ...]
+    held_out: frozenset[str]
+    trial: int
+    draw: int
+    evaluations: Sequence[Evaluation]
+    """Empty if the run has not finished."""
+    validate_under: str | None = None
+    """If the run has no G of its own: a description of the one that it was scored under."""
+    started: str = ""
+
+    @property
+    def scores_every_step(self) -> bool:
+        return all(evaluation.target for evaluation in self.evaluations)
+
+    @property
+    def sources(self) -> list[str]:
+        return [name for name in self.domains if name not in {*self.held_out, OOD_VALIDATION}]
+
 
 Candidates = Iterator[tuple[float, Evaluation]]
 """Checkpoints in order of step, each after the score that a rule gives it."""

@@ -1,23 +1,43 @@
-"""Summaries over trials, and their CSV, Markdown, LaTeX and HTML forms."""
+"""Tables, and their CSV, Markdown, LaTeX and HTML forms."""
 
-import html
 import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from functools import cache
 from statistics import pstdev
 
+import jinja2
 import pandas as pd
-
-from mbdg_repro.errors import InputError
-from mbdg_repro.record import Record
-from mbdg_repro.report import latex
-from mbdg_repro.report.frames import scores
 
 MISSING = "–"
 NOT_RUN = "not run"
+GREEK = (
+    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "upsilon varphi chi psi omega"
+)
+LATEX_ESCAPES = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{
+        letter: f"$\\{name}$"
+        for letter, name in zip("αβγδεζηθικλμνξπρστυφχψω", GREEK.split(), strict=True)
+    },
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # The \\ that ends a row would take these two from the start of the next.
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "°": r"$^\circ$",
+    "−": "$-$",
+    "×": r"$\times$",
+    "–": "--",
+}
 NUMBER = re.compile(r"[+-]?\d[\d.,]*(e[+-]\d+)?(?!\w)")
 
 
@@ -27,43 +47,8 @@ def standard_error(values: Collection[float]) -> float:
     return pstdev(known) / len(known) ** 0.5 if len(known) > 1 else math.nan
 
 
-def summarise(frame: pd.DataFrame, by: Sequence[str], value: str) -> pd.DataFrame:
-    """The mean of `value` over trials, with its standard error, n and the runs behind it."""
-    if frame.duplicated([*by, "trial"]).any():
-        raise InputError("Two runs of one trial fall in the same cell. Give each setting a label.")
-    groups = frame.groupby(list(by), sort=False)
-    columns = {
-        "mean": groups[value].mean(),
-        "stderr": groups[value].agg(standard_error),
-        "n": groups[value].count(),
-        "runs": groups["run"].agg(" ".join),
-    }
-    return pd.DataFrame(columns).reset_index()
-
-
-def last_step_accuracy(records: Sequence[Record]) -> pd.DataFrame:
-    """Held-out accuracy in percent for each algorithm and domain. No checkpoint is selected."""
-    describe(records)
-    by = ["dataset", "profile", "algorithm", "label", "domain"]
-    return summarise(scores(records).query("last"), by, "accuracy")
-
-
-def describe(records: Sequence[Record]) -> str:
-    """The data, profile and trials behind a table or figure. A mix of these is refused."""
-    specs = [record.spec for record in records]
-    kinds = sorted({(spec.dataset, spec.profile, spec.fingerprint) for spec in specs})
-    if len(kinds) != 1:
-        raise InputError(f"Runs of different data or profiles are never pooled. Got: {kinds}.")
-    cells: dict[tuple[object, ...], set[int]] = defaultdict(set)
-    for spec in specs:
-        cells[spec.algorithm, spec.held_out, *sorted(spec.changed.items())].add(spec.trial)
-    fewest, most = min(map(len, cells.values())), max(map(len, cells.values()))
-    trials = f"{fewest} to " * (fewest < most) + counted(most, "trial")
-    return f"{kinds[0][0]}, {kinds[0][1]} profile, {trials}"
-
-
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def count_range(numbers: pd.DataFrame) -> dict[str, str]:
@@ -76,15 +61,6 @@ def estimate(mean: float, stderr: float, digits: int = 1) -> str:
     if math.isnan(mean):
         return MISSING
     return f"{mean:z.{digits}f}" + ("" if math.isnan(stderr) else f" ± {stderr:.{digits}f}")
-
-
-def spread(summary: pd.DataFrame, rows: str, columns: str, digits: int = 1) -> pd.DataFrame:
-    """A summary as text cells, "mean ± stderr", in order of first appearance."""
-    text = [
-        estimate(*pair, digits) for pair in zip(summary["mean"], summary["stderr"], strict=True)
-    ]
-    wide = summary.assign(text=text).pivot(index=rows, columns=columns, values="text")
-    return wide.reindex(index=summary[rows].unique(), columns=summary[columns].unique())
 
 
 def side_by_side(
@@ -139,37 +115,22 @@ class Table:
         return "\n".join([self.caption, *lines, *self.notes])
 
     def _repr_html_(self) -> str:
-        names, *body = self._rows()
-        header = [html.escape(name) for name in names]
-        rows = "".join(
-            f"<tr>{''.join(map(self._td, repeat(row[0]), names, row))}</tr>" for row in body
-        )
-        notes = "".join(f"<p><small>{html.escape(note)}</small></p>" for note in self.notes)
-        # The classes stop JupyterLab from reading a dollar sign as mathematics.
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self.caption)}</p><table>'
-            f"<thead><tr><th>{'</th><th>'.join(header)}</th></tr></thead>"
-            f"<tbody>{rows}</tbody></table>{notes}</div>"
-        )
+        return self._render("table.html")
 
-    def _td(self, row: str, column: str, text: str) -> str:
-        trace, text = self.traces.get((row, column)), html.escape(text)
-        title = f' title="{html.escape(trace)}"' if trace else ""
-        return f"<td{title}>{f'<b>{text}</b>' if (row, column) in self.best else text}</td>"
+    def _render(self, template: str) -> str:
+        header, *body = self._rows()
+        parts = {"header": header, "body": body, "alignment": self._alignment()}
+        return _templates().get_template(template).render(vars(self) | parts)
 
     def to_csv(self) -> str:
         return to_csv(self.numbers)
 
     def to_markdown(self) -> str:
-        header, *body = ([_markdown(cell) for cell in row] for row in self._rows())
-        rule = ["---" if side == "l" else "---:" for side in self._alignment()]
-        lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
-        notes = [f"\n{_markdown(note)}" for note in self.notes]
-        return "\n".join([_markdown(self.caption), "", *lines, *notes, ""])
+        return self._render("table.md")
 
     def to_latex(self) -> str:
         """Needs the booktabs package. With graphicx, a wide table shrinks to fit."""
-        return latex.table(self._rows(), self._alignment(), self.caption, self.notes)
+        return self._render("table.tex")
 
 
 def to_csv(frame: pd.DataFrame) -> str:
@@ -178,6 +139,23 @@ def to_csv(frame: pd.DataFrame) -> str:
 
 def _is_number(cell: str) -> bool:
     return cell in (MISSING, NOT_RUN) or NUMBER.match(cell) is not None
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("mbdg_repro.report"),
+        autoescape=jinja2.select_autoescape(["html"]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"markdown": _markdown, "latex": _latex}
+    return templates
+
+
+def _latex(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(LATEX_ESCAPES))
 
 
 def _markdown(text: str) -> str:

@@ -8,14 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
-from mbdg_repro.acceleration import accelerate, choose_acceleration
-from mbdg_repro.algorithms import Algorithm, Learner
-from mbdg_repro.assembly import connect, domains_of, task_of
 from mbdg_repro.data import Benchmark
-from mbdg_repro.data.feeding import feed
+from mbdg_repro.data.batches import feed
 from mbdg_repro.devices import choose_device
-from mbdg_repro.evaluation import apply_to, predicted_labels
-from mbdg_repro.runs import build
+from mbdg_repro.runs.acceleration import accelerate
+from mbdg_repro.runs.evaluate import apply_to, predicted_labels
+from mbdg_repro.runs.train import Trainer
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import RunSpec
 
@@ -57,40 +55,37 @@ def estimate_seconds(specs: Sequence[RunSpec], data: Benchmark, device: str) -> 
 
 
 def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
-    def untrained(run: RunSpec) -> Learner:
-        return build(run, task_of(run, data)).to(device)
-
-    learner = untrained(spec)
-    scored_under = connect(learner, data, lambda run: untrained(run).eval().requires_grad_(False))
-    sources, scored = domains_of(learner, data)
-    accelerate(learner, choose_acceleration(spec, device).model_copy(update={"compiled": False}))
+    trainer = Trainer(data, device)
+    algorithm = trainer.untrained(spec)
+    loop = trainer.loop(algorithm, lambda run: trainer.untrained(run).eval().requires_grad_(False))
+    sources, scorer = loop.sources, loop.scorer
+    accelerate(algorithm, loop.acceleration.model_copy(update={"compiled": False}))
 
     size = spec.batch_size
     if device.type == "cpu":
         size = min(size, max(2, PROBE_PIXELS // (spec.pixels**2 * len(sources.splits))))
 
     def step(number: int) -> None:
-        terms = learner.update(next(feed(sources, range(number, number + 1), size, device, False)))
+        terms = algorithm.update(
+            next(feed(sources, range(number, number + 1), size, device, False))
+        )
         next(iter(terms.values())).item()  # A GPU has only finished once it is asked for a number.
 
-    learner.train()
+    algorithm.train()
     per_image = _seconds_of(step) / (size * len(sources.splits))
-    if not isinstance(learner, Algorithm):
+    if scorer is None:
         return Pace(per_image, 0.0)
 
     count = min(PROBE_IMAGES, max(4, PROBE_PIXELS // spec.pixels**2))
-    algorithm, sample = learner.eval(), scored[0].train[:count]
-    plain = _seconds_of(lambda _: predicted_labels(algorithm, sample))
-    total = plain * sum(len(d.validation) for d in scored if d.name not in spec.held_out)
-    target = plain * sum(
-        len(d.validation) + len(d.train) for d in scored if d.name in spec.held_out
-    )
-    once = 0.0
-    if scored_under is not None:
-        after = sum(len(d.validation) for d in scored if d.name in sources.splits)
-        total += after * plain
-        once = after * _seconds_of(lambda _: apply_to(scored_under.sample, sample, device))
-    return Pace(per_image, total / len(sample), target / len(sample), once / len(sample))
+    sample, G = scorer.seen[0].train[:count], scorer.under
+    plain = _seconds_of(lambda _: predicted_labels(algorithm.eval(), sample)) / len(sample)
+    target = plain * sum(len(d.validation) + len(d.train) for d in scorer.held_out)
+    total = plain * sum(len(d.validation) for d in scorer.seen)
+    if G is None:
+        return Pace(per_image, total, target)
+    after = sum(len(d.validation) for d in scorer.seen if d.name in sources.splits)
+    once = after * _seconds_of(lambda _: apply_to(G.sample, sample, device)) / len(sample)
+    return Pace(per_image, total + after * plain, target, once)
 
 
 def _seconds_of(action: Callable[[int], object]) -> float:

@@ -7,16 +7,14 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from mbdg_repro.algorithms import ALGORITHMS, Algorithm
+from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError, require_choice
-from mbdg_repro.planning import draft, held_out_of, plan
 from mbdg_repro.profiles import profile_settings
 from mbdg_repro.report.selection import RULES, Rule
-from mbdg_repro.resolution import GENERATOR, setting_names
-from mbdg_repro.spec import OOD_VALIDATION, RunSpec
+from mbdg_repro.runs.plan import GENERATOR, draft, held_out_of, plan, setting_names
+from mbdg_repro.spec import OOD_VALIDATION, RunSpec, Settings, validate
 from mbdg_repro.sweeps.jobs import is_finished
-from mbdg_repro.validation import Settings, validate
 
 
 class Size(Settings):
@@ -45,7 +43,7 @@ def plan_grid(
     names = list(dict.fromkeys([algorithms] if isinstance(algorithms, str) else algorithms))
     if not names:
         raise InputError("Name at least one algorithm.")
-    classifiers = [name for name, learner in ALGORITHMS.items() if issubclass(learner, Algorithm)]
+    classifiers = [name for name, algorithm in ALGORITHMS.items() if algorithm.classifies]
     for name in names:
         require_choice("algorithm", name, sorted(classifiers))
     require_choice("selection rule", selection, RULES)

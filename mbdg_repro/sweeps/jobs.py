@@ -2,19 +2,21 @@
 
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from queue import SimpleQueue
 
 from pydantic import BaseModel
 
 import mbdg_repro
 from mbdg_repro.data.benchmark import Benchmark, Origin
 from mbdg_repro.errors import InputError, RunError
-from mbdg_repro.locations import data_folder, home_folder
+from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.spec import RunSpec
-from mbdg_repro.store import RunFolder
+from mbdg_repro.system import data_folder, home_folder
 
 
 class Job(BaseModel):
@@ -97,3 +99,25 @@ def _logged_to(folder: RunFolder) -> Iterator[None]:
         for number, original in saved.items():
             os.dup2(original, number)
             os.close(original)
+
+
+def main() -> None:
+    """A local worker: a job on each line of its input, and an empty line in answer to each."""
+    lines: SimpleQueue[bytes] = SimpleQueue()
+
+    def listen() -> None:
+        for line in sys.stdin.buffer:
+            lines.put(line)
+        os._exit(0)  # The sweep is gone, however it ended. A run resumes from its checkpoint.
+
+    threading.Thread(target=listen, daemon=True).start()
+    answers = os.dup(1)
+    os.dup2(2, 1)
+
+    while True:
+        carry_out(Job.model_validate_json(lines.get()))
+        os.write(answers, b"\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,19 +1,43 @@
-"""`sweep`: plan the runs, make the missing ones, and tabulate them."""
+"""`sweep`: plan the runs, make the missing ones here or on a cluster, and tabulate them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import pandas as pd
+from pydantic import Field, PositiveInt
 
 from mbdg_repro.data import Benchmark
-from mbdg_repro.record import Record
-from mbdg_repro.report.outcomes import outcome_of, planned
+from mbdg_repro.errors import InputError
+from mbdg_repro.networks.backbones import TimmNetwork
 from mbdg_repro.report.results import tabulate
 from mbdg_repro.report.tables import Table
-from mbdg_repro.store import RunFolder
-from mbdg_repro.sweeps.execution import Execution, Failure
+from mbdg_repro.runs.record import Record
+from mbdg_repro.runs.results import outcome_of, planned
+from mbdg_repro.runs.store import RunFolder, require_writable_store
+from mbdg_repro.spec import RunSpec, Settings, validate
+from mbdg_repro.sweeps.estimate import estimate_seconds
 from mbdg_repro.sweeps.grid import Grid, plan_grid
+from mbdg_repro.sweeps.jobs import unfinished
+from mbdg_repro.sweeps.local import run_locally, slots
+from mbdg_repro.sweeps.slurm import Cluster, SlurmOptions, check_options
+from mbdg_repro.system import progress_bar
+
+log = logging.getLogger(__name__)
+
+RUN_COLUMNS = ["run", "algorithm", "held_out", "trial", "draw", "state", "seconds"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    run: str
+    cause: str
+    log: Path
+
+    def __str__(self) -> str:
+        return f"{self.run} failed: {self.cause} Log: {self.log}"
 
 
 @dataclass(frozen=True)
@@ -72,14 +96,8 @@ def _collect(
         folder = RunFolder.of(key := spec.key)
         record = folder.read_record()
         state = "done" if record else "failed" if key in failed else folder.state()
-        identity = spec.model_dump(include={"trial", "draw"})
-        where = {"held_out": ", ".join(spec.held_out)}
-        rows.append(
-            {"run": key, "algorithm": spec.algorithm}
-            | where
-            | identity
-            | {"state": state, "seconds": seconds.get(key, 0.0)}
-        )
+        identity = (key, spec.algorithm, ", ".join(spec.held_out), spec.trial, spec.draw)
+        rows.append((*identity, state, seconds.get(key, 0.0)))
         if key in generators:
             continue
         if record is None:
@@ -87,4 +105,54 @@ def _collect(
         else:
             records.append(record.model_copy(update={"spec": spec}))
             outcomes.append(outcome_of(records[-1]))
-    return Sweep(tabulate(outcomes, grid.rule, grid.targets), records, failures, pd.DataFrame(rows))
+    runs = pd.DataFrame(rows, columns=RUN_COLUMNS)
+    return Sweep(tabulate(outcomes, grid.rule, grid.targets), records, failures, runs)
+
+
+class Execution(Settings):
+    executor: Literal["local", "slurm"]
+    workers: PositiveInt | None
+    device: str = Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    options: SlurmOptions
+
+    @classmethod
+    def of(cls, executor: str, workers: int | None, slurm: Mapping[str, Any], device: str) -> Self:
+        given = {"executor": executor, "workers": workers, "device": device}
+        checked = validate(cls, given | {"options": {}})
+        if slurm and executor != "slurm":
+            raise InputError("Slurm options are given, but the executor is local. Choose slurm.")
+        options = check_options(({"array_parallelism": workers} if workers else {}) | dict(slurm))
+        return checked.model_copy(update={"options": options})
+
+    def estimate(self, specs: Sequence[RunSpec], data: Benchmark) -> dict[str, float]:
+        """The seconds of each run that `make` would train, by name, for one worker here."""
+        missing = unfinished(specs)
+        seconds = estimate_seconds(
+            missing, data, self.device if self.executor == "local" else "auto"
+        )
+        return {spec.key: each for spec, each in zip(missing, seconds, strict=True)}
+
+    def make(self, specs: Sequence[RunSpec], data: Benchmark, progress: bool) -> list[Failure]:
+        """Train what is missing of `specs` and their generators. A failed run spares the others."""
+        missing, failures = unfinished(specs), []
+        on_slurm = self.executor == "slurm"
+        cluster = Cluster(data.origin, self.device, self.options) if on_slurm else None
+        devices = [] if cluster else slots(missing, self.device, self.workers)
+        if missing:
+            require_writable_store()
+        # Once, here: compute nodes are often offline, and one clear error beats one for each run.
+        for name in {spec.backbone for spec in missing if spec.backbone_weights == "pretrained"}:
+            TimmNetwork(name).load_pretrained()
+        with progress_bar("Sweep", len(missing), 0, "run", progress and bool(missing)) as bar:
+
+            def report(spec: RunSpec, cause: str | None) -> None:
+                if cause is not None:
+                    failures.append(Failure(spec.key, cause, RunFolder.of(spec.key).log_file))
+                    log.warning("%s", failures[-1])
+                bar.update()
+
+            if cluster:
+                cluster.run(missing, report)
+            else:
+                run_locally(missing, data.origin, devices, report)
+        return failures

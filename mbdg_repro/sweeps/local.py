@@ -11,10 +11,10 @@ import torch
 
 from mbdg_repro.data.benchmark import Origin
 from mbdg_repro.devices import choose_device
+from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.spec import RunSpec
-from mbdg_repro.store import RunFolder
-from mbdg_repro.sweeps.capacity import capacity
 from mbdg_repro.sweeps.jobs import Job, error_of, forget_error, is_finished
+from mbdg_repro.system import capacity
 
 SMALL_RUNS_A_GPU = 4
 POLL_SECONDS = 1.0
@@ -49,7 +49,7 @@ class Worker:
             self.stop()
             # In its own session, Ctrl-C reaches the sweep alone, which then ends it.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "mbdg_repro.sweeps.worker"],
+                [sys.executable, "-P", "-m", "mbdg_repro.sweeps.jobs"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=os.environ | job.environment,
@@ -115,5 +115,5 @@ def _next(waiting: dict[str, RunSpec], running: Sequence[RunSpec]) -> RunSpec | 
 def _failure(spec: RunSpec, exit_code: int | None) -> str | None:
     if is_finished(spec):
         return None
-    hint = ", which often means that memory ran out: try fewer workers" * (exit_code == -9)
+    hint = ", which often means that memory ran out: try fewer workers" if exit_code == -9 else ""
     return error_of(spec) or f"Its process ended with code {exit_code}{hint}."

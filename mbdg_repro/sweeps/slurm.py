@@ -24,14 +24,12 @@ from pydantic import ConfigDict, Field, PositiveInt
 
 from mbdg_repro.data.benchmark import Origin
 from mbdg_repro.errors import InputError, RunError
-from mbdg_repro.files import write_atomically
-from mbdg_repro.locations import home_folder
-from mbdg_repro.record import FORMAT, require_known_format
-from mbdg_repro.spec import RunSpec
-from mbdg_repro.store import RunFolder
+from mbdg_repro.runs.record import FORMAT, require_known_format
+from mbdg_repro.runs.store import RunFolder
+from mbdg_repro.spec import RunSpec, Settings, validate
 from mbdg_repro.sweeps.jobs import Job, carry_out, error_of, forget_error, is_finished
 from mbdg_repro.sweeps.local import Report
-from mbdg_repro.validation import Settings, validate
+from mbdg_repro.system import home_folder, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -137,8 +135,8 @@ class Cluster:
                     self.tickets[spec.key] = ticket
                 elif not is_finished(spec):
                     new.append(spec)
-            for dependent in (False, True):
-                stage = [spec for spec in new if bool(spec.prerequisites) == dependent]
+            for depth in sorted({_depth(spec) for spec in new}):
+                stage = [spec for spec in new if _depth(spec) == depth]
                 for start in range(0, len(stage), LARGEST_ARRAY):
                     self._submit_array(stage[start : start + LARGEST_ARRAY])
 
@@ -176,6 +174,11 @@ class Cluster:
             self.submissions[spec.key] += 1
             note = json.dumps({"format": FORMAT, "job": job.job_id, "name": name})
             write_atomically(RunFolder.of(spec.key).job_file, note.encode())
+
+
+def _depth(spec: RunSpec) -> int:
+    """The length of the longest chain of runs that it waits for."""
+    return max((1 + _depth(run) for run in spec.prerequisites), default=0)
 
 
 def _ticket_of(spec: RunSpec) -> Ticket | None:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.optimize import linprog
 
 from mbdg_repro.primal_dual import Constraint
-from mbdg_repro.theory.tabular import Floats
+from mbdg_repro.theory.problems import Floats
 
 Response = Callable[[float], tuple[float, float]]
 """From a multiplier to the risk and distance of a predictor that minimises the Lagrangian."""
@@ -29,11 +29,6 @@ def dual_of(risks: ArrayLike, distances: ArrayLike, margin: float) -> tuple[floa
     return float(result.x[0]), float(result.x[1])
 
 
-def best_of(risks: ArrayLike, distances: ArrayLike) -> Response:
-    pairs = list(zip(np.ravel(risks), np.ravel(distances), strict=True))
-    return lambda weight: min(pairs, key=lambda pair: pair[0] + weight * pair[1])
-
-
 @dataclass(frozen=True)
 class Ascent:
     """An entry for each step, from λ = 0."""
@@ -41,10 +36,6 @@ class Ascent:
     multipliers: Floats
     distances: Floats
     lagrangians: Floats
-
-    def gaps(self, dual_value: float) -> Floats:
-        """How far the mean Lagrangian of the first T steps is under the dual value, for each T."""
-        return dual_value - running_mean(self.lagrangians)
 
 
 def ascend(respond: Response, margin: float, dual_step: float, steps: int) -> Ascent:
@@ -58,27 +49,9 @@ def ascend(respond: Response, margin: float, dual_step: float, steps: int) -> As
     return Ascent(*np.array(rows).T)
 
 
-def running_mean(values: Floats) -> Floats:
-    return np.cumsum(values) / np.arange(1, len(values) + 1)
-
-
-def ascent_bound(multiplier: float, dual_step: float, violation: float, steps: int) -> Floats:
-    """λ*² / 2ηT + ηS² / 2 for T = 1 … `steps`, where S bounds |L − γ|."""
-    travel = multiplier**2 / (2 * dual_step * np.arange(1, steps + 1))
-    return travel + dual_step * violation**2 / 2
-
-
 def vc_bound(size: int, dimension: int, risk: float = 0.05) -> float:
     """Both papers' bound on the empirical gap, for B = 1 and δ = `risk`."""
     return 2 * math.sqrt((1 + math.log(4 / risk) + dimension * math.log(2 * size)) / size)
-
-
-def variation_bound(size: int, outcomes: int, risk: float = 0.05) -> float:
-    """The total variation of a sample from its source is under this with probability 1 − `risk`.
-
-    Its mean is at most ½√(outcomes / N) by Cauchy-Schwarz, and McDiarmid gives the rest.
-    """
-    return math.sqrt(outcomes / size) / 2 + math.sqrt(math.log(1 / risk) / (2 * size))
 
 
 def fitted_exponent(inputs: ArrayLike, outputs: ArrayLike) -> float:

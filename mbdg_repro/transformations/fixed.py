@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as vision
 
-from mbdg_repro.data.channels import from_rgb, to_rgb
+from mbdg_repro.data.benchmark import from_rgb, to_rgb
 from mbdg_repro.devices import send
-from mbdg_repro.transformations.base import Transformation
+from mbdg_repro.transformations import Transformation
 
 Operation = Callable[[Tensor, Random], Tensor]
 """One RGB image in [0, 1], and the source of its random strengths."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mbdg_repro.data import Batch
 from mbdg_repro.devices import send
-from mbdg_repro.transformations.base import Transformation
+from mbdg_repro.transformations import Transformation
 
 
 class Recolouring(Transformation):

@@ -1,5 +1,7 @@
 """G from a trained MUNIT."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -7,9 +9,10 @@ from mbdg_repro.data import Batch
 from mbdg_repro.data.benchmark import resize
 from mbdg_repro.networks.layers import centre, uncentre
 from mbdg_repro.networks.munit import Autoencoder
-from mbdg_repro.transformations.base import Transformation
+from mbdg_repro.transformations import Transformation
 
 
+@dataclass
 class Restyling(Transformation):
     """G(x, e) = Decoder_B(Content_A(x), e), with e ~ N(0, I).
 
@@ -17,18 +20,11 @@ class Restyling(Transformation):
     fine detail that shrinking loses is added back, so a small G does not blur large images.
     """
 
-    def __init__(
-        self,
-        side_a: Autoencoder,
-        side_b: Autoencoder,
-        style_size: int,
-        pixels: int,
-        seen: tuple[str, ...],
-    ) -> None:
-        self.side_a, self.side_b = side_a, side_b
-        self.style_size = style_size
-        self.pixels = pixels
-        self.seen = seen
+    side_a: Autoencoder
+    side_b: Autoencoder
+    style_size: int
+    pixels: int
+    seen: tuple[str, ...]
 
     @torch.no_grad()
     def __call__(self, images: Tensor, codes: Tensor) -> Tensor:

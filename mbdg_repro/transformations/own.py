@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mbdg_repro.errors import InputError
 from mbdg_repro.seeding import seeded
-from mbdg_repro.transformations.base import Transformation
+from mbdg_repro.transformations import Transformation
 
 ImageFunction = Callable[[Tensor], Tensor]
 """A batch (N, C, H, W) in [0, 1] → a batch of the same shape and range. It may draw at random."""

@@ -1,0 +1,132 @@
+"""Records as tidy data frames: their scores and curves, and summaries over trials."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+import pandas as pd
+
+from mbdg_repro.errors import InputError
+from mbdg_repro.report.tables import Table, counted, estimate, standard_error
+from mbdg_repro.runs.record import Record
+from mbdg_repro.runs.results import label
+
+END_SHARE = 0.1
+"""The end of training is its last tenth."""
+
+
+def scores(records: Sequence[Record]) -> pd.DataFrame:
+    """One row for each run, evaluation and held-out domain. Accuracies are in percent."""
+    return pd.DataFrame(
+        _identity(record)
+        | {
+            "domain": domain,
+            "step": evaluation.step,
+            "last": evaluation.step == record.step,
+            "accuracy": 100 * accuracy,
+            "validation": 100 * pd.Series(evaluation.validation).reindex(list(record.seen)).mean(),
+        }
+        for record in records
+        for evaluation in record.evaluations
+        for domain, accuracy in evaluation.target.items()
+    )
+
+
+def curves(records: Sequence[Record]) -> pd.DataFrame:
+    """One row for each run and logged step, with a column for each term."""
+    frames = [pd.DataFrame(record.curves).assign(**_identity(record)) for record in records]
+    return pd.concat(frames, ignore_index=True)
+
+
+def _identity(record: Record) -> dict[str, object]:
+    spec = record.spec
+    return {
+        "run": spec.key,
+        "dataset": spec.dataset,
+        "profile": spec.profile,
+        "algorithm": spec.algorithm,
+        "label": label(spec, record.title),
+        "trial": spec.trial,
+    }
+
+
+def defaults(records: Sequence[Record]) -> list[Record]:
+    """The runs with the default settings that hold out one domain."""
+    return [r for r in records if r.spec.draw == 0 and len(r.spec.held_out) == 1]
+
+
+def at_the_end(record: Record, term: str) -> float:
+    curve = record.curves[term]
+    return fmean(curve[-max(1, int(END_SHARE * len(curve))) :])
+
+
+def endings(records: Sequence[Record]) -> pd.DataFrame:
+    """A row for each run that has a multiplier: its last scores, and where its constraint stood."""
+    own = [record for record in defaults(records) if "multiplier" in record.curves]
+    frame = scores(own).query("last").drop(columns=["step", "last"]).reset_index(drop=True)
+    for setting in ("margin", "dual_step"):
+        frame[setting] = [record.spec.hyperparameters[setting] for record in own]
+    for term in ("distance", "multiplier"):
+        frame[term] = [at_the_end(record, term) for record in own]
+    return frame
+
+
+def constraint_table(records: Sequence[Record]) -> Table:
+    """Whether each constraint was met, and at what price. A multiplier of 0 changes nothing."""
+    numbers = endings(records)
+    groups = numbers.groupby("label", sort=False)
+    cells = groups[["margin", "distance", "multiplier"]].mean().map("{:.3g}".format)
+    cells["largest multiplier"] = groups["multiplier"].max().map("{:.3g}".format)
+    cells["runs"] = groups.size()
+    caption = f"Means over the last tenth of training, and over runs. {describe(records)}."
+    return Table(cells, numbers, caption)
+
+
+def steadiness(records: Sequence[Record]) -> pd.DataFrame:
+    """A row for each run, from its curve of held-out accuracy in percent.
+
+    "mean" is the curve's average, which is high if the run learns early. "fall" is its largest
+    drop below its best so far.
+    """
+    curves = scores(records)
+    by_run = curves.groupby("run", sort=False)["accuracy"]
+    measures = by_run.agg(mean="mean", fall=lambda a: (np.maximum.accumulate(a) - a).max())
+    return curves.query("last").drop(columns=["step", "last"]).join(measures, on="run")
+
+
+def summarise(frame: pd.DataFrame, by: Sequence[str], value: str) -> pd.DataFrame:
+    """The mean of `value` over trials, with its standard error, n and the runs behind it."""
+    if frame.duplicated([*by, "trial"]).any():
+        raise InputError("Two runs of one trial fall in the same cell. Give each setting a label.")
+    groups = frame.groupby(list(by), sort=False)
+    columns = {
+        "mean": groups[value].mean(),
+        "stderr": groups[value].agg(standard_error),
+        "n": groups[value].count(),
+        "runs": groups["run"].agg(" ".join),
+    }
+    return pd.DataFrame(columns).reset_index()
+
+
+def describe(records: Sequence[Record]) -> str:
+    """The data, profile and trials behind a table or figure. A mix of these is refused."""
+    specs = [record.spec for record in records]
+    kinds = sorted({(spec.dataset, spec.profile, spec.fingerprint) for spec in specs})
+    if len(kinds) != 1:
+        raise InputError(f"Runs of different data or profiles are never pooled. Got: {kinds}.")
+    cells: dict[tuple[object, ...], set[int]] = defaultdict(set)
+    for spec in specs:
+        cells[spec.algorithm, spec.held_out, *sorted(spec.changed.items())].add(spec.trial)
+    fewest, most = min(map(len, cells.values())), max(map(len, cells.values()))
+    trials = (f"{fewest} to " if fewest < most else "") + counted(most, "trial")
+    return f"{kinds[0][0]}, {kinds[0][1]} profile, {trials}"
+
+
+def spread(summary: pd.DataFrame, rows: str, columns: str, digits: int = 1) -> pd.DataFrame:
+    """A summary as text cells, "mean ± stderr", in order of first appearance."""
+    text = [
+        estimate(*pair, digits) for pair in zip(summary["mean"], summary["stderr"], strict=True)
+    ]
+    wide = summary.assign(text=text).pivot(index=rows, columns=columns, values="text")
+    return wide.reindex(index=summary[rows].unique(), columns=summary[columns].unique())

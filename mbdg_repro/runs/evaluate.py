@@ -1,0 +1,137 @@
+"""A classifier's accuracy at each checkpoint. Nothing here flows back into training."""
+
+import copy
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mbdg_repro.algorithms import Algorithm
+from mbdg_repro.data import Domain, Split
+from mbdg_repro.data.benchmark import NO_REGION
+from mbdg_repro.devices import move
+from mbdg_repro.report.selection import RULES, Evaluation, select
+from mbdg_repro.runs.results import planned
+from mbdg_repro.seeding import seeded, stream
+from mbdg_repro.transformations import Transformation
+
+PIXELS_AT_ONCE = 2**16
+"""Small enough for a digit network's activations to stay in the processor's cache."""
+BYTES_KEPT = 2**27
+WITHOUT_THE_TARGET = ("training-domain", "transformed-validation", "ood-validation")
+"""The rules that choose a checkpoint from the run's own validation scores."""
+
+
+class Scorer:
+    """Scores the validation splits, those after the G `under`, and the held-out domains.
+
+    With `score_target="selected"`, the held-out domains wait until training is over. Until then,
+    the weights that each rule prefers so far are kept. Only those and the last are scored on the
+    target, which is most of the images.
+    """
+
+    def __init__(
+        self, algorithm: Algorithm, domains: Sequence[Domain], under: Transformation | None
+    ) -> None:
+        self.algorithm, self.spec, self.under = algorithm, algorithm.spec, under
+        self.seen = [domain for domain in domains if domain.name not in self.spec.held_out]
+        self.held_out = [domain for domain in domains if domain.name in self.spec.held_out]
+        self.candidates: dict[int, dict[str, Tensor]] = {}
+        """The deployed module's weights by step. They are part of a checkpoint."""
+        self.transformed: dict[str, list[Tensor]] = {}
+        self.room = BYTES_KEPT
+
+    def add_evaluation(self, evaluations: list[Evaluation], step: int) -> None:
+        spec, new = self.spec, Evaluation(step=step, validation={}, target={})
+        evaluations.append(new)
+        self.algorithm.eval()
+        for domain in self.seen:
+            self._score(domain.name, domain.validation, new.validation, new)
+            if self.under and domain.name in self.algorithm.task.sources and len(domain.validation):
+                new.transformed[domain.name] = self._accuracy_under(self.under, domain)
+        if spec.score_target == "always" or step == spec.steps:
+            for domain in self.held_out:
+                self._score(domain.name, domain.validation, new.validation, new)
+                self._score(domain.name, domain.train, new.target, new)
+        if spec.score_target == "selected" and self.held_out:
+            self._keep_candidates(evaluations)
+            if step == spec.steps:
+                self._score_candidates(evaluations)
+
+    def _score(self, name: str, split: Split, scores: dict[str, float], of: Evaluation) -> None:
+        if not len(split):
+            return
+        hits = predicted_labels(self.algorithm, split) == split.labels
+        scores[name] = int(hits.sum()) / len(split)
+        if split.regions is not None and (worst := worst_region(hits, split.regions)) is not None:
+            of.worst_region[name] = worst
+
+    def _accuracy_under(self, G: Transformation, domain: Domain) -> float:
+        """Every checkpoint meets the same images. G is costly, so they are kept if they fit."""
+        split, kept = domain.validation, self.transformed.setdefault(domain.name, [])
+        earlier, size = iter(kept.copy()), len(split) * split[:1].images().nbytes
+        keeps = not kept and size <= self.room
+        self.room -= size if keeps else 0
+
+        def change(images: Tensor) -> Tensor:
+            if (changed := next(earlier, None)) is None:
+                changed = G.sample(images)
+                kept.extend([changed] if keeps else [])
+            return changed
+
+        with seeded(self.spec.trial, "transformed", domain.name, device=self.algorithm.device):
+            hits = predicted_labels(self.algorithm, split, change) == split.labels
+        return int(hits.sum()) / len(split)
+
+    def _keep_candidates(self, evaluations: list[Evaluation]) -> None:
+        target = self.held_out[0].name
+        alone = self.spec.model_copy(update={"held_out": (target,)})
+        outcome = planned(alone, [*(domain.name for domain in self.seen), target], evaluations)
+        draws = [{outcome.held_out: outcome}]
+        choices = (select(RULES[name], target, draws) for name in WITHOUT_THE_TARGET)
+        steps = {choice.evaluation.step for choice in choices if choice is not None}
+        self.candidates = {step: self.candidates.get(step) or self._weights() for step in steps}
+
+    def _score_candidates(self, evaluations: list[Evaluation]) -> None:
+        last = self._weights()
+        for earlier in evaluations[:-1]:
+            if earlier.step in self.candidates:
+                self.algorithm.deployed.load_state_dict(self.candidates[earlier.step])
+                for domain in self.held_out:
+                    self._score(domain.name, domain.train, earlier.target, earlier)
+        self.algorithm.deployed.load_state_dict(last)
+
+    def _weights(self) -> dict[str, Tensor]:
+        return copy.deepcopy(self.algorithm.deployed.state_dict())
+
+
+@torch.no_grad()
+def apply_to(
+    function: Callable[[Tensor], Tensor], split: Split, device: torch.device, size: int = 0
+) -> Tensor:
+    """`function` of every image in `split`, joined on the CPU."""
+    pixels = PIXELS_AT_ONCE * (16 if device.type == "cuda" else 1)
+    size = size or max(32, pixels // split.array.shape[-1] ** 2)
+    return torch.cat([function(move(chunk.images(), device)) for chunk in split.chunks(size)]).cpu()
+
+
+def predicted_labels(
+    algorithm: Algorithm, split: Split, change: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """The class that `algorithm` gives each image of `split`, after `change` if given."""
+
+    def predict(images: Tensor) -> Tensor:
+        return algorithm.predict(images if change is None else change(images)).argmax(dim=1)
+
+    if algorithm.context_size is None:
+        return apply_to(predict, split, algorithm.device)
+    # WILDS' splits are sorted by class, and a context of classmates would give the label away.
+    order = torch.randperm(len(split), generator=stream("context"))
+    labels = apply_to(predict, split[order], algorithm.device, algorithm.context_size)
+    return labels[order.argsort()]
+
+
+def worst_region(hits: Tensor, regions: Tensor) -> float | None:
+    """The lowest accuracy among the regions that have images. Images of no region do not count."""
+    present = [region for region in regions.unique().tolist() if region != NO_REGION]
+    return min((hits[regions == each].double().mean().item() for each in present), default=None)

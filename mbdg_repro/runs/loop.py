@@ -1,0 +1,141 @@
+"""The resumable loop."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from datetime import UTC, datetime
+from itertools import islice
+
+import torch
+
+from mbdg_repro.algorithms.base import Algorithm, Terms
+from mbdg_repro.data import Batch, Sources
+from mbdg_repro.data.batches import feed
+from mbdg_repro.errors import DivergedError
+from mbdg_repro.runs import checkpoints
+from mbdg_repro.runs.acceleration import accelerate, choose_acceleration
+from mbdg_repro.runs.evaluate import Scorer
+from mbdg_repro.runs.record import Environment, History
+from mbdg_repro.runs.store import RunFolder
+from mbdg_repro.seeding import seeded
+from mbdg_repro.system import describe_machine, progress_bar
+
+CURVE_POINTS = 100
+LONGEST_STRETCH = 50
+CHECKPOINT_SECONDS = 20.0
+
+
+class Loop:
+    """Trains an algorithm in short stretches, each ending in a point on the curves.
+
+    Terms stay on the device until their stretch ends. A checkpoint is only written there, after
+    the terms and weights were found finite, so every checkpoint is a good one.
+    """
+
+    def __init__(self, algorithm: Algorithm, sources: Sources, scorer: Scorer | None) -> None:
+        self.algorithm, self.sources, self.scorer = algorithm, sources, scorer
+        self.spec = algorithm.spec
+        self.folder = RunFolder.of(self.spec.key)
+        self.acceleration = choose_acceleration(self.spec, algorithm.device)
+        self.history = History()
+
+    def run(self, progress: bool) -> History:
+        accelerate(self.algorithm, self.acceleration)
+        self._resume()
+        spec, history, device = self.spec, self.history, self.algorithm.device
+        steps = range(history.step, spec.steps)
+        batches = feed(self.sources, steps, spec.batch_size, device, self.acceleration.prefetch)
+        title = f"{self.algorithm.title}, trial {spec.trial}"
+        saved_at = -math.inf
+        with (
+            progress_bar(title, spec.steps, history.step, "step", progress) as bar,
+            closing(batches),
+        ):
+            while history.step < spec.steps:
+                started = time.monotonic()
+                self._train_stretch(batches, bar.update)
+                self._evaluate_if_due()
+                history.seconds += time.monotonic() - started
+                if history.step < spec.steps and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+                    self._save()
+                    saved_at = time.monotonic()
+        return history
+
+    def _resume(self) -> None:
+        if (checkpoint := checkpoints.newest_checkpoint(self.folder)) is not None:
+            checkpoints.restore(self.algorithm, checkpoint)
+            self.history = History.model_validate(checkpoint["history"])
+            if self.scorer is not None:
+                self.scorer.candidates = checkpoint.get("candidates", {})
+        environment = environment_of(self.algorithm.device, self.history.step)
+        environment.acceleration = self.acceleration.names
+        self.history.environments.append(environment)
+
+    def _save(self) -> None:
+        content = checkpoints.state_of(self.algorithm) | {
+            "spec": self.spec.model_dump(mode="json"),
+            "candidates": {} if self.scorer is None else self.scorer.candidates,
+            "history": self.history.model_dump(mode="json"),
+        }
+        checkpoints.save_checkpoint(self.folder, self.history.step, content)
+
+    def _train_stretch(self, batches: Iterator[Batch], advance: Callable[[], object]) -> None:
+        self.algorithm.train()
+        end = self._end_of_stretch()
+        stretch = []
+        for batch in islice(batches, end - self.history.step):
+            stretch.append(self._step(batch))
+            advance()
+        names = list(stretch[0])
+        values = torch.stack([torch.stack([terms[n] for n in names]) for terms in stretch]).cpu()
+        self._require_finite(names, values)
+        self.history.step = end
+        self.history.curves.setdefault("step", []).append(end)
+        for name, mean in zip(names, values.double().mean(dim=0).tolist(), strict=True):
+            self.history.curves.setdefault(name, []).append(float(f"{mean:.5g}"))
+
+    def _end_of_stretch(self) -> int:
+        spec, step = self.spec, self.history.step
+        length = min(LONGEST_STRETCH, math.ceil(spec.steps / CURVE_POINTS))
+        periods = (length, spec.evaluate_every or spec.steps, spec.steps)
+        return min((step // period + 1) * period for period in periods)
+
+    def _step(self, batch: Batch) -> Terms:
+        with seeded(self.spec.trial, "update", batch.step, device=self.algorithm.device):
+            return {name: term.detach() for name, term in self.algorithm.update(batch).items()}
+
+    def _evaluate_if_due(self) -> None:
+        spec, step = self.spec, self.history.step
+        due = step == spec.steps or step % (spec.evaluate_every or spec.steps) == 0
+        if self.scorer is not None and due:
+            self.scorer.add_evaluation(self.history.evaluations, step)
+
+    def _require_finite(self, names: list[str], values: torch.Tensor) -> None:
+        """`values` is (steps, terms). The first term to fail, at its first step, is the cause."""
+        if failures := (~values.isfinite()).nonzero().tolist():
+            row, column = failures[0]
+            cause = f"The term {names[column]!r} became {values[row, column].item()}"
+            raise self._diverged(cause, self.history.step + row + 1)
+        for name, weights in self.algorithm.state_dict().items():
+            if not weights.isfinite().all():
+                step = self.history.step + len(values)
+                raise self._diverged(f"The weights {name!r} were no longer finite", step)
+
+    def _diverged(self, cause: str, step: int) -> DivergedError:
+        saved = self.folder.checkpoint_files()
+        kept = f"The last good checkpoint is {saved[0]}." if saved else "No step was saved yet."
+        return DivergedError(
+            f"{cause} at step {step} of {self.spec.key}. {kept} "
+            "A lower learning_rate or dual_step usually cures this."
+        )
+
+
+def environment_of(device: torch.device, first_step: int = 0) -> Environment:
+    return Environment(
+        **describe_machine(),
+        first_step=first_step,
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        threads=torch.get_num_threads(),
+    )

@@ -1,0 +1,91 @@
+"""Planning and training in one call, with the user's own backbone and G if they bring them."""
+
+import copy
+import hashlib
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mbdg_repro.data import Benchmark
+from mbdg_repro.devices import choose_device
+from mbdg_repro.errors import InputError
+from mbdg_repro.networks.backbones import probe, probe_images
+from mbdg_repro.runs import checkpoints
+from mbdg_repro.runs.plan import complete, draft
+from mbdg_repro.runs.run import Run
+from mbdg_repro.runs.train import Trainer
+from mbdg_repro.seeding import seeded
+from mbdg_repro.spec import OWN
+from mbdg_repro.transformations.own import ImageFunction, OwnTransformation
+
+PROBE_DRAWS = 32
+
+
+def fit(
+    data: Benchmark,
+    algorithm: str,
+    hold_out: str | Sequence[str] = (),
+    *,
+    backbone: str | nn.Module | None = None,
+    transformation: str | ImageFunction | None = None,
+    profile: str = "laptop",
+    trial: int = 0,
+    settings: Mapping[str, Any] | None = None,
+    device: str = "auto",
+    progress: bool = True,
+) -> Run:
+    """`plan`, then `train`. See those for the other arguments.
+
+    Args:
+        backbone: "convnet", a timm name, or a module from (N, C, H, W) in [0, 1] to features.
+            A copy of the module is trained, starting from its present weights.
+        transformation: G, as a name or as a function from images to images in [0, 1].
+    """
+    given = {"backbone": backbone, "transformation": transformation}
+    settings = dict(settings or {}) | {name: v for name, v in given.items() if v is not None}
+    own = {name: settings[name] for name in given if not isinstance(settings.get(name, ""), str)}
+    spec = draft(data, algorithm, hold_out, profile, trial, settings | dict.fromkeys(own, OWN))
+
+    names, module, function = {}, None, own.get("transformation")
+    if "backbone" in own:
+        module, names["backbone"] = _named_backbone(own["backbone"], data.channels, spec.pixels)
+    if "transformation" in own:
+        names["transformation"] = _name_transformation(function, data.channels, spec.pixels)
+    spec = complete(spec, data, names)
+    return Trainer(data, choose_device(device), progress, module, function).train(spec)
+
+
+def _named_backbone(backbone: object, channels: int, pixels: int) -> tuple[nn.Module, str]:
+    if not isinstance(backbone, nn.Module):
+        raise InputError(f"backbone must be a name or an nn.Module instance, not {backbone!r}.")
+    module = copy.deepcopy(backbone).cpu()
+    with seeded("probe"):
+        features = probe(module, channels, pixels)
+    trainable = [name for name, weights in module.named_parameters() if weights.requires_grad]
+    return module, _name(module, features, f"{module} {trainable}")
+
+
+def _name_transformation(function: Any, channels: int, pixels: int) -> str:
+    if not callable(function):
+        raise InputError(f"transformation must be a name or a function, not {function!r}.")
+    images = probe_images(channels, pixels).repeat(PROBE_DRAWS // 2, 1, 1, 1)
+    if isinstance(function, nn.Module):
+        function = copy.deepcopy(function).cpu()
+    return _name(function, OwnTransformation(function)(images, torch.arange(len(images))))
+
+
+def _name(thing: object, behaviour: Tensor, description: str = "") -> str:
+    """A name that changes with the source, the weights, or what `thing` does to fixed images.
+
+    It goes into the run's key, so an edited function never meets the old function's run.
+    """
+    definition: Any = thing if inspect.isroutine(thing) else type(thing)
+    with suppress(OSError, TypeError):
+        description += inspect.getsource(definition)
+    weights = thing.state_dict() if isinstance(thing, nn.Module) else {}
+    description += checkpoints.digest({**weights, "": behaviour})
+    return f"{OWN}{definition.__name__}:{hashlib.sha256(description.encode()).hexdigest()[:12]}"

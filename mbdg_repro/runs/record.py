@@ -1,0 +1,117 @@
+"""What a finished run says about itself. Plain data: reading it needs no torch."""
+
+from statistics import fmean
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+from pydantic_core import from_json
+
+from mbdg_repro.errors import InputError
+from mbdg_repro.report.selection import Evaluation
+from mbdg_repro.spec import OOD_VALIDATION, RunSpec
+
+FORMAT = 1
+"""The version of every stored file. docs/store.md describes it."""
+
+
+def require_known_format(version: int, what: object) -> None:
+    if version > FORMAT:
+        raise InputError(
+            f"{what} has format {version}, and this release reads up to {FORMAT}. "
+            "Upgrade mbdg-repro to open it."
+        )
+
+
+class Environment(BaseModel):
+    """Where some of a run's steps were taken. A run gains one each time it resumes."""
+
+    first_step: int
+    started: str
+    versions: dict[str, str]
+    commit: str | None
+    modified: bool | None
+    """Whether the package's files differed from that commit."""
+    system: str
+    processor: str
+    device: str
+    threads: int
+    acceleration: list[str] = []
+    """The faster paths that were asked of torch, such as "bfloat16"."""
+
+
+class History(BaseModel):
+    """What a run has measured so far."""
+
+    step: int = 0
+    seconds: float = 0.0
+    curves: dict[str, list[float]] = {}
+    """For each term, its mean over the steps up to the matching entry of `curves["step"]`."""
+    evaluations: list[Evaluation] = []
+    environments: list[Environment] = []
+
+
+class Record(History):
+    """A finished run, without its weights."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format: int = FORMAT
+    spec: RunSpec
+    title: str = ""
+    """The algorithm's, so that a table needs neither torch nor a plug-in. It may be missing."""
+    channels: int
+    classes: tuple[str, ...]
+    domains: tuple[str, ...] = ()
+    """All of the dataset's, in its order."""
+    seen: dict[str, int]
+    """The domains that training drew from, and the number of images it could draw from each."""
+    weights_sha256: str
+    skipped: dict[str, str] = {}
+    """The image files that were left out, each with the reason."""
+
+    @property
+    def target_accuracy(self) -> float | None:
+        """The mean over held-out domains at the last step, or None if there is nothing to score."""
+        scores = self.evaluations[-1].target if self.evaluations else {}
+        return fmean(scores.values()) if scores else None
+
+    @property
+    def validation_accuracy(self) -> float | None:
+        """The mean over the training domains' validation splits at the last step."""
+        scores = self.evaluations[-1].validation if self.evaluations else {}
+        own = [score for domain, score in scores.items() if domain in self.seen]
+        return fmean(own) if own else None
+
+    def summary(self) -> dict[str, Any]:
+        """The facts that say what was run and how it did."""
+        spec, last = self.spec, self.evaluations[-1] if self.evaluations else None
+        worst = [last.worst_region.get(domain) for domain in spec.held_out] if last else []
+        return {
+            "run": spec.key,
+            "dataset": spec.dataset,
+            "algorithm": spec.algorithm,
+            "held_out": ", ".join(spec.held_out) or None,
+            "profile": spec.profile,
+            "trial": spec.trial,
+            "draw": spec.draw,
+            "transformation": spec.transformation,
+            "prior_knowledge": spec.uses_prior_knowledge,
+            "generator": spec.generator.key if spec.generator else None,
+            "step": self.step,
+            "validation_accuracy": self.validation_accuracy,
+            "ood_validation_accuracy": last.validation.get(OOD_VALIDATION) if last else None,
+            "target_accuracy": self.target_accuracy,
+            "worst_region_accuracy": worst[0] if worst else None,
+            "skipped": list(self.skipped) or None,
+            "seconds": round(self.seconds, 1),
+            "weights_sha256": self.weights_sha256,
+        }
+
+    @classmethod
+    def parse(cls, text: str, source: object) -> Self:
+        """Raises `InputError` for a later format, and a plain `ValueError` for damage."""
+        fields = from_json(text)
+        if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
+            raise ValueError("it has no format version")
+        require_known_format(fields["format"], source)
+        return cls.model_validate(fields)

@@ -1,0 +1,156 @@
+"""What the package asks of the machine: folders, safe writes, cores and a terminal."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from platformdirs import user_data_path
+from tqdm import tqdm
+
+from mbdg_repro.errors import RunError
+
+PACKAGE = Path(__file__).resolve().parent
+LIBRARIES = ("mbdg-repro", "torch", "torchvision", "numpy", "pillow")
+PARTIAL = ".partial"
+PathLike = str | os.PathLike[str]
+TO_TERMINAL = "MBDG_PROGRESS_TO_TERMINAL"
+"""Set for the kernels that `reproduce` starts, whose notebook nobody is watching."""
+BYTES_A_WORKER = 2 * 2**30
+
+
+def data_folder() -> Path:
+    """Datasets. Only read, so it may be read-only."""
+    return _from_environment("MBDG_DATA", user_data_path("mbdg-repro") / "data")
+
+
+def home_folder() -> Path:
+    """Runs and caches."""
+    return _from_environment("MBDG_HOME", user_data_path("mbdg-repro"))
+
+
+def checkout() -> Path | None:
+    """The source checkout that the package runs from, or None if it was installed from a wheel."""
+    return None if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
+
+
+def bundled(folder: str) -> Path:
+    """The project's `notebooks` or `figures`, in the checkout or inside the installed package."""
+    return (checkout() or PACKAGE / "bundled") / folder
+
+
+def default_outputs(profile: str) -> Path:
+    """Executed notebooks, and the figures of any profile but the laptop's."""
+    return (checkout() or Path.cwd()) / "outputs" / profile
+
+
+def default_figures(profile: str) -> Path | None:
+    """Where a notebook writes unless told otherwise. At the smoke profile it writes nothing."""
+    if profile == "laptop":
+        return (checkout() or Path.cwd()) / "figures"
+    return None if profile == "smoke" else default_outputs(profile) / "figures"
+
+
+def _from_environment(variable: str, default: Path) -> Path:
+    return Path(os.environ.get(variable) or default).expanduser().absolute()
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    with writing_atomically(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def writing_atomically(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` if the block ends without an error."""
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror}. Everything saved before is kept. "
+            "Make room or allow writing there, then run the same command to go on."
+        ) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def progress_bar(
+    description: str, total: int | None, done: int, unit: str, show: bool
+) -> "tqdm[Any]":
+    options: dict[str, Any] = dict(desc=description, total=total, initial=done, unit=unit)
+    options["unit_scale"] = unit == "B"
+    if os.environ.get(TO_TERMINAL) and not hasattr(tqdm, "_lock"):
+        # tqdm's own lock is a semaphore, which Python reports as leaked when the kernel is ended.
+        tqdm.set_lock(threading.RLock())
+    if not show:
+        return tqdm(disable=True)
+    in_a_kernel = "ipykernel" in sys.modules and sys.modules["IPython"].get_ipython() is not None
+    if in_a_kernel and not os.environ.get(TO_TERMINAL):
+        from tqdm.notebook import tqdm as widget
+
+        return widget(mininterval=1, smoothing=0.05, **options)
+    terminal = sys.__stderr__ if os.environ.get(TO_TERMINAL) else sys.stderr
+    interval = 0.5 if terminal is not None and terminal.isatty() else 30
+    return tqdm(file=terminal, mininterval=interval, maxinterval=60, smoothing=0.05, **options)
+
+
+def capacity() -> int:
+    """How many workers fit: by the cores, the threads of each process, and the memory."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    most = (cores or 1) // max(1, int(threads) if threads.isdecimal() else 1)
+    if hasattr(os, "sysconf"):
+        most = min(most, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // BYTES_A_WORKER)
+    return max(1, most)
+
+
+def describe_machine() -> dict[str, Any]:
+    """The code and hardware that a run uses. No path, user or host name is among them."""
+    commit, modified = _commit()
+    versions = {name: metadata.version(name) for name in LIBRARIES}
+    return {
+        "versions": {"python": platform.python_version(), **versions},
+        "commit": commit,
+        "modified": modified,
+        "system": f"{platform.system()} {platform.machine()}",
+        "processor": _processor(),
+    }
+
+
+def _commit() -> tuple[str | None, bool | None]:
+    """From git in a checkout, or from what pip noted when it installed from a repository."""
+    root = checkout()
+    if root is None or not (root / ".git").exists():
+        origin = metadata.distribution("mbdg-repro").read_text("direct_url.json") or "{}"
+        return json.loads(origin).get("vcs_info", {}).get("commit_id"), None
+    try:
+        return _git("rev-parse", "HEAD"), bool(_git("status", "--porcelain", "."))
+    except (OSError, subprocess.CalledProcessError):
+        return None, None
+
+
+def _git(*arguments: str) -> str:
+    command = ["git", "--no-optional-locks", "-C", str(PACKAGE), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.is_file() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor()

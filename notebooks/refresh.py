@@ -1,0 +1,28 @@
+"""`make notebooks`: run the notebooks at their defaults, and save them with their outputs."""
+
+import sys
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+from mbdg_repro.notebook.batch import OwnKernel
+from mbdg_repro.notebook.parameters import find_notebooks
+
+
+def refresh(path: Path) -> None:
+    """Timings and the interpreter's version are left out, so that only real changes show."""
+    notebook = nbformat.read(path, as_version=4)
+    client = NotebookClient(notebook, kernel_manager_class=OwnKernel, record_timing=False)
+    client.execute(cwd=str(path.parent))
+    notebook.metadata = {
+        "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
+        "language_info": {"name": "python"},
+    }
+    nbformat.write(notebook, path)
+
+
+if __name__ == "__main__":
+    for notebook_path in find_notebooks(sys.argv[1:]):
+        print(f"Refreshing {notebook_path.name}", file=sys.stderr)
+        refresh(notebook_path)
