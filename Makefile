@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN ?= .venv/bin/
 READY := $(if $(BIN),$(BIN)installed)
 
-.PHONY: install demo lab test test-slurm bench lint types unit nbval figures notebooks
+.PHONY: install demo lab test test-slurm test-lowest gpu-check bench lint types unit nbval figures notebooks
 
 install: $(READY)
 
@@ -35,6 +35,19 @@ unit: $(READY)
 # Needs Debian's slurmctld, slurmd, slurm-client and munge. The cluster is private, and on loopback.
 test-slurm: $(READY)
 	$(BIN)pytest tests/test_slurm.py --slurm
+
+# The tests, in a second environment with the oldest version of each dependency that we allow.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/python -m pip install uv
+	.venv-lowest/bin/uv pip install --python .venv-lowest --resolution lowest-direct \
+		--only-binary :all: --no-binary mbdg-repro --editable '.[test]'
+	.venv-lowest/bin/pytest -n 2 tests
+
+# Does the package work on this machine's card? It needs no network, and not the package installed.
+DEVICE ?= cuda
+gpu-check: $(READY)
+	PYTHONPATH="$(CURDIR)" $(BIN)python benchmarks/gpu_check.py --device $(DEVICE)
 
 nbval: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)pytest -n 2 --dist loadscope --nbval --nbval-current-env notebooks

@@ -1,6 +1,6 @@
 """Time and memory of steps, whole runs, a sweep and the command line: `make bench`.
 
-    python benchmarks/speed.py [steps] [run] [sweep] [commands] [--domainbed CHECKOUT] [--device D]
+    python benchmarks/speed.py [PART]... [--domainbed CHECKOUT] [--device D]
 
 Run it on an idle machine. It needs MNIST and PACS under MBDG_DATA, and skips what it lacks. Every
 measurement is a process of its own, with an empty store.
@@ -22,7 +22,7 @@ from pathlib import Path
 from mbdg_repro.system import data_folder
 
 COMMAND = [sys.executable, "-m", "mbdg_repro"]
-PARTS = ("steps", "run", "sweep", "commands")
+PARTS = ("steps", "feeding", "run", "sweep", "commands")
 DIGITS = "--profile paper --set evaluate_every=0"
 ERM = f"colored-mnist --hold-out=-90% --algorithm erm {DIGITS}"
 MBDG = f"colored-mnist --hold-out=-90% --algorithm mbdg {DIGITS} --set transformation=known"
@@ -105,6 +105,11 @@ def steps(home: Path, given: argparse.Namespace) -> None:
     for kind in ("digits", "float32"):
         if erm := medians.get(f"ERM, {kind}"):
             print(f"MBDG's step ÷ ERM's, {kind}: {medians[f'MBDG, {kind}'] / erm:.2f}")
+
+
+def feeding(home: Path, given: argparse.Namespace) -> None:
+    if has("PACS"):
+        print(timed([sys.executable, Path(__file__).with_name("feeding.py")], home).output, end="")
 
 
 def run(home: Path, given: argparse.Namespace) -> None:
@@ -204,7 +209,7 @@ def main() -> None:
     if given.domainbed and not Path(given.domainbed, "domainbed", "scripts", "train.py").is_file():
         parser.error(f"{given.domainbed} is no DomainBed checkout")
     sys.stdout.reconfigure(line_buffering=True)
-    for name, part in zip(PARTS, (steps, run, sweep, commands), strict=True):
+    for name, part in zip(PARTS, (steps, feeding, run, sweep, commands), strict=True):
         if name in (given.parts or PARTS):
             with tempfile.TemporaryDirectory() as home:
                 part(Path(home), given)

@@ -64,7 +64,7 @@ NETWORK_SETTINGS = (
 """The fields that only a classifier's run has."""
 OWN = "own:"
 """How the name of a user's own backbone or transformation begins."""
-LATER = ("needs", "plugin")
+LATER = ("needs", "plugin", "cuda_graphs")
 """The fields that the first release lacks."""
 WITHOUT_ADDITIONS: dict[str, Value] = {
     **dict.fromkeys(["variation_noise", "variation_weight", "class_mean_weight"], 0.0),
@@ -99,9 +99,11 @@ class RunSpec(Settings):
     score_target: Literal["always", "selected"] = "always"
     """At every evaluation, or only at the last and those that a rule selects without the target."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the classifier's featurizer."""
+    """Only a classifier's featurizer runs in bfloat16. float32 also forbids TF32."""
     compile: bool | None = None
     """Whether to use torch.compile. By default, where it pays."""
+    cuda_graphs: bool = False
+    """On CUDA: compile, and replay each compiled pass as one graph. No card has run this."""
     backbone: str = "convnet"
     """DomainBed's digit network, or a timm name."""
     backbone_weights: Literal["pretrained", "random"] = "random"

@@ -16,10 +16,12 @@ from typing import Any, BinaryIO
 from platformdirs import user_data_path
 from tqdm import tqdm
 
+from mbdg_repro import __version__
 from mbdg_repro.errors import RunError
 
+NAME = "mbdg-repro"
 PACKAGE = Path(__file__).resolve().parent
-LIBRARIES = ("mbdg-repro", "torch", "torchvision", "numpy", "pillow")
+LIBRARIES = ("torch", "torchvision", "numpy", "pillow")
 PARTIAL = ".partial"
 PathLike = str | os.PathLike[str]
 TO_TERMINAL = "MBDG_PROGRESS_TO_TERMINAL"
@@ -29,12 +31,12 @@ BYTES_A_WORKER = 2 * 2**30
 
 def data_folder() -> Path:
     """Datasets. Only read, so it may be read-only."""
-    return _from_environment("MBDG_DATA", user_data_path("mbdg-repro") / "data")
+    return _from_environment("MBDG_DATA", user_data_path(NAME) / "data")
 
 
 def home_folder() -> Path:
     """Runs and caches."""
-    return _from_environment("MBDG_HOME", user_data_path("mbdg-repro"))
+    return _from_environment("MBDG_HOME", user_data_path(NAME))
 
 
 def checkout() -> Path | None:
@@ -124,7 +126,7 @@ def describe_machine() -> dict[str, Any]:
     commit, modified = _commit()
     versions = {name: metadata.version(name) for name in LIBRARIES}
     return {
-        "versions": {"python": platform.python_version(), **versions},
+        "versions": {"python": platform.python_version(), NAME: __version__, **versions},
         "commit": commit,
         "modified": modified,
         "system": f"{platform.system()} {platform.machine()}",
@@ -136,7 +138,8 @@ def _commit() -> tuple[str | None, bool | None]:
     """From git in a checkout, or from what pip noted when it installed from a repository."""
     root = checkout()
     if root is None or not (root / ".git").exists():
-        origin = metadata.distribution("mbdg-repro").read_text("direct_url.json") or "{}"
+        noted = (each.read_text("direct_url.json") for each in metadata.distributions(name=NAME))
+        origin = next(noted, None) or "{}"
         return json.loads(origin).get("vcs_info", {}).get("commit_id"), None
     try:
         return _git("rev-parse", "HEAD"), bool(_git("status", "--porcelain", "."))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import types
+from dataclasses import replace
 from pathlib import Path
 
 import nbformat
@@ -18,6 +19,8 @@ from mbdg_repro.data import Sources
 from mbdg_repro.notebook.parameters import find_notebooks
 from mbdg_repro.runs import loop
 from mbdg_repro.runs.store import RunFolder
+from mbdg_repro.seeding import seeded
+from mbdg_repro.transformations.known import Recolouring
 
 ROOT = Path(__file__).parents[1]
 
@@ -69,6 +72,22 @@ def learner_and_batch(data, algorithm, step=0, **settings):
     domains = [data.domain(name, 0, spec.pixels) for name in names]
     batch = Sources(domains, 0, partners=True).batch(step, spec.batch_size)
     return learner, batch._map(lambda t: t.double() if t.is_floating_point() else t)
+
+
+def ready(data, algorithm, step=0, **settings):
+    learner, batch = learner_and_batch(data, algorithm, step, **settings)
+    learner.transformation = Recolouring()
+    return learner, batch
+
+
+def assert_same_steps(plain, fast, batch):
+    for step in range(2):
+        batch = replace(batch, step=step)
+        with seeded(step):
+            expected = plain.update(batch)
+        with seeded(step):
+            torch.testing.assert_close(fast.update(batch), expected)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
 
 
 def probabilities(logits):

@@ -3,14 +3,13 @@ import torch
 from helpers import after_first_adam_step, assert_weights, cross_entropy, learner_and_batch
 from helpers import probabilities as softmax
 
-from mbdg_repro.algorithms.augmix import augmix
+from mbdg_repro.data.augmentation import augmix
 
 
 def test_one_step_equals_hand_arithmetic(rotated):
     learner, batch = learner_and_batch(rotated, "augmix")
     views = [batch.images, batch.images.flip(2), batch.images / 2]
-    draws = iter(views[1:])
-    learner.augment = lambda images: next(draws)
+    learner.augment = lambda images: torch.cat(views[1:])
     predictions = [softmax(learner.classifier(view)) for view in views]
     mixture = sum(predictions) / 3
     divergence = sum((p * (p / mixture).log()).sum(dim=1).mean() for p in predictions) / 3

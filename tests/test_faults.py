@@ -5,6 +5,9 @@ import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from threading import Event
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -112,6 +115,50 @@ def test_a_full_disk_loses_nothing(colored, monkeypatch):
             train(spec, colored)
         assert train(finished.record.spec, colored) == finished
     assert first_steps(train(spec, colored)) == [0, 2]
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(colored, monkeypatch):
+    """The write is held until a later step begins, and must still have the earlier weights."""
+    spec, save, take_step = small(colored, "erm", steps=3), checkpoints.save, loop.Loop._step
+    going_on, digests = Event(), {}
+
+    def step(self, batch):
+        before = checkpoints.digest(self.algorithm.state_dict())
+        terms = take_step(self, batch)
+        if batch.step == 1:
+            digests["after one step"] = before
+            going_on.set()
+        return terms
+
+    def held_save(path, content):
+        assert going_on.wait(60)
+        digests.setdefault("saved", checkpoints.digest(content["weights"]))
+        save(path, content)
+
+    monkeypatch.setattr(loop.Loop, "_step", step)
+    monkeypatch.setattr(checkpoints, "save", held_save)
+    train(spec, colored)
+    assert digests["saved"] == digests["after one step"]
+
+
+@pytest.mark.parametrize(
+    ("copying", "writing", "pause"), [(0.01, 0.1, 20), (0.5, 0.1, 50), (0.1, 8.0, 80)]
+)
+def test_a_costly_checkpoint_is_written_less_often(tmp_path, monkeypatch, copying, writing, pause):
+    now = [0.0]
+
+    def taking(seconds):
+        return lambda *_: now.append(now[-1] + seconds)
+
+    monkeypatch.setattr(checkpoints, "time", SimpleNamespace(monotonic=lambda: now[-1]))
+    monkeypatch.setattr(checkpoints, "tree_map_only", taking(copying))
+    monkeypatch.setattr(checkpoints, "save", taking(writing))
+    with closing(checkpoints.Saver(RunFolder(tmp_path), 20)) as saver:
+        saver.save(1, {})
+        saver.wait()
+        for later, due in {-0.1: False, 0.1: True}.items():
+            now.append(copying + pause + later)
+            assert saver.is_due() == due
 
 
 def test_nan_stops_the_run_names_the_term_and_keeps_a_good_checkpoint(colored, monkeypatch):

@@ -9,7 +9,8 @@ from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
 from mbdg_repro import InputError
 from mbdg_repro.data.augmentation import domainbed_augmentation
-from mbdg_repro.transformations.fixed import FIXED, STAINS, jitter_stains
+from mbdg_repro.data.operations import STAINS, carry_out, plan_of, stains
+from mbdg_repro.transformations.fixed import FIXED
 
 DRAWS = {name: g.sample for name, g in FIXED.items()} | {"domainbed": domainbed_augmentation}
 IMAGE = torch.randint(30, 220, (1, 3, 24, 24), generator=torch.Generator().manual_seed(0)) / 255
@@ -51,8 +52,8 @@ def test_colour_operations_move_nothing_and_geometric_ones_add_no_colour():
 
 def test_stain_jitter_follows_beer_and_lambert():
     # Twice the haematoxylin squares the light that a pixel of it lets through. Eosin is untouched.
-    pixels = (-0.5 * STAINS[:2]).exp().T[:, None, :]
-    changed = jitter_stains(pixels, torch.tensor([2.0, 1, 1]), torch.zeros(3))
+    pixels = (-0.5 * STAINS[:2]).exp().T[None, :, None, :]
+    changed = carry_out(pixels.clone(), plan_of([(stains, 2, 1, 1)]))
     torch.testing.assert_close(changed, pixels ** torch.tensor([2, 1]))
 
 

@@ -8,7 +8,7 @@ from helpers import ROOT, python
 PACKAGE = ROOT / "mbdg_repro"
 FILES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
-    {"errors", "primal_dual", "seeding"},
+    {"__version__", "errors", "primal_dual", "seeding"},
     {"spec", "system", "devices"},
     {"search"},
     {"profiles", "report", "data"},

@@ -1,18 +1,14 @@
 """The faster paths give the plain path's results. Their speed is shown in benchmarks/."""
 
 import copy
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from helpers import interrupt, learner_and_batch, outcome, python, small, train
-from torch.utils._python_dispatch import TorchDispatchMode
-from torchvision.transforms import v2
+from helpers import assert_same_steps, interrupt, outcome, python, ready, small, train
 
 import mbdg_repro
 from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.data.augmentation import domainbed_augmentation
 from mbdg_repro.networks import winograd
 from mbdg_repro.report.results import tabulate
 from mbdg_repro.report.selection import RULES
@@ -24,33 +20,6 @@ from mbdg_repro.sweeps.grid import plan_grid
 from mbdg_repro.transformations.known import Recolouring
 
 GPU_LIKE = Acceleration(channels_last=True, fused=True, joint_passes=True, prefetch=True)
-
-
-def ready(data, algorithm, step=0, **settings):
-    learner, batch = learner_and_batch(data, algorithm, step, **settings)
-    learner.transformation = Recolouring()
-    return learner, batch
-
-
-def assert_same_steps(plain, fast, batch):
-    for step in range(2):
-        batch = replace(batch, step=step)
-        with seeded(step):
-            expected = plain.update(batch)
-        with seeded(step):
-            torch.testing.assert_close(fast.update(batch), expected)
-    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
-
-
-def test_batched_augmentation_equals_torchvision_on_each_image():
-    images = torch.rand(60, 3, 20, 28, generator=torch.Generator().manual_seed(0))
-    images[0], images[1], images[2, 1] = 0, 1, images[2, 0]
-    crop, jitter = v2.RandomResizedCrop((20, 28), (0.7, 1)), v2.ColorJitter(0.3, 0.3, 0.3, 0.3)
-    one = v2.Compose([crop, v2.RandomHorizontalFlip(), jitter, v2.RandomGrayscale(0.1)])
-    with seeded("test"):
-        expected = torch.stack([one(image) for image in images])
-    with seeded("test"):
-        torch.testing.assert_close(domainbed_augmentation(images), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -98,38 +67,6 @@ def test_live_batch_norm_keeps_the_passes_apart(colored):
         assert learner.joint_passes == frozen
 
 
-class NoWaiting(TorchDispatchMode):
-    """Refuses the copies that make the host wait. A meta tensor refuses to be read by itself."""
-
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        name, options = operation.__name__, options or {}
-        if name.startswith("_to_copy") and options.get("device") == torch.device("meta"):
-            assert arguments[0].is_meta or options.get("non_blocking"), "a blocking copy"
-        if name.startswith(("index.", "index_put")) and arguments[0].is_meta:
-            assert all(index is None or index.is_meta for index in arguments[1]), "a CPU index"
-        return operation(*arguments, **options)
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "settings"),
-    [
-        *((name, {}) for name in ALGORITHMS if name != "augmix"),
-        ("mbdg-da", {"constraint": "per-domain"}),
-        ("ddg-aug", {"keep_detail": True}),
-        ("ddg", {"decoder": "adain", "warp": False}),
-    ],
-)
-def test_a_step_never_waits_for_the_device(colored, algorithm, settings):
-    learner, batch = ready(colored, algorithm, **settings)
-    learner.to(meta := torch.device("meta"))
-    with NoWaiting():
-        batch = batch.to(meta)
-        assert domainbed_augmentation(batch.images).is_meta
-        assert all(term.is_meta for term in learner.update(batch).values())
-        with pytest.raises(AssertionError, match="blocking"):
-            torch.ones(1).to(meta)
-
-
 def test_bfloat16_stays_inside_the_featurizer(colored):
     learner, batch = ready(colored, "mbdg")
     learner, batch = learner.float(), batch._map(lambda t: t.float() if t.ndim > 1 else t)
@@ -146,42 +83,16 @@ def test_bfloat16_stays_inside_the_featurizer(colored):
     assert {t.dtype for t in (*terms.values(), *learner.state_dict().values())} == {torch.float32}
 
 
-@pytest.mark.parametrize("algorithm", ["erm", "mbdg", "sagnet"])
-def test_the_compiled_step_has_no_graph_break(colored, monkeypatch, caplog, algorithm):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
-    (plain, batch), (fast, _) = ready(colored, algorithm), ready(colored, algorithm)
-    accelerate(fast, GPU_LIKE.model_copy(update={"compiled": True}))
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        assert_same_steps(plain, fast, batch)
-    assert graphs and "without torch.compile" not in caplog.text
-
-
-def test_training_goes_on_when_compiling_fails(colored, monkeypatch, caplog):
-    def backend(graph, inputs):
-        raise RuntimeError("No working C++ compiler")
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    runs = [train(small(colored, "erm", compile=wanted), colored) for wanted in (True, False)]
-    assert outcome(runs[0]) == outcome(runs[1])
-    assert caplog.text.count("without torch.compile") == 1
-
-
 def test_a_gpu_gets_all_its_paths_unless_the_backbone_is_the_users(colored, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     spec, gpu = mbdg_repro.plan(colored, "erm", profile="paper"), torch.device("cuda")
-    assert choose_acceleration(spec, gpu).names == [
-        name for name in Acceleration.model_fields if name != "winograd"
-    ]
+    usual = {*Acceleration.model_fields} - {"winograd", "cuda_graphs"}
+    assert {*choose_acceleration(spec, gpu).names} == usual
+    graphs = mbdg_repro.plan(colored, "munit", profile="smoke", settings={"cuda_graphs": True})
+    assert {"compiled", "cuda_graphs"} < {*choose_acceleration(graphs, gpu).names}
+    assert choose_acceleration(graphs, torch.device("cpu")).names == []
     own = spec.model_copy(update={"backbone": "own:net"})
-    assert choose_acceleration(own, gpu).names == ["prefetch"]
+    assert choose_acceleration(own, gpu).names == ["resident", "prefetch"]
 
 
 @pytest.mark.parametrize(
@@ -203,14 +114,10 @@ def test_a_wide_network_takes_bfloat16_if_the_cpu_has_it_and_winograd_if_not(
     assert choose_acceleration(spec, torch.device("cpu")).names == paths
 
 
-def test_prefetching_changes_no_bit_and_a_checkpoint_crosses_layouts(folder, new_home, monkeypatch):
+def test_a_checkpoint_crosses_layouts(folder, new_home, monkeypatch):
     data = mbdg_repro.load(folder)
     spec = small(data, "erm")
     plain = train(spec, data)
-    new_home()
-    monkeypatch.setattr(loop, "choose_acceleration", lambda *_: Acceleration(prefetch=True))
-    assert outcome(train(spec, data)) == outcome(plain)
-
     new_home()
     interrupt(spec, data, at=3)
     monkeypatch.setattr(loop, "choose_acceleration", lambda *_: GPU_LIKE)

@@ -110,6 +110,7 @@ def test_bad_sweeps_are_refused_before_anything_runs(
 
 def test_workers_are_dealt_to_the_gpus_several_to_each_if_the_runs_are_small(colored, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(local, "capacity", lambda: 16)
     specs = [small(colored, "erm")] * 20
     assert local.slots(specs, "auto", None) == ["cuda:0", "cuda:1"] * 4
@@ -169,6 +170,33 @@ def test_a_failed_run_spares_the_others_and_is_reported_with_its_log(colored):
     assert len(dependents) == 2 and all(generator.run in each.cause for each in dependents)
     assert result.table.numbers["n"].tolist() == [1, 0]
     assert dependents[0].run in result.table.notes[0]
+
+
+POISON = """
+import torch
+from mbdg_repro.algorithms import Algorithm
+
+poisoned = []
+
+class Poisoning(Algorithm, name="poisoning"):
+    def loss(self, batch):
+        if self.spec.trial == 0 or poisoned:
+            poisoned.append(True)
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        return {"loss": self.classifier(batch.images).mean()}
+"""
+
+
+def test_a_worker_is_replaced_after_an_error_that_may_poison_its_card(
+    colored, tmp_path, monkeypatch
+):
+    (tmp_path / "poisoning.py").write_text(POISON)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    plugin = {"algorithm": "poisoning", "plugin": "poisoning"}
+    specs = [small(colored, "erm", trial=trial).model_copy(update=plugin) for trial in range(3)]
+    causes = []
+    local.run_locally(specs, colored.origin, ["cpu"], lambda spec, cause: causes.append(cause))
+    assert "illegal memory access" in causes[0] and causes[1:] == [None, None]
 
 
 @pytest.fixture

@@ -1,101 +1,125 @@
-"""DomainBed's augmentation of training images, on a whole batch at once.
+"""DomainBed's augmentation and AugMix, each drawn for a whole batch at once.
 
-The draws are torchvision's, made for each image on the CPU. The rest is on the images' device.
+The draws have the distributions of torchvision's, and are made on the CPU. The rest is on the
+images' device.
 """
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
+from functools import cache
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.transforms import ColorJitter, RandomResizedCrop
 
+from mbdg_repro.data import operations as op
 from mbdg_repro.data.benchmark import from_rgb, to_rgb
 from mbdg_repro.devices import send
 
-FACTORS, HUES = [0.7, 1.3], [-0.3, 0.3]
+JITTERS = (op.brightness, op.contrast, op.saturation, op.hue)
+CROP_ATTEMPTS = 10
+CHAINS, LONGEST_CHAIN = 3, 3
 
 
 @dataclass(frozen=True)
-class Draw:
-    box: tuple[int, int, int, int]
-    """Top, left, height and width."""
-    flip: bool
-    order: list[int]
-    strengths: list[float]
-    """Of brightness, contrast, saturation and hue."""
-    grey: bool
+class Draws:
+    """What DomainBed's augmentation does to each of N images."""
+
+    boxes: Tensor
+    """(N, 4): top, left, height and width."""
+    flips: Tensor
+    orders: Tensor
+    """(N, 4): the positions in `JITTERS`, in the order of use."""
+    strengths: Tensor
+    """(N, 4): of each of `JITTERS`."""
+    greys: Tensor
 
     @classmethod
-    def for_image(cls, image: Tensor) -> "Draw":
-        box = RandomResizedCrop.get_params(image, [0.7, 1.0], [3 / 4, 4 / 3])
-        flip = bool(torch.rand(1) < 0.5)
-        order, *strengths = ColorJitter.get_params(FACTORS, FACTORS, FACTORS, HUES)
-        return cls(box, flip, order.tolist(), strengths, bool(torch.rand(1) < 0.1))
+    def of(cls, count: int, height: int, width: int) -> Self:
+        flips, greys = torch.rand(count) < 0.5, torch.rand(count) < 0.1
+        strengths = 0.6 * torch.rand(count, 4) + torch.tensor([0.7, 0.7, 0.7, -0.3])
+        orders = torch.rand(count, 4).argsort(dim=1)
+        return cls(_boxes(count, height, width), flips, orders, strengths, greys)
 
 
-def domainbed_augmentation(images: Tensor) -> Tensor:
+def _boxes(count: int, height: int, width: int) -> Tensor:
+    """Of 70% to 100% of the area, and 3:4 to 4:3: the first attempt that fits, or the middle."""
+    areas = height * width * torch.empty(count, CROP_ATTEMPTS).uniform_(0.7, 1)
+    ratios = torch.empty(count, CROP_ATTEMPTS).uniform_(-math.log(4 / 3), math.log(4 / 3)).exp()
+    tried = torch.stack([areas / ratios, areas * ratios], dim=2).sqrt().round()
+    whole = torch.tensor([height, width])
+    fits, first = (tried <= whole).all(dim=2, keepdim=True).max(dim=1)
+    middle = torch.tensor([min(height, round(4 / 3 * width)), min(width, round(4 / 3 * height))])
+    sizes = tried[torch.arange(count), first[:, 0]].where(fits, middle)
+    corners = (torch.rand(count, 2) * (whole - sizes + 1)).where(fits, (whole - sizes) / 2)
+    return torch.cat([corners.floor(), sizes], dim=1)
+
+
+def domainbed_augmentation(images: Tensor, draws: Draws | None = None) -> Tensor:
     """(N, C, H, W) in [0, 1]: a crop, a flip, a colour jitter and sometimes grey."""
-    draws = [Draw.for_image(image) for image in images]
+    draws = draws or Draws.of(len(images), *images.shape[2:])
     result = _crop(to_rgb(images), draws)
-
-    def change(chosen: list[bool], adjust: Callable[[Tensor, Tensor], Tensor], by: Tensor) -> None:
-        if any(chosen):
-            rows = torch.tensor(chosen).nonzero()[:, 0]
-            strengths, rows = send(by[rows, None, None, None], result), send(rows, result)
-            result[rows] = adjust(result[rows], strengths).clamp_(0, 1)
-
-    strengths = torch.tensor([draw.strengths for draw in draws])
-    for turn in range(len(ADJUSTMENTS)):
-        for kind, adjust in enumerate(ADJUSTMENTS):
-            change([draw.order[turn] == kind for draw in draws], adjust, strengths[:, kind])
-    change([draw.grey for draw in draws], _saturation, torch.zeros(len(draws)))
-    return from_rgb(result, images.shape[1])
+    kinds, strengths = torch.tensor(JITTERS)[draws.orders], draws.strengths.gather(1, draws.orders)
+    for plan in torch.stack([kinds, strengths], dim=2).unbind(1):
+        op.carry_out(result, plan)
+    to_grey = torch.where(draws.greys, op.saturation, op.NOTHING)
+    return from_rgb(op.carry_out(result, F.pad(to_grey[:, None].float(), (0, 1))), images.shape[1])
 
 
-def _crop(images: Tensor, draws: list[Draw]) -> Tensor:
+def _crop(images: Tensor, draws: Draws) -> Tensor:
     """Each box, enlarged bilinearly to the image's size and perhaps mirrored."""
-    top, left, height, width = torch.tensor([draw.box for draw in draws]).T[:, :, None]
+    top, left, height, width = draws.boxes.T[:, :, None]
 
     def positions(start: Tensor, length: Tensor, size: int) -> Tensor:
         inside = ((torch.arange(size) + 0.5) * length / size - 0.5).clamp(min=0)
         return (2 * (start + inside.minimum(length - 1)) + 1) / size - 1
 
     down, across = positions(top, height, images.shape[2]), positions(left, width, images.shape[3])
-    across = across.flip(1).where(torch.tensor([[draw.flip] for draw in draws]), across)
+    across = across.flip(1).where(draws.flips[:, None], across)
     axes = torch.broadcast_tensors(send(across, images)[:, None], send(down, images)[:, :, None])
     return F.grid_sample(images, torch.stack(axes, dim=-1), align_corners=False)
 
 
-def _grey(images: Tensor) -> Tensor:
-    red, green, blue = images.split(1, dim=1)
-    return 0.2989 * red + 0.587 * green + 0.114 * blue
+def augmix(images: Tensor, severity: int = 3, images_per_draw: int = 1) -> Tensor:
+    """Each image, blended with three copies that went through one to three random operations."""
+    count, channels, height, width = images.shape
+    images = images if channels == 1 else to_rgb(images)
+    steps = augmix_steps(severity, height, width)
+    # Shuffled, so that the images which share a draw come from different domains.
+    groups = torch.randperm(count) // images_per_draw
+    chosen = torch.randint(len(steps), (LONGEST_CHAIN, CHAINS, count))[:, :, groups]
+    lengths = torch.randint(1, LONGEST_CHAIN + 1, (CHAINS, count))[:, groups]
+    copies = images.repeat(CHAINS, 1, 1, 1)
+    for position, plan in enumerate(steps[chosen]):
+        plan[:, :, 0].masked_fill_(lengths <= position, op.NOTHING)
+        op.carry_out(copies, plan.flatten(0, 1))
+
+    shares = (-torch.rand(CHAINS, count)).log1p()  # Normalised, a flat Dirichlet's draw.
+    own = torch.rand(1, count)
+    weights = send(torch.cat([own, (1 - own) * shares / shares.sum(dim=0)]), images)
+    mixed = weights[0, :, None, None, None] * images
+    for weight, copy in zip(weights[1:, :, None, None, None], copies.chunk(CHAINS), strict=True):
+        mixed.addcmul_(weight, copy)
+    return mixed[:, :channels].clamp_(0, 1)
 
 
-def _contrast(images: Tensor, factors: Tensor) -> Tensor:
-    return _grey(images).mean(dim=(2, 3), keepdim=True).lerp(images, factors)
-
-
-def _saturation(images: Tensor, factors: Tensor) -> Tensor:
-    return _grey(images).lerp(images, factors)
-
-
-def _hue(images: Tensor, turns: Tensor) -> Tensor:
-    """Move each pixel around the colour hexagon, keeping its largest and smallest channel."""
-    red, green, blue = images.split(1, dim=1)
-    top = images.amax(dim=1, keepdim=True)
-    chroma = top - images.amin(dim=1, keepdim=True)
-    off_red = torch.where(top == green, 2 * chroma + blue - red, 4 * chroma + red - green)
-    sixths = torch.where(top == red, green - blue, off_red) / chroma.clamp(min=1e-12) + 6 * turns
-    # A channel is full within one sixth of its own hue, and empty from two sixths on.
-    away = ((torch.cat([sixths + 3, sixths + 1, sixths - 1], dim=1) % 6) - 3).abs_()
-    return top - chroma * (away - 1).clamp_(0, 1)
-
-
-ADJUSTMENTS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
-    torch.mul,
-    _contrast,
-    _saturation,
-    _hue,
-)
+@cache
+def augmix_steps(severity: int, height: int, width: int) -> Tensor:
+    """A plan with each of AugMix's 13 operations, at each level under `severity` and each sign."""
+    steps: list[op.Step] = []
+    aspect, enhancers = width / height, (op.brightness, op.saturation, op.contrast, op.sharpness)
+    for share in (sign * level / 9 for level in range(severity) for sign in (1, -1)):
+        steps += [
+            op.shear(0.3 * share, 0, aspect, fill=0, about=-1),
+            op.shear(0, 0.3 * share, aspect, fill=0, about=-1),
+            op.shift(int(share * width / 3) / width, 0, fill=0),
+            op.shift(0, int(share * height / 3) / height, fill=0),
+            op.turn(-30 * share, aspect, fill=0),
+            (op.posterize, 2 ** round(4 - 4 * abs(share))),
+            (op.solarize, 1 - abs(share)),
+            (op.autocontrast,),
+            (op.equalize,),
+            *((enhancer, 1 + 0.9 * share) for enhancer in enhancers),
+        ]
+    return op.plan_of(steps)

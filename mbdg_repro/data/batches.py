@@ -1,16 +1,18 @@
 """What training sees: batches from the source domains, a pure function of trial and step."""
 
+import math
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mbdg_repro.data.augmentation import domainbed_augmentation
 from mbdg_repro.data.benchmark import Domain, Split
-from mbdg_repro.devices import move
+from mbdg_repro.devices import CPU, move
 from mbdg_repro.seeding import seeded, stream
 
 
@@ -43,9 +45,6 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         return self._map(lambda tensor: move(tensor, device))
 
-    def pinned(self) -> "Batch":
-        return self._map(Tensor.pin_memory)
-
     def __getitem__(self, positions: Tensor | slice) -> "Batch":
         rows = move(positions, self.images.device) if torch.is_tensor(positions) else positions
         return self._map(lambda tensor: tensor[rows])
@@ -57,90 +56,102 @@ class Batch:
 
 
 class Sources:
-    """The training splits of the source domains. Nothing else reaches an algorithm."""
+    """The training splits of the source domains. Nothing else reaches an algorithm.
+
+    An image is known by its position in the splits laid end to end. It reaches the device as
+    bytes, and is made into floats and augmented there.
+    """
 
     def __init__(
         self, domains: list[Domain], trial: int, partners: bool = False, augment: bool = False
     ) -> None:
-        self.augment = augment
         self.splits = {domain.name: domain.train for domain in domains}
-        self.trial = trial
-        self.classmates = Classmates(list(self.splits.values())) if partners else None
+        self.trial, self.augment = trial, augment
+        sizes = torch.tensor([len(split) for split in self.splits.values()])
+        self.offsets = sizes.cumsum(0) - sizes
+        self.labels = torch.cat([split.labels for split in self.splits.values()])
+        self.rows = torch.cat([split.rows for split in self.splits.values()])
+        self.classmates = Classmates(self.labels) if partners else None
+        self.first, self.resident = domains[0].train, torch.empty(0)
 
-    def batch(self, step: int, size: int) -> Batch:
+    def keep_on(self, device: torch.device, room: int) -> bool:
+        """Copy every image to `device`, if they take at most `room` bytes. Returns whether."""
+        shape = (len(self.labels), *self.first.array.shape[1:])
+        if fits := math.prod(shape) <= room:
+            resident = torch.empty(shape, dtype=torch.uint8, device=device)
+            for positions in torch.arange(len(resident)).split(1024):
+                resident[positions[0] : positions[-1] + 1] = self._gather(positions, pinned=False)
+            self.resident = resident
+        return fits
+
+    def batch(self, step: int, size: int, device: torch.device = CPU) -> Batch:
         """`size` images from each domain, drawn with replacement."""
-        return self.augmented(self.plain_batch(step, size))
+        return self.finish(self.read(step, size, device), device)
 
-    def plain_batch(self, step: int, size: int) -> Batch:
-        """Before augmentation. It touches no global generator, so any thread may call it."""
-        splits = list(self.splits.values())
-        positions = [
+    def read(self, step: int, size: int, device: torch.device) -> Batch:
+        """Bytes: the images, and then their partners. Any thread may call it."""
+        drawn = [
             torch.randint(len(split), (size,), generator=stream(self.trial, name, step))
             for name, split in self.splits.items()
         ]
-        batch = Batch.of([split[own] for split, own in zip(splits, positions, strict=True)], step)
-        if self.classmates is None:
-            return batch
-        draws = stream(self.trial, "partners", step, 0)
-        partners = self.classmates.draw(batch.domains, torch.cat(positions), draws)
-        return replace(batch, partners=partners)
+        positions = own = (torch.stack(drawn) + self.offsets[:, None]).flatten()
+        if self.classmates is not None:
+            draws = stream(self.trial, "partners", step, 0)
+            positions = torch.cat([own, self.classmates.draw(own, draws)])
+        if len(self.resident):
+            stored = self.resident.index_select(0, move(positions, device))
+        else:
+            with torch.cuda.device(device if device.type == "cuda" else -1):
+                stored = self._gather(positions, pinned=device.type == "cuda")
+        domains = torch.arange(len(drawn)).repeat_interleave(size)
+        return Batch(stored, self.labels[own], domains, step)
 
-    def augmented(self, batch: Batch) -> Batch:
-        changed: dict[str, Any] = {}
-        for role in ("images", "partners"):
-            if self.augment and (images := getattr(batch, role)) is not None:
-                with seeded(self.trial, "augment", role, batch.step):
-                    changed[role] = domainbed_augmentation(images)
-        return replace(batch, **changed)
+    def finish(self, stored: Batch, device: torch.device) -> Batch:
+        """From what `read` gave. It draws from the global generators."""
+        batch, count = stored.to(device), len(stored.labels)
+        images = self.first.from_bytes(batch.images)
+        if self.augment:
+            with seeded(self.trial, "augment", batch.step):
+                images = domainbed_augmentation(images)
+        partners = None if self.classmates is None else images[count:]
+        return replace(batch, images=images[:count], partners=partners)
+
+    def _gather(self, positions: Tensor, pinned: bool) -> Tensor:
+        shape = (len(positions), *self.first.array.shape[1:])
+        stored = torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
+        domains = torch.searchsorted(self.offsets, positions, right=True) - 1
+        arrays = [np.asarray(split.array) for split in self.splits.values()]
+        places = zip(domains.tolist(), self.rows[positions].tolist(), strict=True)
+        np.stack([arrays[domain][row] for domain, row in places], out=stored.numpy())
+        return stored
 
 
 class Classmates:
-    """Finds, for an image of the pooled splits, another image of the same class."""
+    """Finds, for an image among `labels`, another image of the same class."""
 
-    def __init__(self, splits: list[Split]) -> None:
-        self.splits = splits
-        sizes = torch.tensor([len(split) for split in splits])
-        self.offsets = sizes.cumsum(0) - sizes
-        self.labels = torch.cat([split.labels for split in splits])
-        self.by_class = self.labels.argsort(stable=True)
+    def __init__(self, labels: Tensor) -> None:
+        self.labels = labels
+        self.by_class = labels.argsort(stable=True)
         self.ranks = self.by_class.argsort()
-        self.counts = self.labels.bincount()
+        self.counts = labels.bincount()
         self.starts = self.counts.cumsum(0) - self.counts
 
-    def draw(self, domains: Tensor, positions: Tensor, draws: torch.Generator) -> Tensor:
+    def draw(self, own: Tensor, draws: torch.Generator) -> Tensor:
         """Uniform over the rest of the class. Only an image alone in its class gets itself."""
-        own = self.offsets[domains] + positions
         start, count = self.starts[self.labels[own]], self.counts[self.labels[own]]
         jump = 1 + torch.randint(2**62, own.shape, generator=draws) % (count - 1).clamp(min=1)
-        return self._images(self.by_class[start + (self.ranks[own] - start + jump) % count])
-
-    def _images(self, pooled: Tensor) -> Tensor:
-        domains = torch.searchsorted(self.offsets, pooled, right=True) - 1
-        parts = [
-            split[pooled[domains == domain] - self.offsets[domain]].images()
-            for domain, split in enumerate(self.splits)
-        ]
-        return torch.cat(parts)[domains.argsort(stable=True).argsort()]
+        return self.by_class[start + (self.ranks[own] - start + jump) % count]
 
 
 def feed(
     sources: Sources, steps: range, size: int, device: torch.device, prefetch: bool
 ) -> Generator[Batch, None, None]:
-    """With `prefetch`, a thread reads the next batch into pinned memory while a step trains."""
-
-    def read(step: int) -> Batch:
-        batch = sources.plain_batch(step, size)
-        if device.type != "cuda":
-            return batch
-        with torch.cuda.device(device):
-            return batch.pinned()
-
+    """With `prefetch`, a thread reads the next batch while a step trains."""
     if not prefetch:
-        yield from (sources.augmented(read(step).to(device)) for step in steps)
+        yield from (sources.batch(step, size, device) for step in steps)
         return
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(read, steps.start)
+        coming = thread.submit(sources.read, steps.start, size, device)
         for step in steps:
-            batch, coming = coming.result(), thread.submit(read, step + 1)
-            # Augmentation draws from the global generators, so it stays on this thread.
-            yield sources.augmented(batch.to(device))
+            stored, coming = coming.result(), thread.submit(sources.read, step + 1, size, device)
+            yield sources.finish(stored, device)

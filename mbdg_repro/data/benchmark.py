@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mbdg_repro.devices import move
 from mbdg_repro.seeding import stream
 from mbdg_repro.spec import OOD_VALIDATION, Settings
 
@@ -41,9 +42,13 @@ class Split:
         regions = None if self.regions is None else self.regions[positions]
         return replace(self, rows=rows, labels=labels, regions=regions)
 
-    def images(self) -> Tensor:
-        """(N, C, H, W) in [0, 1]."""
-        images = torch.from_numpy(self.array[self.rows.numpy()]).float().div_(255)
+    def images(self, device: torch.device | None = None) -> Tensor:
+        """(N, C, H, W) in [0, 1]. They travel to `device` as bytes."""
+        stored = torch.from_numpy(self.array[self.rows.numpy()])
+        return self.from_bytes(stored if device is None else move(stored, device))
+
+    def from_bytes(self, stored: Tensor) -> Tensor:
+        images = stored.float().div_(255)
         return images if self.pixels is None else resize(images, self.pixels)
 
     def chunks(self, size: int) -> Iterator["Split"]:

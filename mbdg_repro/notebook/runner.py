@@ -30,7 +30,9 @@ class Runner:
 
     def __init__(self, parameters: Parameters) -> None:
         self.parameters = parameters
-        self.device = str(choose_device(parameters.device))
+        # With Slurm, the device is the jobs'. This process may be on a login node without a card.
+        here = "auto" if parameters.executor == "slurm" else parameters.device
+        self.device = str(choose_device(here))
         self.is_smoke = parameters.profile == "smoke"
 
     @property

@@ -8,9 +8,9 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from mbdg_repro.algorithms.augmix import augmix
 from mbdg_repro.algorithms.ddg import DDG, DDGAug
 from mbdg_repro.data import Batch, Benchmark, Split
+from mbdg_repro.data.augmentation import augmix
 from mbdg_repro.data.digits import DigitBenchmark, installed_digits
 from mbdg_repro.notebook import plots
 from mbdg_repro.notebook.frames import defaults

@@ -1,7 +1,7 @@
 """Faster ways to take the same step. docs/speed.md says where each pays."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,13 +13,12 @@ from mbdg_repro.networks.classifiers import ConvNet, Featurizer
 from mbdg_repro.networks.winograd import use_winograd
 from mbdg_repro.spec import OWN, RunSpec, Settings
 
-log = logging.getLogger(__name__)
-
-
 WIDE = 32
 """Below this width, channels-last slows a ConvNet on a CPU."""
 WIDE_FOR_WINOGRAD = 64
 STEPS_THAT_REPAY_COMPILING = 1000
+RESIDENT_SHARE = 0.1
+"""Of a card's free memory: the most that a run's training images may take."""
 
 
 class Acceleration(Settings):
@@ -28,6 +27,9 @@ class Acceleration(Settings):
     fused: bool = False
     joint_passes: bool = False
     compiled: bool = False
+    cuda_graphs: bool = False
+    resident: bool = False
+    """Whether the training images stay on the device. If not, a thread may `prefetch` them."""
     prefetch: bool = False
     winograd: bool = False
 
@@ -52,24 +54,28 @@ def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
     large = not convnet or width >= WIDE
     fast = cuda or (device.type == "cpu" and large)
     native = fast and has_bfloat16(device)
-    repays = cuda and spec.steps >= STEPS_THAT_REPAY_COMPILING
+    repays, graphs = cuda and spec.steps >= STEPS_THAT_REPAY_COMPILING, cuda and spec.cuda_graphs
     plain_cpu = device.type == "cpu" and not (
         native or spec.compile or spec.precision == "bfloat16"
     )
     classifies = ALGORITHMS[spec.algorithm].classifies
+    wanted = native and not own if spec.precision == "auto" else spec.precision == "bfloat16"
+    compiled = (repays and not own) or graphs if spec.compile is None else spec.compile
     return Acceleration(
-        bfloat16=native and not own if spec.precision == "auto" else spec.precision == "bfloat16",
+        bfloat16=classifies and wanted,
         channels_last=fast and not own,  # The user's module may call view on its maps.
         fused=fast and not own,
         joint_passes=cuda and not own,
-        compiled=repays and not own if spec.compile is None else spec.compile,
+        compiled=compiled,
+        cuda_graphs=compiled and graphs,
+        resident=cuda,
         prefetch=device.type != "cpu",
         winograd=plain_cpu and classifies and convnet and width >= WIDE_FOR_WINOGRAD,
     )
 
 
 def accelerate(algorithm: Algorithm, how: Acceleration) -> None:
-    """Change `algorithm` in place. Its state keeps its names and types."""
+    """Change `algorithm` in place, but for `compiling`. Its state keeps its names and types."""
     for optimizer in algorithm.optimizers.values():
         optimizer.param_groups[0]["fused"] = how.fused or None
     if algorithm.classifies:
@@ -79,9 +85,6 @@ def accelerate(algorithm: Algorithm, how: Acceleration) -> None:
         algorithm.joint_passes = how.joint_passes and not _mixes_images(
             algorithm.classifier.train()
         )
-    if how.compiled:
-        for owner, name in algorithm.worth_compiling():
-            setattr(owner, name, Compiled(getattr(owner, name)))
 
 
 def _mixes_images(network: nn.Module) -> bool:
@@ -97,22 +100,39 @@ def _speed_up(featurizer: Featurizer, how: Acceleration) -> None:
         use_winograd(featurizer)
 
 
-class Compiled:
-    """`function`, compiled for training. Evaluation, whose batches vary in size, is left alone."""
+def room_for_images(device: torch.device) -> int:
+    return int(RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0])
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        from torch._functorch import config
 
-        config.donated_buffer = False  # DDG and SagNet go backward through one graph twice.
-        self.plain = function
-        self.fast: Callable[..., Any] = torch.compile(function, dynamic=False)
+@contextmanager
+def compiling(algorithm: Algorithm, how: Acceleration) -> Iterator[None]:
+    """Compile its training passes, if `how` says so. Evaluation, whose batches vary, is left alone.
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return self.plain(*arguments, **options)
-        try:
-            return self.fast(*arguments, **options)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            log.warning("Training without torch.compile: %s", str(error).strip().split("\n")[0])
-            self.fast = self.plain
-            return self.plain(*arguments, **options)
+    torch keeps eight versions of a function in a process, and then stops compiling in silence. So
+    each run starts afresh, and reaching that limit is an error.
+    """
+    if not how.compiled:
+        yield
+        return
+    from torch._functorch import config
+
+    torch.compiler.reset()
+    methods = algorithm.worth_compiling()
+    for owner, name in methods:
+        setattr(owner, name, _compiled(owner, getattr(owner, name), how.cuda_graphs))
+    try:
+        # DDG and SagNet go backward through one graph twice, so it may not give its buffers away.
+        with (
+            config.patch(donated_buffer=False),
+            torch._dynamo.config.patch(fail_on_recompile_limit_hit=True),
+        ):
+            yield
+    finally:
+        for owner, name in methods:
+            delattr(owner, name)
+        torch.compiler.reset()
+
+
+def _compiled(owner: nn.Module, plain: Callable[..., Any], graphs: bool) -> Callable[..., Any]:
+    fast = torch.compile(plain, dynamic=False, mode="reduce-overhead" if graphs else None)
+    return lambda *arguments, **options: (fast if owner.training else plain)(*arguments, **options)

@@ -3,13 +3,17 @@
 import hashlib
 import io
 import logging
+import math
+import time
 import zipfile
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from mbdg_repro.algorithms.base import Algorithm
 from mbdg_repro.runs.record import FORMAT, require_known_format
@@ -21,6 +25,8 @@ log = logging.getLogger(__name__)
 
 CHECKPOINTS_KEPT = 2
 """The newest, and one to fall back on if that is damaged."""
+CHEAP_COPY, CHEAP_WRITE = 0.2, 2.0
+"""Seconds. A checkpoint that costs more puts the next one off in proportion."""
 
 
 def save(path: Path, content: Mapping[str, Any]) -> None:
@@ -62,10 +68,51 @@ def restore(algorithm: Algorithm, state: Mapping[str, Any]) -> None:
                 moments[moment] = torch.empty_like(weight).copy_(moments[moment])
 
 
-def save_checkpoint(folder: RunFolder, step: int, content: Mapping[str, Any]) -> None:
-    save(folder.checkpoint_file(step), content)
-    for old in folder.checkpoint_files()[CHECKPOINTS_KEPT:]:
-        old.unlink()
+class Saver:
+    """Writes a run's checkpoints on a thread. Training only waits for the state to be copied.
+
+    The more a checkpoint costs, the longer until the next: at the usual `seconds`, copying takes
+    at most 1% of the time, and writing goes on for at most 10%.
+    """
+
+    def __init__(self, folder: RunFolder, seconds: float) -> None:
+        self.folder, self.seconds = folder, seconds
+        self.thread = ThreadPoolExecutor(1)
+        self.pending: Future[None] | None = None
+        self.saved_at, self.blocked, self.written_at = -math.inf, 0.0, -math.inf
+
+    def is_due(self) -> bool:
+        if self.pending is None:
+            return True
+        now = time.monotonic()
+        if self.pending.done():
+            self.wait()
+        writing = (self.written_at if self.pending.done() else now) - self.saved_at
+        cost = max(1, self.blocked / CHEAP_COPY, writing / CHEAP_WRITE)
+        return now - self.saved_at >= self.seconds * cost
+
+    def save(self, step: int, content: Mapping[str, Any]) -> None:
+        started = time.monotonic()
+        self.wait()
+        copied = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), dict(content))
+        self.saved_at = time.monotonic()
+        self.blocked = self.saved_at - started
+        self.pending = self.thread.submit(self._write, step, copied)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is on the disk. If writing it failed, that is raised here."""
+        if self.pending is not None:
+            self.pending.result()
+
+    def close(self) -> None:
+        self.thread.shutdown()
+        self.wait()
+
+    def _write(self, step: int, content: Mapping[str, Any]) -> None:
+        save(self.folder.checkpoint_file(step), content)
+        for old in self.folder.checkpoint_files()[CHECKPOINTS_KEPT:]:
+            old.unlink()
+        self.written_at = time.monotonic()
 
 
 def newest_checkpoint(folder: RunFolder) -> dict[str, Any] | None:

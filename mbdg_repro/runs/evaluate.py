@@ -9,7 +9,7 @@ from torch import Tensor
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Domain, Split
 from mbdg_repro.data.benchmark import NO_REGION
-from mbdg_repro.devices import move
+from mbdg_repro.devices import in_precision
 from mbdg_repro.report.selection import RULES, Evaluation, select
 from mbdg_repro.runs.results import planned
 from mbdg_repro.seeding import seeded, stream
@@ -112,7 +112,7 @@ def apply_to(
     """`function` of every image in `split`, joined on the CPU."""
     pixels = PIXELS_AT_ONCE * (16 if device.type == "cuda" else 1)
     size = size or max(32, pixels // split.array.shape[-1] ** 2)
-    return torch.cat([function(move(chunk.images(), device)) for chunk in split.chunks(size)]).cpu()
+    return torch.cat([function(chunk.images(device)) for chunk in split.chunks(size)]).cpu()
 
 
 def predicted_labels(
@@ -121,7 +121,8 @@ def predicted_labels(
     """The class that `algorithm` gives each image of `split`, after `change` if given."""
 
     def predict(images: Tensor) -> Tensor:
-        return algorithm.predict(images if change is None else change(images)).argmax(dim=1)
+        with in_precision(algorithm.spec.precision):
+            return algorithm.predict(images if change is None else change(images)).argmax(dim=1)
 
     if algorithm.context_size is None:
         return apply_to(predict, split, algorithm.device)

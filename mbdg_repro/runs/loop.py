@@ -12,9 +12,10 @@ import torch
 from mbdg_repro.algorithms.base import Algorithm, Terms
 from mbdg_repro.data import Batch, Sources
 from mbdg_repro.data.batches import feed
+from mbdg_repro.devices import in_precision
 from mbdg_repro.errors import DivergedError
 from mbdg_repro.runs import checkpoints
-from mbdg_repro.runs.acceleration import accelerate, choose_acceleration
+from mbdg_repro.runs.acceleration import accelerate, choose_acceleration, compiling, room_for_images
 from mbdg_repro.runs.evaluate import Scorer
 from mbdg_repro.runs.record import Environment, History
 from mbdg_repro.runs.store import RunFolder
@@ -38,29 +39,42 @@ class Loop:
         self.spec = algorithm.spec
         self.folder = RunFolder.of(self.spec.key)
         self.acceleration = choose_acceleration(self.spec, algorithm.device)
+        self.saver = checkpoints.Saver(self.folder, CHECKPOINT_SECONDS)
         self.history = History()
 
     def run(self, progress: bool) -> History:
-        accelerate(self.algorithm, self.acceleration)
+        self.prepare()
         self._resume()
-        spec, history, device = self.spec, self.history, self.algorithm.device
-        steps = range(history.step, spec.steps)
-        batches = feed(self.sources, steps, spec.batch_size, device, self.acceleration.prefetch)
-        title = f"{self.algorithm.title}, trial {spec.trial}"
-        saved_at = -math.inf
+        spec, history, how = self.spec, self.history, self.acceleration
+        steps, title = (
+            range(history.step, spec.steps),
+            f"{self.algorithm.title}, trial {spec.trial}",
+        )
+        batches = feed(self.sources, steps, spec.batch_size, self.algorithm.device, how.prefetch)
         with (
             progress_bar(title, spec.steps, history.step, "step", progress) as bar,
             closing(batches),
+            closing(self.saver),
+            in_precision(spec.precision),
+            compiling(self.algorithm, how),
         ):
             while history.step < spec.steps:
                 started = time.monotonic()
                 self._train_stretch(batches, bar.update)
                 self._evaluate_if_due()
                 history.seconds += time.monotonic() - started
-                if history.step < spec.steps and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+                if history.step < spec.steps and self.saver.is_due():
                     self._save()
-                    saved_at = time.monotonic()
         return history
+
+    def prepare(self) -> None:
+        """Take the faster paths that fit. `acceleration` then names those that are really taken."""
+        how, device = self.acceleration, self.algorithm.device
+        accelerate(self.algorithm, how)
+        resident = how.resident and self.sources.keep_on(device, room_for_images(device))
+        taken = {"resident": resident, "prefetch": how.prefetch and not resident}
+        taken["joint_passes"] = self.algorithm.joint_passes
+        self.acceleration = how.model_copy(update=taken)
 
     def _resume(self) -> None:
         if (checkpoint := checkpoints.newest_checkpoint(self.folder)) is not None:
@@ -78,7 +92,7 @@ class Loop:
             "candidates": {} if self.scorer is None else self.scorer.candidates,
             "history": self.history.model_dump(mode="json"),
         }
-        checkpoints.save_checkpoint(self.folder, self.history.step, content)
+        self.saver.save(self.history.step, content)
 
     def _train_stretch(self, batches: Iterator[Batch], advance: Callable[[], object]) -> None:
         self.algorithm.train()
@@ -102,6 +116,8 @@ class Loop:
         return min((step // period + 1) * period for period in periods)
 
     def _step(self, batch: Batch) -> Terms:
+        if self.acceleration.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         with seeded(self.spec.trial, "update", batch.step, device=self.algorithm.device):
             return {name: term.detach() for name, term in self.algorithm.update(batch).items()}
 
@@ -117,12 +133,14 @@ class Loop:
             row, column = failures[0]
             cause = f"The term {names[column]!r} became {values[row, column].item()}"
             raise self._diverged(cause, self.history.step + row + 1)
-        for name, weights in self.algorithm.state_dict().items():
-            if not weights.isfinite().all():
-                step = self.history.step + len(values)
-                raise self._diverged(f"The weights {name!r} were no longer finite", step)
+        state = self.algorithm.state_dict()
+        finite = torch.stack([weights.isfinite().all() for weights in state.values()]).tolist()
+        if not all(finite):
+            cause = f"The weights {list(state)[finite.index(False)]!r} were no longer finite"
+            raise self._diverged(cause, self.history.step + len(values))
 
     def _diverged(self, cause: str, step: int) -> DivergedError:
+        self.saver.wait()
         saved = self.folder.checkpoint_files()
         kept = f"The last good checkpoint is {saved[0]}." if saved else "No step was saved yet."
         return DivergedError(

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from mbdg_repro.data import Benchmark
-from mbdg_repro.devices import choose_device
+from mbdg_repro.devices import CPU, choose_device
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.backbones import probe, probe_images
 from mbdg_repro.runs import checkpoints
 from mbdg_repro.runs.plan import complete, draft
 from mbdg_repro.runs.run import Run
-from mbdg_repro.runs.train import Trainer
+from mbdg_repro.runs.train import Trainer, on_device
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import OWN
-from mbdg_repro.transformations.own import ImageFunction, OwnTransformation
+from mbdg_repro.transformations.fixed import ImageFunction, OwnTransformation
 
 PROBE_DRAWS = 32
 
@@ -50,13 +50,14 @@ def fit(
     own = {name: settings[name] for name in given if not isinstance(settings.get(name, ""), str)}
     spec = draft(data, algorithm, hold_out, profile, trial, settings | dict.fromkeys(own, OWN))
 
+    place = choose_device(device)
     names, module, function = {}, None, own.get("transformation")
     if "backbone" in own:
         module, names["backbone"] = _named_backbone(own["backbone"], data.channels, spec.pixels)
     if "transformation" in own:
-        names["transformation"] = _name_transformation(function, data.channels, spec.pixels)
+        names["transformation"] = _name_transformation(function, data.channels, spec.pixels, place)
     spec = complete(spec, data, names)
-    return Trainer(data, choose_device(device), progress, module, function).train(spec)
+    return Trainer(data, place, progress, module, function).train(spec)
 
 
 def _named_backbone(backbone: object, channels: int, pixels: int) -> tuple[nn.Module, str]:
@@ -69,13 +70,20 @@ def _named_backbone(backbone: object, channels: int, pixels: int) -> tuple[nn.Mo
     return module, _name(module, features, f"{module} {trainable}")
 
 
-def _name_transformation(function: Any, channels: int, pixels: int) -> str:
+def _name_transformation(function: Any, channels: int, pixels: int, device: torch.device) -> str:
+    """By what it does on the CPU, so that the name holds on any machine, if it can run there."""
     if not callable(function):
         raise InputError(f"transformation must be a name or a function, not {function!r}.")
     images = probe_images(channels, pixels).repeat(PROBE_DRAWS // 2, 1, 1, 1)
-    if isinstance(function, nn.Module):
-        function = copy.deepcopy(function).cpu()
-    return _name(function, OwnTransformation(function)(images, torch.arange(len(images))))
+
+    def behaviour(place: torch.device) -> Tensor:
+        G = OwnTransformation(on_device(function, place))
+        return G(images.to(place), torch.arange(len(images)))
+
+    try:
+        return _name(function, behaviour(CPU))
+    except RuntimeError:  # It may hold tensors on the card.
+        return _name(function, behaviour(device))
 
 
 def _name(thing: object, behaviour: Tensor, description: str = "") -> str:

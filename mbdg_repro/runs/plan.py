@@ -18,7 +18,8 @@ from mbdg_repro.spec import NETWORK_SETTINGS, OWN, REVISION, RunSpec, Settings, 
 from mbdg_repro.transformations.fixed import FIXED
 from mbdg_repro.transformations.known import KNOWN
 
-RUN_SETTINGS = ("pixels", "steps", "batch_size", "evaluate_every", "compile")
+RUN_SETTINGS = ("pixels", "steps", "batch_size", "evaluate_every")
+SPEED_SETTINGS = ("precision", "compile", "cuda_graphs")
 GENERATOR = "generator."
 GENERATORS = ("generator", "validation_generator")
 """The roles that have a field of their own in a spec."""
@@ -122,9 +123,9 @@ def setting_names(algorithm: type[Algorithm]) -> list[str]:
 
 def _spec_fields(algorithm: type[Algorithm]) -> list[str]:
     if not algorithm.classifies:
-        return list(RUN_SETTINGS)
+        return [*RUN_SETTINGS, *SPEED_SETTINGS]
     which_g = "transformation" if algorithm.uses_transformation else "validate_under"
-    return [*RUN_SETTINGS, "draw", "score_target", "precision", *NETWORK_SETTINGS, which_g]
+    return [*RUN_SETTINGS, *SPEED_SETTINGS, "draw", "score_target", *NETWORK_SETTINGS, which_g]
 
 
 def _resolve(
@@ -167,7 +168,7 @@ def _resolve(
     changed = {
         name: final[name]
         for name in sorted(settings)
-        if name not in ("draw", "score_target", "compile")
+        if name not in ("draw", "score_target", "compile", "cuda_graphs")
         and (name in ranges or final[name] != usual[name])
     }
     needs, of_generator = _prerequisites(data, spec, shared, chosen, nested)

@@ -36,7 +36,7 @@ class Environment(BaseModel):
     device: str
     threads: int
     acceleration: list[str] = []
-    """The faster paths that were asked of torch, such as "bfloat16"."""
+    """The faster paths that these steps took, such as "bfloat16"."""
 
 
 class History(BaseModel):

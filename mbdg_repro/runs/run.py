@@ -19,7 +19,7 @@ from mbdg_repro.data.decoding import UnreadableImageError, read_image, to_square
 from mbdg_repro.data.folders import image_files
 from mbdg_repro.data.images import describe_files
 from mbdg_repro.data.listing import tidy
-from mbdg_repro.devices import choose_device
+from mbdg_repro.devices import choose_device, in_precision
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.runs import checkpoints
 from mbdg_repro.runs.evaluate import predicted_labels
@@ -170,7 +170,8 @@ def predict_files(
                 unreadable[tidy(str(file))] = str(error)
         if images and (skip_unreadable or not unreadable):
             batch = torch.stack([torch.tensor(image) for _, image in images]) / 255
-            logits = model.predict(from_rgb(batch, model.task.channels).to(model.device))
+            with in_precision(model.spec.precision):
+                logits = model.predict(from_rgb(batch, model.task.channels).to(model.device))
             best, labels = (part.tolist() for part in logits.softmax(dim=1).max(dim=1))
             names = [model.task.classes[label] for label in labels]
             rows += zip([path for path, _ in images], names, best, strict=True)

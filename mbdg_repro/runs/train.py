@@ -1,5 +1,7 @@
 """Getting a finished run: reuse it, resume it, or train it along with the runs it needs."""
 
+import copy
+import gc
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from torch import nn
 from mbdg_repro.algorithms import ALGORITHMS, Algorithm, Task
 from mbdg_repro.data import Benchmark, Sources
 from mbdg_repro.devices import choose_device
-from mbdg_repro.errors import InputError
+from mbdg_repro.errors import InputError, RunError
 from mbdg_repro.networks.backbones import TimmNetwork
 from mbdg_repro.runs import checkpoints
 from mbdg_repro.runs.evaluate import Scorer
@@ -22,9 +24,8 @@ from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.transformations import Transformation
-from mbdg_repro.transformations.fixed import FIXED
+from mbdg_repro.transformations.fixed import FIXED, ImageFunction, OwnTransformation
 from mbdg_repro.transformations.known import KNOWN
-from mbdg_repro.transformations.own import ImageFunction, OwnTransformation
 
 log = logging.getLogger(__name__)
 
@@ -59,16 +60,36 @@ class Trainer:
                 f"{data.name} ({data.fingerprint}). Plan it again on this data."
             )
         if (record := _finished(folder)) is None:
-            # The classifier comes first, so that missing weights show before a G is trained.
-            algorithm = self.untrained(spec)
-            if spec.backbone_weights == "pretrained":
-                (network,) = (m for m in algorithm.classifier.modules() if type(m) is TimmNetwork)
-                with seeded(spec.trial, "pretrained weights"):
-                    network.load_pretrained()
-            loop = self.loop(algorithm, lambda other: self.train(other).model(str(self.device)))
-            with folder.locked():
-                record = _finished(folder) or self._complete(loop, folder)
+            record = self._make(spec, folder)
+            if self.device.type == "cuda":  # Other processes may be waiting for the card's memory.
+                gc.collect()
+                torch.cuda.empty_cache()
         return Run(record.model_copy(update={"spec": spec}), folder.path, self.backbone)
+
+    def _make(self, spec: RunSpec, folder: RunFolder) -> Record:
+        loop = self._ready(spec)
+        with folder.locked():
+            try:
+                return _finished(folder) or self._complete(loop, folder)
+            except Exception as error:  # Compiling can fail in any pass, with any kind of error.
+                if not loop.acceleration.compiled or isinstance(error, InputError | RunError):
+                    raise
+                log.warning("Training without torch.compile: %s", str(error).strip().split("\n")[0])
+            # The step that failed may be half taken, so a new model resumes from the checkpoint.
+            plain = loop.acceleration.model_copy(update={"compiled": False, "cuda_graphs": False})
+            del loop
+            loop = self._ready(spec)
+            loop.acceleration = plain
+            return self._complete(loop, folder)
+
+    def _ready(self, spec: RunSpec) -> Loop:
+        """The classifier comes first, so that missing weights show before a G is trained."""
+        algorithm = self.untrained(spec)
+        if spec.backbone_weights == "pretrained":
+            (network,) = (m for m in algorithm.classifier.modules() if type(m) is TimmNetwork)
+            with seeded(spec.trial, "pretrained weights"):
+                network.load_pretrained()
+        return self.loop(algorithm, lambda other: self.train(other).model(str(self.device)))
 
     def untrained(self, spec: RunSpec) -> Algorithm:
         if spec.plugin and spec.algorithm not in ALGORITHMS:
@@ -106,7 +127,7 @@ class Trainer:
             return FIXED[name]
         if self.function is None:
             raise InputError(f"G is your own ({name}). Hand it to fit(..., transformation=).")
-        return OwnTransformation(self.function)
+        return OwnTransformation(on_device(self.function, self.device))
 
     def _complete(self, loop: Loop, folder: RunFolder) -> Record:
         if folder.record_file.exists():
@@ -129,6 +150,11 @@ class Trainer:
         for checkpoint in folder.checkpoint_files():
             checkpoint.unlink()
         return record
+
+
+def on_device(function: ImageFunction, device: torch.device) -> ImageFunction:
+    """A module is copied, so that the user's own stays where it is."""
+    return copy.deepcopy(function).to(device) if isinstance(function, nn.Module) else function
 
 
 def _finished(folder: RunFolder) -> Record | None:

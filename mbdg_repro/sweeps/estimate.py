@@ -9,9 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from mbdg_repro.data import Benchmark
-from mbdg_repro.data.batches import feed
 from mbdg_repro.devices import choose_device
-from mbdg_repro.runs.acceleration import accelerate
 from mbdg_repro.runs.evaluate import apply_to, predicted_labels
 from mbdg_repro.runs.train import Trainer
 from mbdg_repro.seeding import seeded
@@ -59,16 +57,14 @@ def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
     algorithm = trainer.untrained(spec)
     loop = trainer.loop(algorithm, lambda run: trainer.untrained(run).eval().requires_grad_(False))
     sources, scorer = loop.sources, loop.scorer
-    accelerate(algorithm, loop.acceleration.model_copy(update={"compiled": False}))
+    loop.prepare()
 
     size = spec.batch_size
     if device.type == "cpu":
         size = min(size, max(2, PROBE_PIXELS // (spec.pixels**2 * len(sources.splits))))
 
     def step(number: int) -> None:
-        terms = algorithm.update(
-            next(feed(sources, range(number, number + 1), size, device, False))
-        )
+        terms = algorithm.update(sources.batch(number, size, device))
         next(iter(terms.values())).item()  # A GPU has only finished once it is asked for a number.
 
     algorithm.train()

@@ -3,11 +3,11 @@
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from queue import SimpleQueue
 
 from pydantic import BaseModel
 
@@ -17,6 +17,8 @@ from mbdg_repro.errors import InputError, RunError
 from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.system import data_folder, home_folder
+
+HEARTBEAT_SECONDS = 0.5
 
 
 class Job(BaseModel):
@@ -48,8 +50,11 @@ def unfinished(classifiers: Iterable[RunSpec]) -> list[RunSpec]:
     return [run for run in generators.values() if not is_finished(run)] + waiting
 
 
-def carry_out(job: Job) -> None:
-    """Train the run with its output in its log. An error is left in the run's folder."""
+def carry_out(job: Job) -> bool:
+    """Train the run with its output in its log. An error is left in the run's folder.
+
+    Returns whether this process is fit for another job. After a CUDA error it may not be.
+    """
     os.environ.update(job.environment)
     folder = RunFolder.of(job.spec.key)
     folder.path.mkdir(parents=True, exist_ok=True)
@@ -61,9 +66,12 @@ def carry_out(job: Job) -> None:
             mbdg_repro.train(job.spec, _load(job.origin.model_dump_json()), device=job.device)
         except Exception as error:
             traceback.print_exc()
-            kind = "" if isinstance(error, InputError | RunError) else f"{type(error).__name__}: "
+            foreseen = isinstance(error, InputError | RunError)
+            kind = "" if foreseen else f"{type(error).__name__}: "
             with suppress(OSError):
                 folder.error_file.write_text(f"{kind}{error}", "utf-8", "backslashreplace")
+            return foreseen
+    return True
 
 
 def error_of(spec: RunSpec) -> str | None:
@@ -102,20 +110,24 @@ def _logged_to(folder: RunFolder) -> Iterator[None]:
 
 
 def main() -> None:
-    """A local worker: a job on each line of its input, and an empty line in answer to each."""
-    lines: SimpleQueue[bytes] = SimpleQueue()
+    """A local worker: a job on each line of its input, and a line in answer to each.
 
-    def listen() -> None:
-        for line in sys.stdin.buffer:
-            lines.put(line)
-        os._exit(0)  # The sweep is gone, however it ended. A run resumes from its checkpoint.
-
-    threading.Thread(target=listen, daemon=True).start()
+    It learns that the sweep is gone when nobody reads its answers. A thread that waited on the
+    input for that could hang the import of NumPy on Windows.
+    """
     answers = os.dup(1)
     os.dup2(2, 1)
 
-    while True:
-        carry_out(Job.model_validate_json(lines.get()))
+    def watch() -> None:
+        with suppress(OSError):
+            while os.write(answers, b" "):
+                time.sleep(HEARTBEAT_SECONDS)
+        os._exit(0)  # A run resumes from its checkpoint.
+
+    threading.Thread(target=watch, daemon=True).start()
+    for line in sys.stdin.buffer:
+        if not carry_out(Job.model_validate_json(line)):
+            os._exit(1)  # The sweep starts another worker.
         os.write(answers, b"\n")
 
 

@@ -64,7 +64,7 @@ class Worker:
         """Until the job is over. Returns the exit code if the process died."""
         process = self.process
         assert process is not None and process.stdout is not None
-        return None if process.stdout.readline() else process.wait()
+        return None if process.stdout.readline().endswith(b"\n") else process.wait()
 
     def stop(self) -> None:
         if self.process is not None:

@@ -17,7 +17,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import submitit
 import torch
 from filelock import FileLock
 from pydantic import ConfigDict, Field, PositiveInt
@@ -35,6 +34,10 @@ log = logging.getLogger(__name__)
 
 LARGEST_ARRAY = 1000
 """Slurm's default limit."""
+OVER_A_LIMIT = re.compile(r"MaxSubmit|job array specification|temporarily un", re.I)
+"""What sbatch says when a site allows fewer jobs at once, or smaller arrays."""
+HELPERS = 2
+"""Cores to read the next batch, and to write checkpoints."""
 SUBMISSIONS = 3
 TIME_OUTS = 20
 SQUEUE_TRIES = 8
@@ -52,6 +55,10 @@ class SlurmOptions(Settings):
     time: int = Field(default=240, ge=3)
     """Minutes. A run that needs more is requeued, and resumes."""
     array_parallelism: PositiveInt = 256
+    most_jobs: PositiveInt = 500
+    """Pending or running at once. The rest are submitted as those end."""
+    cpus_per_task: PositiveInt | None = None
+    """By default, a run's threads, and for a run on a card `HELPERS` more."""
 
 
 def check_options(options: Mapping[str, Any]) -> SlurmOptions:
@@ -64,8 +71,12 @@ def check_options(options: Mapping[str, Any]) -> SlurmOptions:
     return validate(SlurmOptions, named, "Slurm's ")
 
 
-class Task(submitit.helpers.Checkpointable):
-    """submitit requeues a checkpointable function when its time runs out."""
+class Task:
+    def checkpoint(self, text: str) -> object:
+        """submitit requeues a function that has this method when its time runs out."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self, text)
 
     def __call__(self, text: str) -> None:
         job = Job.model_validate_json(text)
@@ -88,23 +99,24 @@ class Cluster:
         self.tickets: dict[str, Ticket] = {}
         self.own: list[Ticket] = []
         self.submissions: Counter[str] = Counter()
+        self.array_size = LARGEST_ARRAY
 
     def run(self, specs: Sequence[RunSpec], report: Report) -> None:
         """Ctrl-C cancels the jobs. If this process is killed instead, they go on without it."""
         waiting, pause = {spec.key: spec for spec in specs}, 1.0
         try:
-            self._submit(specs)
             while waiting:
+                self._submit([spec for key, spec in waiting.items() if key not in self.tickets])
                 time.sleep(pause)
-                pause, live, lost = min(1.1 * pause, LONGEST_POLL), live_jobs(), []
-                for key in [key for key in waiting if self.tickets.get(key) not in live]:
-                    spec = waiting[key]
-                    if self._was_interrupted(spec, waiting):
+                pause, live = min(1.1 * pause, LONGEST_POLL), live_jobs()
+                for key in [
+                    k for k in waiting if k in self.tickets and self.tickets[k] not in live
+                ]:
+                    if self._was_interrupted(waiting[key], waiting):
                         log.warning("The job of %s ended early. Submitting it again.", key)
-                        lost.append(spec)
+                        del self.tickets[key]
                     else:
-                        report(waiting.pop(key), self._failure(spec))
-                self._submit(lost)
+                        report(waiting[key], self._failure(waiting.pop(key)))
         except KeyboardInterrupt:
             cancel(self.own)
             raise
@@ -124,46 +136,66 @@ class Cluster:
         )
 
     def _submit(self, specs: Sequence[RunSpec]) -> None:
-        """A run that an earlier launch has in the queue is followed, and not submitted again."""
+        """As many as there is room for. A run that an earlier launch has queued is followed."""
         if not specs:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / "lock"):
-            live, new = live_jobs(), []
-            for spec in specs:
-                if (ticket := _ticket_of(spec)) is not None and ticket in live:
-                    self.tickets[spec.key] = ticket
-                elif not is_finished(spec):
+            live = live_jobs()
+            new: list[RunSpec] = []
+            room = self.options.most_jobs - len(live & set(self.tickets.values()))
+            for spec in sorted(specs, key=_depth):
+                if len(new) >= room:
+                    break
+                if (ticket := _ticket_of(spec)) in live or is_finished(spec):
+                    self.tickets[spec.key] = ticket or ("", "")
+                    room -= ticket in live
+                else:
                     new.append(spec)
-            for depth in sorted({_depth(spec) for spec in new}):
-                stage = [spec for spec in new if _depth(spec) == depth]
-                for start in range(0, len(stage), LARGEST_ARRAY):
-                    self._submit_array(stage[start : start + LARGEST_ARRAY])
+            while new:
+                array = [spec for spec in new if _depth(spec) == _depth(new[0])][: self.array_size]
+                if self._submit_array(array):
+                    new = new[len(array) :]
+                elif len(array) > 1:
+                    self.array_size = len(array) // 2
+                else:
+                    self.array_size = LARGEST_ARRAY
+                    return
 
-    def _submit_array(self, specs: Sequence[RunSpec]) -> None:
+    def _submit_array(self, specs: Sequence[RunSpec]) -> bool:
+        """False if a limit of the site forbids it now, and a smaller or a later one may pass."""
+        import submitit  # Local sweeps do without it.
+
         name, live = f"mbdg-{uuid.uuid4().hex[:8]}", live_jobs()
         before = {self.tickets.get(run.key) for spec in specs for run in spec.prerequisites}
         flags = dict(self.options.model_extra or {}) | {"requeue": True}
         if ids := sorted(ticket[0] for ticket in before if ticket and ticket in live):
             flags["dependency"] = f"afterany:{':'.join(ids)}"
+        work = [Job.of(spec, self.origin, self.device) for spec in specs]
+        on_a_card = "cuda" in self.device or any(re.match("gpus|gres", flag) for flag in flags)
+        usual = int(work[0].environment["OMP_NUM_THREADS"]) + (HELPERS if on_a_card else 0)
+        cpus = self.options.cpus_per_task or (None if "cpus_per_gpu" in flags else usual)
         executor = submitit.SlurmExecutor(self.folder, max_num_timeout=TIME_OUTS)
         executor.update_parameters(
             job_name=name,
             time=self.options.time,
             array_parallelism=self.options.array_parallelism,
+            cpus_per_task=cpus,
+            srun_args=[f"--cpus-per-task={cpus}"] if cpus else [],  # srun may not inherit it.
             stderr_to_stdout=True,
             wckey=None,
             additional_parameters=flags,
         )
         for spec in specs:
             forget_error(spec)
-        texts = [Job.of(spec, self.origin, self.device).model_dump_json() for spec in specs]
         try:
-            jobs = executor.map_array(Task(), texts)
+            jobs = executor.map_array(Task(), [job.model_dump_json() for job in work])
         except (
             submitit.core.utils.FailedJobError,
             submitit.core.utils.FailedSubmissionError,
         ) as error:
+            if OVER_A_LIMIT.search(str(error)) and (len(specs) > 1 or live):
+                return False
             raise RunError(
                 f"sbatch refused the jobs: {' '.join(str(error).split())} Those submitted before "
                 "go on, and the same command picks them up."
@@ -174,6 +206,7 @@ class Cluster:
             self.submissions[spec.key] += 1
             note = json.dumps({"format": FORMAT, "job": job.job_id, "name": name})
             write_atomically(RunFolder.of(spec.key).job_file, note.encode())
+        return True
 
 
 def _depth(spec: RunSpec) -> int:

@@ -13,8 +13,6 @@ class Transformation(ABC):
 
     seen: tuple[str, ...] = ()
     """The domains whose images G was learned from."""
-    codes_are_seeds = False
-    """Such codes are read by Python, and so stay on the CPU."""
 
     @abstractmethod
     def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
@@ -30,5 +28,4 @@ class Transformation(ABC):
 
     def sample(self, images: Tensor) -> Tensor:
         """GenerateImage of MBDG's Algorithm 1: each image under a fresh random code."""
-        codes = self.draw_codes(len(images))
-        return self(images, codes if self.codes_are_seeds else send(codes, images))
+        return self(images, send(self.draw_codes(len(images)), images))

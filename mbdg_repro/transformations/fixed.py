@@ -1,36 +1,60 @@
-"""Hand-written transformations as G: those of MBDG's appendix E.1, and H&E stain jitter.
+"""Hand-written transformations as G: MBDG's appendix E.1, H&E stain jitter, and the user's own.
 
 The appendix names the operations and gives no strengths, so the ranges are ours.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from random import Random
 
 import torch
 from torch import Tensor
-from torchvision.transforms.v2 import functional as vision
 
+from mbdg_repro.data import operations as op
 from mbdg_repro.data.benchmark import from_rgb, to_rgb
-from mbdg_repro.devices import send
+from mbdg_repro.errors import InputError
+from mbdg_repro.seeding import seeded
 from mbdg_repro.transformations import Transformation
 
-Operation = Callable[[Tensor, Random], Tensor]
-"""One RGB image in [0, 1], and the source of its random strengths."""
+ImageFunction = Callable[[Tensor], Tensor]
+"""A batch (N, C, H, W) in [0, 1] → a batch of the same shape and range. It may draw at random."""
+Recipe = Callable[[Random, int, int], list[op.Step]]
+"""From one image's source of random strengths, its height and its width, to its steps."""
 
-STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
-"""The optical density of haematoxylin, eosin and DAB in RGB (Ruifrok and Johnston, 2001)."""
 STAIN_JITTER = 0.1
 GREY = 0.5
+ROUNDING = 1e-3
 
 
-class Fixed(Transformation):
-    """A code is the seed of one image's draws, so every image of a batch gets its own."""
+class Seeded(Transformation):
+    """A code is the seed of one image's draws. Python reads it, so it stays on the CPU."""
 
-    codes_are_seeds = True
+    def draw_codes(self, count: int) -> Tensor:
+        return torch.randint(2**62, (count,))
 
-    def __init__(self, operation: Operation) -> None:
+    def sample(self, images: Tensor) -> Tensor:
+        return self(images, self.draw_codes(len(images)))
+
+
+class Batched(Seeded):
+    """Each image draws its steps on the host, and the device takes them for the whole batch."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+        changed = to_rgb(images).clone()
+        drawn = [self.recipe(Random(code), *images.shape[2:]) for code in codes.tolist()]
+        for steps in zip(*drawn, strict=True):
+            op.carry_out(changed, op.plan_of(steps))
+        return from_rgb(changed, images.shape[1])
+
+
+class Fixed(Seeded):
+    """From a function of one RGB image in [0, 1] and of the source of its random strengths."""
+
+    def __init__(self, operation: Callable[[Tensor, Random], Tensor]) -> None:
         self.operation = operation
 
     @torch.no_grad()
@@ -39,93 +63,93 @@ class Fixed(Transformation):
         changed = torch.stack([self.operation(image, Random(code)) for image, code in pairs])
         return from_rgb(changed.clamp(0, 1), images.shape[1])
 
-    def draw_codes(self, count: int) -> Tensor:
-        return torch.randint(2**62, (count,))
 
+class OwnTransformation(Seeded):
+    """Calls the function on one image at a time, with the global generators seeded by its code.
 
-def _enhance(adjust: Callable[[Tensor, float], Tensor], spread: float = 0.9) -> Operation:
-    return lambda image, draws: adjust(image, 1 + draws.uniform(-spread, spread))
+    So each image gets its own draw, even from a torchvision transform.
+    """
 
+    def __init__(self, function: ImageFunction) -> None:
+        self.function = function
 
-def _move(
-    angle: float = 0, shear: tuple[int, int] = (0, 0), shift: tuple[int, int] = (0, 0)
-) -> Operation:
-    def operation(image: Tensor, draws: Random) -> Tensor:
-        strength = draws.uniform(-1, 1)
-        return vision.affine(
-            image,
-            angle=angle * strength,
-            translate=[0.3 * strength * image.shape[-1] * axis for axis in shift],
-            scale=1.0,
-            shear=[math.degrees(math.atan(0.3 * strength)) * axis for axis in shear],
-            interpolation=vision.InterpolationMode.BILINEAR,
-            fill=[GREY],
+    @torch.no_grad()
+    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+        changed = []
+        for image, code in zip(images.split(1), codes.tolist(), strict=True):
+            with seeded(code, device=images.device):
+                changed.append(self._checked(self.function(image.clone()), image))
+        joined = torch.cat(changed).to(images)
+        if not ((joined > -ROUNDING) & (joined < 1 + ROUNDING)).all():
+            raise InputError(
+                f"The transformation gave values from {joined.min():.3g} to {joined.max():.3g}. "
+                "It must stay in [0, 1]: clamp its result, and leave normalising to the backbone."
+            )
+        return joined.clamp(0, 1)
+
+    @staticmethod
+    def _checked(result: object, image: Tensor) -> Tensor:
+        if isinstance(result, Tensor) and result.shape == image.shape:
+            return result
+        got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise InputError(
+            f"Given a tensor of shape {tuple(image.shape)}, the transformation must return one of "
+            f"that shape, not {got}."
         )
 
-    return operation
+
+def _enhance(kind: int, spread: float = 0.9) -> Recipe:
+    return lambda draws, h, w: [(kind, 1 + draws.uniform(-spread, spread))]
 
 
-def _cut_out(image: Tensor, draws: Random) -> Tensor:
-    side = max(1, round(draws.uniform(0.1, 0.4) * image.shape[-1]))
-    top, left = (draws.randint(0, length - side) for length in image.shape[-2:])
-    return vision.erase(image, top, left, side, side, torch.tensor(GREY))
+def _cut_out(draws: Random, height: int, width: int) -> list[op.Step]:
+    side = min(height, max(1, round(draws.uniform(0.1, 0.4) * width)))
+    top, left = (draws.randint(0, length - side) for length in (height, width))
+    return [(op.cut_out, top, left, side, GREY)]
 
 
-def _solarize_add(image: Tensor, draws: Random) -> Tensor:
-    return torch.where(image < 0.5, image + draws.uniform(0, 110 / 255), image)
-
-
-COLOUR: dict[str, Operation] = {
-    "AutoContrast": lambda image, draws: vision.autocontrast(image),
-    "Equalize": lambda image, draws: vision.equalize(image),
-    "Invert": lambda image, draws: 1 - image,
-    "Posterize": lambda image, draws: vision.posterize(image, draws.randint(2, 6)),
-    "Solarize": lambda image, draws: vision.solarize(image, draws.random()),
-    "SolarizeAdd": _solarize_add,
-    "Color": _enhance(vision.adjust_saturation),
-    "Contrast": _enhance(vision.adjust_contrast),
-    "Brightness": _enhance(vision.adjust_brightness),
-    "Sharpness": _enhance(vision.adjust_sharpness),
+COLOUR: dict[str, Recipe] = {
+    "AutoContrast": lambda draws, h, w: [(op.autocontrast,)],
+    "Equalize": lambda draws, h, w: [(op.equalize,)],
+    "Invert": lambda draws, h, w: [(op.solarize, 0)],
+    "Posterize": lambda draws, h, w: [(op.posterize, 2 ** draws.randint(2, 6))],
+    "Solarize": lambda draws, h, w: [(op.solarize, draws.random())],
+    "SolarizeAdd": lambda draws, h, w: [(op.brighten_shadows, draws.uniform(0, 110 / 255))],
+    "Color": _enhance(op.saturation),
+    "Contrast": _enhance(op.contrast),
+    "Brightness": _enhance(op.brightness),
+    "Sharpness": _enhance(op.sharpness),
 }
-GEOMETRY: dict[str, Operation] = {
-    "Rotate": _move(angle=30),
-    "ShearX": _move(shear=(1, 0)),
-    "ShearY": _move(shear=(0, 1)),
+GEOMETRY: dict[str, Recipe] = {
+    "Rotate": lambda draws, h, w: [op.turn(draws.uniform(-30, 30), w / h, GREY)],
+    "ShearX": lambda draws, h, w: [op.shear(draws.uniform(-0.3, 0.3), 0, w / h, GREY)],
+    "ShearY": lambda draws, h, w: [op.shear(0, draws.uniform(-0.3, 0.3), w / h, GREY)],
     "Cutout": _cut_out,
-    "TranslateX": _move(shift=(1, 0)),
-    "TranslateY": _move(shift=(0, 1)),
+    "TranslateX": lambda draws, h, w: [op.shift(draws.uniform(-0.3, 0.3), 0, GREY)],
+    "TranslateY": lambda draws, h, w: [op.shift(0, draws.uniform(-0.3, 0.3), GREY)],
 }
 
 
-def _rand_augment(operations: Mapping[str, Operation], image: Tensor, draws: Random) -> Tensor:
+def _rand_augment(recipes: Mapping[str, Recipe], draws: Random, *size: int) -> list[op.Step]:
     """Two operations. torchvision's RandAugment has another list of them, and no subsets."""
-    for operation in draws.choices(list(operations.values()), k=2):
-        image = operation(image, draws).clamp(0, 1)
-    return image
+    chosen = draws.choices(list(recipes.values()), k=2)
+    return [step for recipe in chosen for step in recipe(draws, *size)]
 
 
-def _brightness_and_contrast(image: Tensor, draws: Random) -> Tensor:
-    image = _enhance(vision.adjust_brightness, 0.5)(image, draws)
-    return _enhance(vision.adjust_contrast, 0.5)(image, draws)
+def _brightness_and_contrast(draws: Random, height: int, width: int) -> list[op.Step]:
+    return [(kind, 1 + draws.uniform(-0.5, 0.5)) for kind in (op.brightness, op.contrast)]
 
 
-def jitter_stains(image: Tensor, gains: Tensor, offsets: Tensor) -> Tensor:
-    """Split a pixel's optical density into three stains, scale and shift each, and recombine."""
-    density = -image.clamp(min=1 / 255).log().movedim(0, -1)
-    amounts = density @ send(STAINS.inverse(), image) * send(gains, image) + send(offsets, image)
-    return (-amounts @ send(STAINS, image)).exp().movedim(-1, 0)
+def _stain(draws: Random, height: int, width: int) -> list[op.Step]:
+    noise = [draws.uniform(-STAIN_JITTER, STAIN_JITTER) for _ in range(6)]
+    return [(op.stains, *(1 + each for each in noise[:3]), *noise[3:])]
 
 
-def _stain(image: Tensor, draws: Random) -> Tensor:
-    noise = torch.tensor([draws.uniform(-STAIN_JITTER, STAIN_JITTER) for _ in range(6)])
-    return jitter_stains(image, 1 + noise[:3], noise[3:])
-
-
-FIXED = {
-    "cj": Fixed(_enhance(vision.adjust_saturation)),
-    "b+c": Fixed(_brightness_and_contrast),
-    "ra": Fixed(partial(_rand_augment, COLOUR | GEOMETRY)),
-    "ra-geom": Fixed(partial(_rand_augment, GEOMETRY)),
-    "ra-color": Fixed(partial(_rand_augment, COLOUR)),
-    "stain": Fixed(_stain),
+FIXED: dict[str, Transformation] = {
+    "cj": Batched(_enhance(op.saturation)),
+    "b+c": Batched(_brightness_and_contrast),
+    "ra": Batched(partial(_rand_augment, COLOUR | GEOMETRY)),
+    "ra-geom": Batched(partial(_rand_augment, GEOMETRY)),
+    "ra-color": Batched(partial(_rand_augment, COLOUR)),
+    "stain": Batched(_stain),
 }

@@ -1,0 +1,314 @@
+"""The checks of `make gpu-check`. Each takes a device, and returns a note or raises.
+
+With the CPU as the device they still have something to compare: the CPU takes a card's faster
+paths, the meta device looks for tensors in the wrong place, and first_losses.json has the losses
+to expect. After a deliberate change to a loss, rewrite that with `gpu_check.py --record`.
+"""
+
+import json
+import multiprocessing
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from functools import cache, partial
+from itertools import islice, repeat
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from one_device import rehearse
+from PIL import Image
+from torch import nn
+
+import mbdg_repro
+from mbdg_repro import Run
+from mbdg_repro.algorithms import ALGORITHMS
+from mbdg_repro.data import Batch, Benchmark
+from mbdg_repro.data.batches import feed
+from mbdg_repro.devices import CPU, in_precision
+from mbdg_repro.notebook.example import example_folder
+from mbdg_repro.runs import loop
+from mbdg_repro.runs.acceleration import choose_acceleration
+from mbdg_repro.runs.train import Trainer
+from mbdg_repro.seeding import seeded
+from mbdg_repro.system import home_folder
+from mbdg_repro.transformations.fixed import FIXED
+
+FIRST_LOSSES = Path(__file__).with_name("first_losses.json")
+SMALL = {"steps": 3, "batch_size": 4, "precision": "float32", "compile": False}
+FIRST_STEP, LATER_STEPS, BFLOAT16 = 0.002, 0.03, 0.05
+"""The differences allowed, as a share of 0.1 + a term's size. Adam magnifies rounding."""
+
+Curves = dict[str, list[float]]
+
+
+class Skipped(Exception):
+    pass
+
+
+@cache
+def dataset(name: str) -> Benchmark:
+    if name == "noise":  # As many domains and classes as PACS has.
+        folder, draws = home_folder() / name, np.random.default_rng(0)
+        for number in range(4 * 7 * 6):
+            path = folder / f"domain-{number % 4}" / f"class-{number % 7}" / f"{number}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(draws.integers(256, size=(224, 224, 3), dtype=np.uint8)).save(path)
+        return mbdg_repro.load(folder)
+    return mbdg_repro.load(example_folder() if name == "images" else f"{name}-mnist-5k")
+
+
+def fit(device: torch.device, data: str, algorithm: str, **settings: Any) -> Run:
+    given = dataset(data)
+    options = {"profile": "smoke", "device": str(device), "progress": False}
+    return mbdg_repro.fit(given, algorithm, given.domains[-1], settings=SMALL | settings, **options)
+
+
+def curves_of(device: torch.device, data: str, algorithm: str, **settings: Any) -> Curves:
+    """The run is then forgotten, but not its G. So the other device opens that and uses it."""
+    run = fit(device, data, algorithm, **settings)
+    shutil.rmtree(run.path)
+    return run.record.curves
+
+
+@contextmanager
+def like_a_card(device: torch.device) -> Iterator[None]:
+    """On the CPU: take a card's paths, and trace for torch.compile without generating code."""
+    paths = dict.fromkeys(["channels_last", "fused", "joint_passes", "resident"], True)
+    pretence = patch.multiple(
+        loop,
+        choose_acceleration=lambda *given: choose_acceleration(*given).model_copy(update=paths),
+        room_for_images=lambda _: 2**30,
+    )
+    tracing = patch.object(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    with pretence if device == CPU else nullcontext(), tracing if device == CPU else nullcontext():
+        yield
+
+
+def compare(found: Curves, expected: Curves, source: str, first: float = FIRST_STEP) -> str:
+    assert found.keys() == expected.keys(), f"The terms are {list(found)}, not {list(expected)}."
+    worst = 0.0
+    for term in found:
+        for step, (ours, theirs) in enumerate(zip(found[term], expected[term], strict=True)):
+            gap = abs(ours - theirs) / (0.1 + abs(theirs))
+            allowed = max(first, LATER_STEPS) if step else first
+            assert gap <= allowed, f"{term} at step {step + 1} is {ours}, but {theirs} {source}."
+            worst = max(worst, gap)
+    return f"within {worst:.0e} of the terms {source}"
+
+
+def own_module() -> nn.Module:
+    with seeded("own G"):
+        return nn.Sequential(nn.Conv2d(3, 3, 1), nn.Sigmoid())
+
+
+def mirror(images: torch.Tensor) -> torch.Tensor:
+    return images.flip(-1)
+
+
+TIMM = {"backbone": "test_resnet", "backbone_weights": "random"}
+RUNS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    **{name: ("colored", name, {}) for name in ALGORITHMS},
+    "mbdg, per domain": ("colored", "mbdg-da", {"constraint": "per-domain"}),
+    "ddg, as printed": ("rotated", "ddg", {"additions": False, "reading": "printed"}),
+    "ddg, AdaIN": ("images", "ddg-aug", {"decoder": "adain"}),
+    "ddg, pretrained": ("rotated", "ddg-aug", {"pretrained": True, "keep_detail": True}),
+    "timm backbone": ("images", "erm", TIMM),
+    "G learned, resized": ("images", "mbdg", {}),
+    "G known, colour": ("colored", "mbdg", {"transformation": "known"}),
+    "G known, rotation": ("rotated", "mbdg", {"transformation": "known"}),
+    **{f"G {name}": ("images", "mbda", {"transformation": name}) for name in FIXED},
+    "G own function": ("images", "mbda", {"transformation": mirror}),
+    "G own module": ("images", "mbda", {"transformation": own_module()}),
+}
+
+
+def first_losses(name: str, device: torch.device) -> str:
+    data, algorithm, settings = RUNS[name]
+    plain = fit(CPU, data, algorithm, **settings)
+    shutil.rmtree(plain.path)
+    # A user's own G has its values checked, and the meta device has none.
+    if device == CPU and "own" not in name:
+        rehearse(plain.record.spec, dataset(data))
+    with like_a_card(device):
+        found = curves_of(device, data, algorithm, **settings)
+    recorded = json.loads(FIRST_LOSSES.read_text(encoding="utf-8"))[name]
+    compare(plain.record.curves, recorded, f"in {FIRST_LOSSES.name}")
+    return compare(found, plain.record.curves, "on the CPU")
+
+
+def record_first_losses() -> None:
+    rows = (
+        f"{json.dumps(name)}: {json.dumps(curves_of(CPU, data, algorithm, **settings))}"
+        for name, (data, algorithm, settings) in RUNS.items()
+    )
+    FIRST_LOSSES.write_text("{\n" + ",\n".join(rows) + "\n}\n", encoding="utf-8")
+
+
+def faster_path(path: str, name: str, changed: dict[str, Any], device: torch.device) -> str:
+    if path == "cuda_graphs" and device.type != "cuda":
+        raise Skipped("It needs CUDA.")
+    data, algorithm, settings = RUNS[name]
+    settings = settings | {"steps": 5}  # A graph is warmed up, recorded, and only then replayed.
+    with like_a_card(device):
+        plain = curves_of(device, data, algorithm, **settings)
+        fast = fit(device, data, algorithm, **settings | changed).record
+    assert path in fast.environments[-1].acceleration, f"The run went on without {path}."
+    return compare(fast.curves, plain, "without it", BFLOAT16 if path == "bfloat16" else FIRST_STEP)
+
+
+def die_at_step_four(device: torch.device) -> None:
+    take_step = loop.Loop._step
+
+    def step(self: loop.Loop, batch: Batch) -> object:
+        if batch.step == 4:
+            self.saver.wait()
+            os._exit(9)  # No handler runs, as after a kill.
+        return take_step(self, batch)
+
+    with patch.object(loop, "CHECKPOINT_SECONDS", 0), patch.object(loop.Loop, "_step", step):
+        fit(device, "colored", "mbdg", steps=6)
+
+
+def kill_and_resume(device: torch.device) -> str:
+    """From a checkpoint of the device: on the device, and on the CPU."""
+    unbroken = fit(device, "colored", "mbdg", steps=6)
+    shutil.rmtree(unbroken.path)
+    victim = multiprocessing.get_context("spawn").Process(target=die_at_step_four, args=[device])
+    victim.start()
+    victim.join()
+    assert victim.exitcode == 9, f"The run to kill ended with code {victim.exitcode}."
+    with tempfile.TemporaryDirectory() as kept:
+        shutil.copytree(unbroken.path, kept, dirs_exist_ok=True)
+        for place in (CPU, device):
+            shutil.rmtree(unbroken.path)
+            shutil.copytree(kept, unbroken.path)
+            resumed = fit(place, "colored", "mbdg", steps=6).record
+            starts = [environment.first_step for environment in resumed.environments]
+            assert starts == [0, 4], f"On {place} it started at steps {starts}."
+            note = compare(resumed.curves, unbroken.record.curves, "of an unbroken run")
+    return note
+
+
+def some_images() -> torch.Tensor:
+    return dataset("images").domain("neon", 0, 24).validation.images()
+
+
+def other_device(device: torch.device) -> str:
+    """Trained on either device, a run gives the same logits on both."""
+    for steps, place in {4: device, 5: CPU}.items():
+        run = fit(place, "images", "erm", steps=steps, **TIMM)
+        with in_precision("float32"):
+            logits = run.model(str(device)).predict(some_images().to(device)).cpu()
+        torch.testing.assert_close(logits, run.model().predict(some_images()), atol=1e-3, rtol=1e-3)
+    return ""
+
+
+def predict(device: torch.device) -> str:
+    """Files get the probabilities that their pixels do, and evaluating agrees with the record."""
+    run, data = fit(device, "images", "erm", steps=30), dataset("images")
+    there, here = (run.predict(example_folder() / "neon", device=str(d)) for d in (device, CPU))
+    np.testing.assert_allclose(there["probability"], here["probability"], atol=1e-3)
+    labels = [Path(path).parent.name for path in there["path"]]
+    held_out = data.domain("neon", 0, 24)
+    hits = 0
+    for split in (held_out.train, held_out.validation):
+        hits += int((run.model().predict(split.images()).argmax(dim=1) == split.labels).sum())
+    assert abs((there["label"] == labels).sum() - hits) <= 2, "Files and tensors disagree."
+    accuracy = run.evaluate(data, device=str(device))["accuracy"].iloc[-1]
+    assert abs(accuracy - run.record.target_accuracy) < 0.02, "evaluate and the record disagree."
+    return ""
+
+
+def export(device: torch.device) -> str:
+    with like_a_card(device):
+        run = fit(device, "images", "erm", steps=2, **TIMM)
+    run.export(file := home_folder() / "exported.pt2")
+    logits = torch.export.load(file).module()(some_images())
+    torch.testing.assert_close(logits, run.model().predict(some_images()), atol=1e-4, rtol=1e-4)
+    return ""
+
+
+def two_workers(device: torch.device) -> str:
+    options = {"hold_out": "-90%", "profile": "smoke", "draws": 1, "trials": 2, "workers": 2}
+    options |= {"settings": SMALL | {"steps": 7}, "device": str(device), "progress": False}
+    result = mbdg_repro.sweep(dataset("colored"), ["erm", "mbdg"], "oracle", **options)
+    assert not result.failures, result.failures[0].cause
+    used = [record.environments[-1].device for record in result.records]
+    assert used == 4 * [loop.environment_of(device).device], f"The runs were on {used}."
+    return ""
+
+
+def memory_returns(device: torch.device) -> str:
+    if device.type != "cuda":
+        raise Skipped("It needs CUDA.")
+    held = []
+    for steps in (8, 9, 10):  # The first run leaves CUDA's own workspaces behind.
+        fit(device, "images", "mbdg", steps=steps, **TIMM)
+        held.append(torch.cuda.memory_allocated(device))
+    assert held[2] <= held[1], f"A finished run keeps {held[2] - held[1]:,} bytes of the card."
+    return ""
+
+
+def timing(data: str, algorithm: str, device: torch.device) -> str:
+    """Uncompiled, with random weights. Waiting is what reusing one batch would save."""
+    profile, count = ("smoke", 3) if device == CPU else ("paper", 20)
+    given, settings = dataset(data), {"compile": False}
+    if ALGORITHMS[algorithm].classifies:
+        settings |= {"backbone_weights": "random"}
+    spec = mbdg_repro.plan(given, algorithm, given.domains[-1], profile=profile, settings=settings)
+    trainer = Trainer(given, device)
+    steps = trainer.loop(
+        trainer.untrained(spec), lambda run: trainer.untrained(run).eval().requires_grad_(False)
+    )
+    steps.prepare()
+    steps.algorithm.train()
+
+    def seconds(batches: Iterator[Batch], count: int) -> float:
+        started = time.perf_counter()
+        terms = [steps._step(batch) for batch in islice(batches, count)]
+        next(iter(terms[-1].values())).item()  # Only now has the card finished.
+        return (time.perf_counter() - started) / count
+
+    prefetch = steps.acceleration.prefetch
+    with closing(feed(steps.sources, range(spec.steps), spec.batch_size, device, prefetch)) as fed:
+        seconds(fed, 3)
+        step, held = seconds(fed, count), seconds(repeat(next(fed)), count)
+    images = spec.batch_size * len(steps.sources.splits)
+    return (
+        f"{1e3 * step:.1f} ms a step, {max(0, 1 - held / step):.0%} of it waiting for data "
+        f"({profile} profile, {images} images of {spec.pixels} pixels)"
+    )
+
+
+Check = Callable[[torch.device], str]
+SLOW: dict[str, Check] = {
+    "compiled mbdg": partial(faster_path, "compiled", "mbdg", {"compile": True}),
+    "compiled ddg": partial(faster_path, "compiled", "ddg", {"compile": True}),
+    "cuda_graphs munit": partial(
+        faster_path, "cuda_graphs", "munit", {"compile": True, "cuda_graphs": True}
+    ),
+}
+ALONE: dict[str, Check] = {
+    **{f"time {a}, digits": partial(timing, "colored", a) for a in ("erm", "mbdg", "munit")},
+    "time ddg, digits": partial(timing, "rotated", "ddg"),
+    **{f"time {a}, images": partial(timing, "noise", a) for a in ("erm", "mbdg", "ddg", "augmix")},
+}
+CHECKS: dict[str, Check] = {
+    **{name: partial(first_losses, name) for name in RUNS},
+    "bfloat16 mbdg": partial(faster_path, "bfloat16", "mbdg", {"precision": "bfloat16"}),
+    "bfloat16 timm": partial(faster_path, "bfloat16", "timm backbone", {"precision": "bfloat16"}),
+    **SLOW,
+    "kill and resume": kill_and_resume,
+    "the other device": other_device,
+    "predict": predict,
+    "export": export,
+    "two workers": two_workers,
+    "memory returns": memory_returns,
+    **ALONE,
+}

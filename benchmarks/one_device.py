@@ -1,0 +1,67 @@
+"""A stand-in for a card on a machine without one: the meta device, made as strict as CUDA."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from mbdg_repro.algorithms import Algorithm
+from mbdg_repro.data import Benchmark
+from mbdg_repro.runs.acceleration import Acceleration, accelerate
+from mbdg_repro.runs.train import Trainer
+from mbdg_repro.spec import RunSpec
+
+META = torch.device("meta")
+
+
+class OneDevice(TorchDispatchMode):
+    """Refuses mixed devices, copies that make the host wait, and draws that a CPU cannot repeat.
+
+    A meta tensor has no values, so it refuses to be read by itself.
+    """
+
+    def __torch_dispatch__(
+        self, operation: Callable, types: object, arguments: tuple = (), options: dict | None = None
+    ) -> object:
+        options = options or {}
+        tensors = [leaf for leaf in tree_leaves((arguments, options)) if torch.is_tensor(leaf)]
+        there = options.get("device") == META or any(tensor.is_meta for tensor in tensors)
+        here = [tensor for tensor in tensors if not tensor.is_meta]
+        if there and operation is torch.ops.aten._to_copy.default:
+            if here and not options.get("non_blocking"):
+                raise RuntimeError("A copy to the device makes the host wait.")
+        elif there and any(tensor.ndim for tensor in here):  # CUDA accepts a CPU's scalars too.
+            raise RuntimeError(f"{operation} was given tensors on two devices.")
+        elif there and torch.Tag.nondeterministic_seeded in operation.tags:
+            raise RuntimeError(f"{operation} draws on the device.")
+        return operation(*arguments, **options)
+
+
+@contextmanager
+def moving_in_place() -> Iterator[None]:
+    """Or `to("meta")` would make new parameters, and leave the optimizers with the old ones."""
+    before = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        yield
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(before)
+
+
+def rehearse(spec: RunSpec, data: Benchmark) -> Algorithm:
+    """Take steps of `spec` on the meta device, from its stored bytes to each optimizer's update."""
+    trainer = Trainer(data, META)
+    with moving_in_place():
+        algorithm = trainer.untrained(spec)
+        loop = trainer.loop(algorithm, lambda run: trainer.untrained(run).requires_grad_(False))
+        accelerate(algorithm, Acceleration(joint_passes=True))
+    for step in range(2):  # DANN's two optimizers take turns.
+        with OneDevice():
+            terms = algorithm.train().update(loop.sources.batch(step, spec.batch_size, META))
+        if stray := [name for name, term in terms.items() if not term.is_meta]:
+            raise RuntimeError(f"The term {stray[0]!r} is not on the device.")
+        if not (idle := [name for name, each in algorithm.optimizers.items() if not each.state]):
+            return algorithm
+    raise RuntimeError(f"The optimizer {idle[0]!r} took no step.")

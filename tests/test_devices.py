@@ -1,0 +1,181 @@
+"""What a card needs of a run, checked without one."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import outcome, small, train
+from one_device import META, OneDevice, moving_in_place, rehearse
+from torch import nn
+
+import mbdg_repro
+from mbdg_repro import InputError
+from mbdg_repro.algorithms import ALGORITHMS
+from mbdg_repro.data import Sources
+from mbdg_repro.devices import CPU, choose_device
+from mbdg_repro.networks.ddg import within_border
+from mbdg_repro.runs import loop
+from mbdg_repro.runs.acceleration import Acceleration
+from mbdg_repro.runs.train import Trainer
+from mbdg_repro.transformations.fixed import FIXED
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        *((name, {}) for name in ALGORITHMS),
+        ("mbdg-da", {"constraint": "per-domain", "transformation": "known"}),
+        ("ddg-aug", {"keep_detail": True, "augmentation": "domainbed"}),
+        ("ddg", {"decoder": "adain", "warp": False}),
+    ],
+)
+def test_a_step_stays_on_its_device_and_never_waits_for_it(colored, algorithm, settings):
+    rehearsed = rehearse(small(colored, algorithm, **settings), colored)
+    for optimizer in rehearsed.optimizers.values():
+        assert optimizer.state
+        assert all(state["exp_avg"].is_meta for state in optimizer.state.values())
+
+
+@pytest.mark.parametrize("name", FIXED)
+def test_a_fixed_g_never_waits_for_the_device(name):
+    with OneDevice():
+        assert FIXED[name](torch.empty(60, 3, 8, 8, device=META), torch.arange(60)).is_meta
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda x: x @ torch.ones(2, 2), "two devices"),
+        (lambda x: x[torch.tensor([0])], "two devices"),
+        (lambda x: torch.ones(2).to(META), "host wait"),
+        (torch.randn_like, "draws on the device"),
+        (lambda x: x.sum().item(), "meta tensors"),
+    ],
+)
+def test_the_stand_in_for_a_card_refuses_each_fault(fault, message):
+    with OneDevice(), pytest.raises(RuntimeError, match=message):
+        fault(torch.empty(2, 2, device=META))
+
+
+def test_a_g_that_is_a_module_goes_to_the_device_and_the_users_own_stays(colored):
+    module = nn.Conv2d(2, 2, 1)
+    spec = small(colored, "mbdg", transformation="ra").model_copy(update={"transformation": "own:"})
+    trainer = Trainer(colored, META, function=module)
+    with moving_in_place():
+        G = trainer.loop(trainer.untrained(spec), None).algorithm.transformation
+    assert G.function.weight.is_meta and module.weight.is_cpu
+
+
+def test_a_g_that_refuses_the_cpu_is_probed_on_the_device(folder, monkeypatch):
+    """Here the device is "cpu:0", which equals no plain "cpu"."""
+    card, moves = torch.device("cpu", 0), []
+
+    class OnlyOnTheCard(nn.Module):
+        def to(self, device):
+            moves.append(device)
+            return self
+
+        def forward(self, images):
+            if moves[-1] != card:
+                raise RuntimeError("Expected all tensors to be on the same device")
+            return images
+
+    monkeypatch.setattr("mbdg_repro.runs.own.choose_device", lambda name: card)
+    options = {"profile": "smoke", "settings": {"steps": 1}, "progress": False}
+    run = mbdg_repro.fit(mbdg_repro.load(folder), "mbda", transformation=OnlyOnTheCard(), **options)
+    assert moves == [CPU, card, card] and "OnlyOnTheCard" in run.record.spec.transformation
+
+
+@pytest.mark.parametrize("usable", [False, True])
+def test_a_card_is_chosen_only_if_it_is_usable(monkeypatch, usable):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: usable)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    assert str(choose_device()) == ("cuda:0" if usable else "cpu")
+    if not usable:
+        with pytest.raises(InputError, match="finds no device 'cuda'"):
+            choose_device("cuda")
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [*((name, {}) for name in ALGORITHMS), ("erm", {"width": 64, "precision": "float32"})],
+)
+def test_a_finished_model_is_freed_without_the_garbage_collector(
+    colored, monkeypatch, algorithm, settings
+):
+    spec, untrained, alive = small(colored, algorithm, steps=1, **settings), Trainer.untrained, []
+
+    def watched(trainer, spec):
+        model = untrained(trainer, spec)
+        alive.extend(map(weakref.ref, (model, *model.modules(), *model.optimizers.values())))
+        return model
+
+    torch.optim.Adam([torch.ones(1)])  # A process's first optimizer is caught in torch's imports.
+    monkeypatch.setattr(Trainer, "untrained", watched)
+    gc.disable()
+    try:
+        train(spec, colored)
+        assert alive and not [type(each()).__name__ for each in alive if each() is not None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("precision", ["float32", "auto"])
+def test_float32_forbids_tf32_while_training_scoring_and_predicting(folder, request, precision):
+    flags, seen = (torch.backends.cudnn, torch.backends.cuda.matmul), set()
+    flags[1].allow_tf32 = True
+    request.addfinalizer(lambda: setattr(flags[1], "allow_tf32", False))
+    data = mbdg_repro.load(folder)
+
+    def note(*_):
+        seen.update(each.allow_tf32 for each in flags)
+
+    with nn.modules.module.register_module_forward_hook(note):
+        run = train(small(data, "mbdg", precision=precision, generator__precision=precision), data)
+        run.predict(folder)
+        run.evaluate(data)
+    assert seen == {precision == "auto"} and all(each.allow_tf32 for each in flags)
+
+
+def test_the_warp_pads_with_the_border_without_asking_for_it():
+    """MPS lacks that mode before torch 2.13."""
+    torch.manual_seed(0)
+    images = torch.rand(2, 1, 6, 6, dtype=torch.float64)
+    grid = torch.randn(2, 6, 6, 2, dtype=torch.float64, requires_grad=True)
+    ours = F.grid_sample(images, within_border(grid), align_corners=False)
+    theirs = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), grid) for each in (ours, theirs)))
+
+
+@pytest.mark.parametrize(("room", "path"), [(2**30, "resident"), (100, "prefetch")])
+def test_images_stay_on_the_device_if_they_fit_and_no_bit_changes(
+    folder, new_home, monkeypatch, room, path
+):
+    data = mbdg_repro.load(folder)
+    plain = train(spec := small(data, "ddg"), data)
+    new_home()
+    how = Acceleration(resident=True, prefetch=True)
+    monkeypatch.setattr(loop, "choose_acceleration", lambda *_: how)
+    monkeypatch.setattr(loop, "room_for_images", lambda device: room)
+    fast = train(spec, data)
+    assert outcome(fast) == outcome(plain)
+    assert fast.record.environments[0].acceleration == [path]
+
+
+def test_images_reach_the_device_as_bytes(folder):
+    data, sent = mbdg_repro.load(folder), []
+
+    class Watching(OneDevice):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            if operation is torch.ops.aten._to_copy.default and arguments[0].is_cpu:
+                sent.append(arguments[0].nbytes if options.get("device") == META else 0)
+            return super().__torch_dispatch__(operation, types, arguments, options)
+
+    sources = Sources([data.domain(name, 0, 96) for name in data.domains], 0, True, True)
+    with Watching():
+        batch = sources.batch(0, 4, META)
+    assert 1 <= sum(sent) / (batch.images.numel() + batch.partners.numel()) < 1.05
