@@ -31,6 +31,7 @@ dependencies:
   - timm>=1.0.12
   - torchvision>=0.26
   - tqdm>=4.66
+  - transformers>=5.5,<6
   - typer>=0.24
   - urllib3>=2.2
   # For `make test BIN=`

@@ -16,6 +16,7 @@ import torch
 import mbdg_repro
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Batch, Benchmark, Sources
+from mbdg_repro.data.augmentation import domainbed_augmentation
 from mbdg_repro.devices import CPU
 from mbdg_repro.runs import checkpoints
 from mbdg_repro.runs.loop import CHECKPOINT_SECONDS, LONGEST_STRETCH
@@ -52,7 +53,7 @@ def host_times(
 
     def sources(pixels: int) -> Sources:
         domains = [data.domain(name, spec.trial, pixels) for name in model.task.sources]
-        return Sources(domains, spec.trial, model.needs_partners, augment=True)
+        return Sources(domains, spec.trial, model.needs_partners, domainbed_augmentation)
 
     tiny, real = sources(TINY), sources(spec.pixels)
     tiny.keep_on(CPU, room=2**30)

@@ -29,6 +29,14 @@ def unwritable_home(folder: Path, error: OSError) -> RunError:
     )
 
 
+def weights_not_loaded(backbone: str, error: Exception) -> InputError:
+    return InputError(
+        f"Cannot load the pretrained weights of {backbone}: {str(error).strip().rstrip('.')}. "
+        "They are fetched once from the Hugging Face Hub and kept under HF_HOME. To start "
+        "from random weights on purpose, set backbone_weights=random."
+    )
+
+
 def require_choice(kind: str, given: object, choices: Iterable[str]) -> None:
     """Refuse `given` unless it is one of `choices`, which the message then lists."""
     valid = list(choices)

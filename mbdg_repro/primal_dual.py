@@ -1,9 +1,15 @@
 """An inequality constraint and its multiplier, for any PyTorch loop. Imports only torch."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
+
+SMOOTHING = 0.1
+PROPORTIONAL_GAIN = 1.0
+AUTO_RANGE = (1e-3, 1e3)
+"""Of an automatic multiplier. It moves by factors, so it could never leave zero."""
 
 
 class Constraint(nn.Module):
@@ -16,34 +22,53 @@ class Constraint(nn.Module):
     With `count` = K there are K distances, each with its own multiplier, and the primal term is
     their mean, (1/K) Σ_e λ_e (d_e − γ), as in equation (82) of MBDG.
 
+    η has the units of λ over those of d, so each problem needs its own. `dual_step="auto"` is our
+    addition, and has no units. It is a proportional-integral controller of log λ:
+
+        log λ ← log λ + κ r + (r − r_before),    r = (d̄ − γ) / (d̄ + γ),
+
+    where d̄ is a running mean of d over about ten steps, and κ = 30 / `steps`, within 0.01 to 0.2.
+
     The multiplier is a buffer: `state_dict` saves it, `to` moves it, and no optimizer sees it.
 
     Args:
         margin: γ, the largest distance allowed.
-        dual_step: η. Zero leaves the multiplier a fixed weight.
+        dual_step: η, or "auto". Zero leaves the multiplier a fixed weight.
         multiplier: the starting λ.
         count: the number of constraints, or None for one scalar constraint.
+        steps: for "auto": about how many steps training will take.
     """
 
     multiplier: Tensor
+    smoothed: Tensor
 
     def __init__(
         self,
         margin: float = 0.025,
-        dual_step: float = 0.05,
+        dual_step: float | Literal["auto"] = 0.05,
         multiplier: float = 1.0,
         count: int | None = None,
+        steps: int = 1000,
     ) -> None:
         super().__init__()
-        for name, value in dict(margin=margin, dual_step=dual_step, multiplier=multiplier).items():
+        numbers = {"margin": margin, "multiplier": multiplier}
+        for name, value in (
+            numbers | {"dual_step": 0 if dual_step == "auto" else dual_step}
+        ).items():
             if not (math.isfinite(value) and value >= 0):
                 raise ValueError(f"{name} must be finite and at least 0, not {value}.")
-        if count is not None and count < 1:
-            raise ValueError(f"count must be at least 1, not {count}.")
+        for name, whole in {"count": count, "steps": steps}.items():
+            if whole is not None and whole < 1:
+                raise ValueError(f"{name} must be at least 1, not {whole}.")
+        if dual_step == "auto" and margin == 0:
+            raise ValueError("dual_step=auto aims at the margin, which must be above 0.")
         self.margin = margin
         self.dual_step = dual_step
         shape = () if count is None else (count,)
         self.register_buffer("multiplier", torch.full(shape, float(multiplier)))
+        if dual_step == "auto":
+            self.integral_gain = min(0.2, max(0.01, 30 / steps))
+            self.register_buffer("smoothed", torch.full(shape, float(margin)))
 
     def penalty(self, distance: Tensor) -> Tensor:
         """The term to add to the loss. `distance` has the multiplier's shape: () or (count,)."""
@@ -53,7 +78,18 @@ class Constraint(nn.Module):
     @torch.no_grad()
     def step(self, distance: Tensor) -> None:
         """Raise the multiplier where the margin is exceeded, and lower it where there is slack."""
-        self.multiplier.add_(self._violation(distance), alpha=self.dual_step).clamp_(min=0)
+        violation = self._violation(distance)
+        if self.dual_step != "auto":
+            self.multiplier.add_(violation, alpha=self.dual_step).clamp_(min=0)
+            return
+        before = self._relative_violation()
+        self.smoothed.lerp_((violation + self.margin).clamp(min=0), SMOOTHING)
+        now = self._relative_violation()
+        change = self.integral_gain * now + PROPORTIONAL_GAIN * (now - before)
+        self.multiplier.mul_(change.exp()).clamp_(*AUTO_RANGE)
+
+    def _relative_violation(self) -> Tensor:
+        return (self.smoothed - self.margin) / (self.smoothed + self.margin)
 
     def _violation(self, distance: Tensor) -> Tensor:
         if distance.shape != self.multiplier.shape:

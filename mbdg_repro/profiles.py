@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mbdg_repro.errors import require_choice
+from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.search import Range
 from mbdg_repro.system import PACKAGE
 
@@ -36,4 +36,14 @@ def _tables(
     require_choice("profile", profile, PROFILES)
     for section in sections:
         for family in families:
-            yield PROFILES[profile].get(family, {}).get(section, {})
+            table = dict(PROFILES[profile].get(family, {}).get(section, {}))
+            if other := table.pop("like", None):
+                yield PROFILES[other][family][section]
+            yield table
+
+
+def require_fit(profile: str, families: Sequence[str]) -> None:
+    require_choice("profile", profile, PROFILES)
+    if families[0] not in PROFILES[profile]:
+        fitting = ", ".join(name for name in PROFILES if families[0] in PROFILES[name])
+        raise InputError(f"The {profile} profile is not for {families[0]}. Choose from: {fitting}.")

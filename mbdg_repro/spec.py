@@ -10,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     ValidationError,
     model_serializer,
@@ -60,12 +61,24 @@ NETWORK_SETTINGS = (
     "frozen_stages",
     "dropout",
     "augmentation",
+    "balance_classes",
+    "weight_averaging",
+    "stored_features",
 )
 """The fields that only a classifier's run has."""
 OWN = "own:"
 """How the name of a user's own backbone or transformation begins."""
-LATER = ("needs", "plugin", "cuda_graphs")
+FOLDER = "folder:"
+"""How the name of a backbone from a local folder begins."""
+LATER = (
+    *("needs", "plugin", "cuda_graphs", "backbone_folder", "strength"),
+    *("balance_classes", "weight_averaging", "stored_features", "stored_draws"),
+)
 """The fields that the first release lacks."""
+LEARNED_BY = {"learned": "munit", "colour": "colour"}
+"""For each G that is learned from the training domains: the algorithm that learns it."""
+BACKBONE, FEATURES = "backbone", "features"
+"""The two kinds of run behind stored features. Neither learns anything from the images."""
 WITHOUT_ADDITIONS: dict[str, Value] = {
     **dict.fromkeys(["variation_noise", "variation_weight", "class_mean_weight"], 0.0),
     **dict.fromkeys(["strain_weight", "blurred_weight", "class_weight"], 0.0),
@@ -105,15 +118,27 @@ class RunSpec(Settings):
     cuda_graphs: bool = False
     """On CUDA: compile, and replay each compiled pass as one graph. No card has run this."""
     backbone: str = "convnet"
-    """DomainBed's digit network, or a timm name."""
+    """One of our two small networks, a timm name, a Hugging Face id, or a folder's name."""
+    backbone_folder: str | None = None
+    """Where that folder was. It is no part of the key."""
     backbone_weights: Literal["pretrained", "random"] = "random"
     freeze_batch_norm: bool = False
     frozen_stages: NonNegativeInt = 0
     """How many of a timm backbone's first stages are not trained. The stem counts as one."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """On the features."""
-    augmentation: Literal["none", "domainbed"] = "none"
+    stored_features: bool = False
+    """Run the frozen backbone once for each image, and train an adapter on what it gave."""
+    stored_draws: NonNegativeInt = 0
+    """With stored features: how many draws of G are stored for each image."""
+    augmentation: Literal["none", "domainbed", "turns"] = "none"
+    balance_classes: bool = False
+    """Within each domain, draw every class equally often."""
+    weight_averaging: float = Field(default=0.0, ge=0, le=1)
+    """The deployed weights are the mean over this last share of the steps."""
     transformation: str | None = None
+    strength: PositiveFloat = 1.0
+    """Of a colour or fixed G."""
     generator: "RunSpec | None" = None
     """The run that learns G."""
     validate_under: str | None = None
@@ -133,7 +158,9 @@ class RunSpec(Settings):
     @model_serializer(mode="wrap")
     def _leave_out_unused_later_fields(self, dump: Callable[[Self], dict[str, Any]]) -> Any:
         """So that a release from before those fields, which refuses them, reads the run too."""
-        return {name: value for name, value in dump(self).items() if value or name not in LATER}
+        fields = type(self).model_fields
+        usual = {name: fields[name].get_default(call_default_factory=True) for name in LATER}
+        return {n: value for n, value in dump(self).items() if n not in usual or value != usual[n]}
 
     @property
     def prerequisites(self) -> tuple["RunSpec", ...]:
@@ -144,13 +171,23 @@ class RunSpec(Settings):
     @property
     def key(self) -> str:
         """The run's name in the store: its algorithm and a hash of its canonical JSON."""
-        own: dict[str, Any] = {"changed": True, "plugin": True}
+        own: dict[str, Any] = {"changed": True, "plugin": True, "backbone_folder": True}
         left_out = own | {"generator": own, "validation_generator": own}
         fields = self.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
         if self.needs:
             fields["needs"] = {role: run.key for role, run in self.needs.items()}
         canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
         return f"{self.algorithm}-{hashlib.sha256(canonical.encode()).hexdigest()[:16]}"
+
+    @property
+    def name_of_g(self) -> str | None:
+        """The G that the run trains with, or else the one that it is validated under."""
+        return self.validate_under if self.transformation is None else self.transformation
+
+    @property
+    def run_of_g(self) -> "RunSpec | None":
+        """The run that learns that G, if it is learned."""
+        return self.validation_generator if self.transformation is None else self.generator
 
     @property
     def uses_prior_knowledge(self) -> bool:
@@ -172,9 +209,12 @@ class RunSpec(Settings):
                 f"{name} was learned on other data ({run.dataset}, {run.fingerprint}), which may "
                 "hold the held-out images"
             )
+        if run.algorithm in (BACKBONE, FEATURES):
+            return None
         if seen := [domain for domain in self.held_out if domain not in run.held_out]:
             return f"{name} has seen the held-out domain {', '.join(seen)}"
-        if run.trial != self.trial:
+        # Features are stored for image files alone, whose domains are the same in every trial.
+        if run.trial != self.trial and not self.stored_features:
             return (
                 f"{name} was learned in trial {run.trial}, which deals and splits the images "
                 f"differently, so it has seen images that trial {self.trial} holds out"

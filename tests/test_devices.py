@@ -14,6 +14,7 @@ import mbdg_repro
 from mbdg_repro import InputError
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Sources
+from mbdg_repro.data.augmentation import domainbed_augmentation
 from mbdg_repro.devices import CPU, choose_device
 from mbdg_repro.networks.ddg import within_border
 from mbdg_repro.runs import loop
@@ -175,7 +176,9 @@ def test_images_reach_the_device_as_bytes(folder):
                 sent.append(arguments[0].nbytes if options.get("device") == META else 0)
             return super().__torch_dispatch__(operation, types, arguments, options)
 
-    sources = Sources([data.domain(name, 0, 96) for name in data.domains], 0, True, True)
+    sources = Sources(
+        [data.domain(name, 0, 96) for name in data.domains], 0, True, domainbed_augmentation
+    )
     with Watching():
         batch = sources.batch(0, 4, META)
     assert 1 <= sum(sent) / (batch.images.numel() + batch.partners.numel()) < 1.05

@@ -12,9 +12,10 @@ from mbdg_repro.algorithms.base import Algorithm, Task, Terms
 from mbdg_repro.algorithms.risks import domain_risks
 from mbdg_repro.data import Batch
 from mbdg_repro.errors import InputError
+from mbdg_repro.networks.backbones import kind_of
 from mbdg_repro.networks.classifiers import Featurizer
 from mbdg_repro.search import choice
-from mbdg_repro.spec import OWN, RunSpec
+from mbdg_repro.spec import RunSpec
 
 
 class WithMean(Featurizer):
@@ -85,16 +86,18 @@ class WithContext(Featurizer):
 class ARM(Algorithm, name="arm", title="ARM"):
     """Adaptive risk minimisation (Zhang et al., 2021): ERM, with each domain's batch as context."""
 
+    needs_pixels = True
+
     def __init__(self, spec: RunSpec, task: Task) -> None:
         super().__init__(spec, task)
         self.context_size = spec.batch_size
 
     @classmethod
     def check(cls, spec: RunSpec) -> None:
-        if spec.backbone.startswith(OWN):
+        if kind_of(spec.backbone) in ("own", "hub"):
             raise InputError(
-                "arm adds an input channel, which your own backbone cannot take. Give convnet, "
-                "or a name from timm."
+                "arm adds an input channel, which your own backbone, or one from the Hub or a "
+                "folder, cannot take. Give convnet, or a name from timm."
             )
 
     def make_featurizer(self, extra_channels: int = 0) -> Featurizer:

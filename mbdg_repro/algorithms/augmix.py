@@ -21,6 +21,8 @@ class AugMix(Algorithm, name="augmix", title="AugMix"):
         images_per_draw: PositiveInt = 1
         """Images that share their chains of operations."""
 
+    needs_pixels = True
+
     def augment(self, images: Tensor) -> Tensor:
         given = self.hyperparameters
         return augmix(images, given.severity, given.images_per_draw)

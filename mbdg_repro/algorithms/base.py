@@ -1,20 +1,24 @@
 """The one base class of everything that the loop trains."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from itertools import chain
+from typing import Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from mbdg_repro.data import Batch
 from mbdg_repro.errors import InputError
+from mbdg_repro.networks.adapter import Adapter
 from mbdg_repro.networks.backbones import featurizer_for
 from mbdg_repro.networks.classifiers import NORM_GROUPS, Classifier, Featurizer
+from mbdg_repro.primal_dual import Constraint
 from mbdg_repro.search import Range
-from mbdg_repro.spec import RunSpec, Settings
+from mbdg_repro.spec import LEARNED_BY, RunSpec, Settings
 from mbdg_repro.transformations import Transformation
 
 Terms = dict[str, Tensor]
@@ -34,6 +38,10 @@ class Task:
     sources: tuple[str, ...]
     backbone: nn.Module | None = None
     """The user's own module, if the spec names one."""
+    architecture: Mapping[str, Any] | None = None
+    """For a backbone from the Hub or a folder: what it is built from."""
+    feature_size: int = 0
+    """Of the stored features, if the spec asks for them."""
 
 
 class Algorithm(nn.Module):
@@ -48,7 +56,7 @@ class Algorithm(nn.Module):
         weight_decay: NonNegativeFloat = 0.0
         schedule: Literal["constant", "cosine"] = "constant"
         width: int = Field(default=64, gt=0, multiple_of=NORM_GROUPS)
-        """Channels of the ConvNet's first layer, and of ARM's context network."""
+        """Channels of a small network's first layer, of the adapter, and of ARM's context."""
 
     name: ClassVar[str]
     title: ClassVar[str]
@@ -63,6 +71,8 @@ class Algorithm(nn.Module):
     """If we add to its paper's method: the values that `additions=false` stands for."""
     smallest_batch: ClassVar[int] = 1
     """The fewest images of each domain that its loss is defined for."""
+    needs_pixels: ClassVar[bool] = False
+    """Whether it works on the images themselves, so that stored features cannot serve it."""
     needs_partners = False
     """Whether its batches must carry `partners`."""
     context_size: int | None = None
@@ -102,14 +112,17 @@ class Algorithm(nn.Module):
     @property
     def deployed(self) -> nn.Module:
         """The one module that is used after training: scored, kept at checkpoints and exported."""
-        return self.classifier
+        return self.averaged if self.spec.weight_averaging else self.classifier
 
     def predict(self, images: Tensor) -> Tensor:
         """(N, C, H, W) in [0, 1] → (N, classes) logits."""
         return self.deployed(images)
 
     def make_featurizer(self, extra_channels: int = 0) -> Featurizer:
-        return featurizer_for(self.spec, self.task.channels, extra_channels, self.task.backbone)
+        spec, task = self.spec, self.task
+        if spec.stored_features:
+            return Adapter(task.feature_size, self.hyperparameters.width, spec.dropout)
+        return featurizer_for(spec, task.channels, extra_channels, task.backbone, task.architecture)
 
     @classmethod
     def check(cls, spec: RunSpec) -> None:
@@ -118,24 +131,43 @@ class Algorithm(nn.Module):
     @classmethod
     def needs(cls, spec: RunSpec) -> Needs:
         """The runs that are trained, or taken from the store, before this one."""
-        return {"generator": ("munit", {})} if spec.transformation == "learned" else {}
+        return learning_g("generator", spec.transformation, spec)
 
     def use(self, role: str, trained: "Algorithm") -> None:
         """Take what is wanted from the finished, frozen run that `needs` named for `role`."""
         self.transformation = trained.as_transformation()
 
     def as_transformation(self) -> Transformation:
-        raise InputError(f"{self.spec.key} learned no G. Only a run of munit does.")
+        raise InputError(f"{self.spec.key} learned no G. Only a run of munit or colour does.")
 
     def worth_compiling(self) -> list[tuple[nn.Module, str]]:
         """The methods that do a step's arithmetic, each after its owner. None draws on the CPU."""
         return [(self.classifier.featurizer, "forward")] if self.classifies else []
 
+    # What the loop calls for `weight_averaging`.
+
+    def start_average(self) -> None:
+        self.averaged = copy.deepcopy(self.classifier).requires_grad_(False)
+
+    @torch.no_grad()
+    def add_to_average(self, step: int) -> None:
+        """Until the averaged steps begin, the average is the latest weights."""
+        first = self.spec.steps - round(self.spec.weight_averaging * self.spec.steps)
+        share = 1 / max(1, step - first + 1)
+        states = (network.state_dict().values() for network in (self.averaged, self.classifier))
+        for mean, latest in zip(*states, strict=True):
+            mean.copy_(mean.lerp(latest, share) if mean.is_floating_point() else latest)
+
     # What a subclass may call.
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return next(chain(self.parameters(), self.buffers())).device
+
+    def make_constraint(self, count: int | None = None) -> Constraint:
+        """From the hyperparameters of `Constrained`."""
+        given = self.hyperparameters
+        return Constraint(given.margin, given.dual_step, given.multiplier, count, self.spec.steps)
 
     def through(self, network: nn.Module, *batches: Tensor) -> list[Tensor]:
         """The output of `network` for each of several batches of one size."""
@@ -183,3 +215,23 @@ class Algorithm(nn.Module):
                 loss.backward(inputs=trainable, retain_graph=position < len(losses))
         for name in losses:
             self.optimizers[name].step()
+
+
+def learning_g(role: str, name: str | None, spec: RunSpec) -> Needs:
+    """The run that learns the G `name` for `spec`, if that G is learned."""
+    settings = {"pixels": spec.pixels} if name == "colour" else {}
+    return {role: (LEARNED_BY[name], settings)} if name and name in LEARNED_BY else {}
+
+
+class Constrained(Algorithm.Hyperparameters):
+    """The settings of an algorithm with a `Constraint`. The defaults are MBDG's."""
+
+    margin: NonNegativeFloat = 0.025
+    dual_step: NonNegativeFloat | Literal["auto"] = 0.05
+    multiplier: NonNegativeFloat = 1.0
+
+    @model_validator(mode="after")
+    def _require_a_margin_to_aim_at(self) -> Self:
+        if self.dual_step == "auto" and self.margin == 0:
+            raise ValueError("dual_step=auto aims at the margin. Set a margin above 0")
+        return self

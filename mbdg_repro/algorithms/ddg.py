@@ -16,10 +16,10 @@ from mbdg_repro.algorithms.ddg_settings import AugmentedSettings, DDGSettings, J
 from mbdg_repro.data import Batch
 from mbdg_repro.devices import send
 from mbdg_repro.errors import InputError
+from mbdg_repro.networks.adapter import FeatureGenerator
 from mbdg_repro.networks.ddg import AdaINGenerator, ConcatGenerator, Generator
 from mbdg_repro.networks.layers import centre
 from mbdg_repro.networks.munit import Discriminator, gradient_penalty, least_squares
-from mbdg_repro.primal_dual import Constraint
 from mbdg_repro.search import choice
 from mbdg_repro.spec import NETWORK_SETTINGS, WITHOUT_ADDITIONS, RunSpec
 
@@ -119,13 +119,15 @@ class DDG(Algorithm, name="ddg", title="DDG"):
 
     def swap(self, semantic_donors: Tensor, variation_donors: Tensor) -> Tensor:
         """D(s(a), v(b)) for each pair of images a and b."""
+        if self.spec.stored_features:
+            raise InputError(f"{self.spec.key} decodes stored features, so it draws no images.")
         variation = self.generator.encode(variation_donors)
         return self.generator.decode(self.semantics(semantic_donors), variation)
 
     def __init__(self, spec: RunSpec, task: Task) -> None:
         super().__init__(spec, task)
         given = self.hyperparameters
-        self.constraint = Constraint(given.margin, given.dual_step, given.multiplier)
+        self.constraint = self.make_constraint()
         self.needs_partners = given.reading == "partner"
         self.trains_generator = spec.generator is None
         if spec.generator is None:
@@ -137,11 +139,13 @@ class DDG(Algorithm, name="ddg", title="DDG"):
         given, channels = self.hyperparameters, self.task.channels
         shape, features = (channels, self.spec.pixels), self.classifier.head.in_features
         sizes = (shape, features, given.decoder_width, given.downsamplings, given.variation_size)
-        self.generator: Generator = (
-            ConcatGenerator(*sizes, given.upsamplings, given.warp, given.tint)
-            if given.decoder == "concat"
-            else AdaINGenerator(*sizes, given.residual_blocks)
-        )
+        self.generator: Generator
+        if self.spec.stored_features:
+            self.generator = FeatureGenerator(features, given.variation_size)
+        elif given.decoder == "concat":
+            self.generator = ConcatGenerator(*sizes, given.upsamplings, given.warp, given.tint)
+        else:
+            self.generator = AdaINGenerator(*sizes, given.residual_blocks)
         self.add_optimizer("generator", self.generator.parameters(), given.decoder_rate)
         if given.adversarial_weight:
             depth = (given.discriminator_layers, given.discriminator_scales)
@@ -151,10 +155,13 @@ class DDG(Algorithm, name="ddg", title="DDG"):
 
     @classmethod
     def needs(cls, spec: RunSpec) -> Needs:
-        if not spec.hyperparameters.get("pretrained"):
+        if not spec.hyperparameters.get("pretrained") or spec.stored_features:
             return {}
         shared = {name: spec.hyperparameters[name] for name in JointSettings.model_fields}
-        shared |= spec.model_dump(include={"pixels", "steps", "batch_size", *NETWORK_SETTINGS})
+        shared |= {
+            n: getattr(spec, n) for n in ("pixels", "steps", "batch_size", *NETWORK_SETTINGS)
+        }
+        shared["backbone"] = spec.backbone_folder or spec.backbone
         return {"generator": (DDGGenerator.name, shared)}
 
     def use(self, role: str, trained: Algorithm) -> None:
@@ -164,9 +171,11 @@ class DDG(Algorithm, name="ddg", title="DDG"):
 
     @classmethod
     def check(cls, spec: RunSpec) -> None:
+        given = cls.Hyperparameters.model_validate(spec.hyperparameters)
+        if spec.stored_features:
+            return given.require_no_pixels()
         if spec.generator is None:
-            cls.Hyperparameters.model_validate(spec.hyperparameters).require_fit(spec.pixels)
-            return
+            return given.require_fit(spec.pixels)
         own, frozen = (s.hyperparameters | dict(s) for s in (spec, spec.generator))
         for name in ("pixels", "width", "backbone"):
             if own[name] != frozen[name]:

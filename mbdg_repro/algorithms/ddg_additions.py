@@ -56,4 +56,4 @@ def training_swaps(
     swaps = generator.decode(semantics, variation)
     if given.keep_detail:
         swaps = swaps + generator.detail(images, semantics, variation)
-    return swaps.clamp(0, 1)
+    return swaps.clamp(*generator.limits)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from mbdg_repro.algorithms.base import Algorithm
+from mbdg_repro.algorithms.base import Constrained
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.munit import Discriminator
 
@@ -18,12 +18,12 @@ AGAINST_LEAKS = {
 """Our additions that the partner reading has by default. The printed one starts without them."""
 WITH_ADAIN = {"adversarial_weight": 0.01, "cycle_weight": 0.1}
 """The defaults of the AdaIN decoder. They are zero for the simple autoencoder."""
+OF_PIXELS = ("warp", "tint", "blurred_weight", "adversarial_weight", "pretrained")
 
 
-class JointSettings(Algorithm.Hyperparameters):
+class JointSettings(Constrained):
     reading: Literal["partner", "printed"] = "partner"
-    margin: NonNegativeFloat = 0.025
-    dual_step: NonNegativeFloat = 0.01
+    dual_step: NonNegativeFloat | Literal["auto"] = 0.01
     multiplier: NonNegativeFloat = 0.5
     decoder: Literal["concat", "adain"] = "concat"
     decoder_rate: PositiveFloat = 1e-3
@@ -91,6 +91,14 @@ class JointSettings(Algorithm.Hyperparameters):
         for name in ("warp", "tint"):
             if getattr(self, name) and self.decoder != "concat":
                 raise InputError(f"Only decoder=concat can {name}. Set {name}=false.")
+
+    def require_no_pixels(self) -> None:
+        """Stored features have a decoder of their own, and no second network to train it with."""
+        on = [name for name in OF_PIXELS if getattr(self, name, False)]
+        if unfit := ["decoder=adain"] if self.decoder == "adain" else on:
+            raise InputError(
+                f"{unfit[0]} needs images. Leave it out, or set stored_features=false."
+            )
 
 
 class DDGSettings(JointSettings):

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from mbdg_repro.algorithms.base import Algorithm, Task, Terms
+from mbdg_repro.algorithms.base import Algorithm, Constrained, Task, Terms
 from mbdg_repro.data import Batch
 from mbdg_repro.errors import InputError
-from mbdg_repro.primal_dual import Constraint, prediction_distance
+from mbdg_repro.primal_dual import prediction_distance
 from mbdg_repro.search import uniform
 from mbdg_repro.spec import RunSpec
 
@@ -26,10 +26,7 @@ class MBDG(Algorithm, name="mbdg", title="MBDG"):
     measured on images that G sends to e: equation (82).
     """
 
-    class Hyperparameters(Algorithm.Hyperparameters):
-        margin: NonNegativeFloat = 0.025
-        dual_step: NonNegativeFloat = 0.05
-        multiplier: NonNegativeFloat = 1.0
+    class Hyperparameters(Constrained):
         constraint: Literal["pooled", "per-domain"] = "pooled"
 
     uses_transformation = True
@@ -38,10 +35,8 @@ class MBDG(Algorithm, name="mbdg", title="MBDG"):
 
     def __init__(self, spec: RunSpec, task: Task) -> None:
         super().__init__(spec, task)
-        given = self.hyperparameters
-        self.pooled = given.constraint == "pooled"
-        count = None if self.pooled else len(task.sources)
-        self.constraint = Constraint(given.margin, given.dual_step, given.multiplier, count)
+        self.pooled = self.hyperparameters.constraint == "pooled"
+        self.constraint = self.make_constraint(None if self.pooled else len(task.sources))
 
     def update(self, batch: Batch) -> Terms:
         batch, transformed = self.draw(batch)  # x̃ = G(x, e)
@@ -82,11 +77,11 @@ class MBDG(Algorithm, name="mbdg", title="MBDG"):
 
     @classmethod
     def check(cls, spec: RunSpec) -> None:
-        aims = spec.transformation in ("learned", "known")
+        aims = spec.transformation in ("learned", "colour", "known") and not spec.stored_features
         if spec.hyperparameters["constraint"] == "per-domain" and not aims:
             raise InputError(
                 "constraint=per-domain needs a G that can send an image to a given domain: "
-                "learned or known. Use constraint=pooled."
+                "learned, colour or known, and without stored features. Use constraint=pooled."
             )
 
 

@@ -19,7 +19,7 @@ Data = Annotated[
         "for the installed digits), pacs, vlcs, camelyon17, camelyon17-wilds, fmow-wilds."
     ),
 ]
-Profile = Annotated[str, Option(help="smoke, laptop or paper.")]
+Profile = Annotated[str, Option(help="smoke, laptop, foundation, scratch or paper.")]
 Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 ClassMap = Annotated[
@@ -62,13 +62,13 @@ def train(
     run = mbdg_repro.train(spec, benchmark, device=device)
     summary = run.record.summary() | {"method": label(spec), "path": str(run.path)}
     if as_json:
-        print(json.dumps(summary))
+        print(json.dumps(summary | {"warnings": run.warnings}))
         return
     summary["skipped"] = summary["skipped"] and f"{len(summary['skipped'])} (see record.json)"
     for name, value in summary.items():
         if value is not None:
             shown = f"{value:.1%}" if name.endswith("accuracy") else value
-            print(f"{name.replace('_', ' '):<25}{shown}")
+            print(f"{name.replace('_', ' '):<26}{shown}")
 
 
 def inspect(data: Data, class_map: ClassMap = None, as_json: Json = False) -> None:

@@ -1,10 +1,11 @@
-"""DomainBed's augmentation and AugMix, each drawn for a whole batch at once.
+"""DomainBed's augmentation, quarter turns and AugMix, each drawn for a whole batch at once.
 
 The draws have the distributions of torchvision's, and are made on the CPU. The rest is on the
 images' device.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Self
@@ -79,6 +80,21 @@ def _crop(images: Tensor, draws: Draws) -> Tensor:
     across = across.flip(1).where(draws.flips[:, None], across)
     axes = torch.broadcast_tensors(send(across, images)[:, None], send(down, images)[:, :, None])
     return F.grid_sample(images, torch.stack(axes, dim=-1), align_corners=False)
+
+
+def turns(images: Tensor) -> Tensor:
+    """One of a square's eight symmetries for each image: for those with no up or down."""
+    choices = send(torch.rand(3, len(images), 1, 1, 1) < 0.5, images).bool()
+    images = images.flip(2).where(choices[0], images)
+    images = images.flip(3).where(choices[1], images)
+    return images.transpose(2, 3).where(choices[2], images).contiguous()
+
+
+AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor] | None] = {
+    "none": None,
+    "domainbed": domainbed_augmentation,
+    "turns": turns,
+}
 
 
 def augmix(images: Tensor, severity: int = 3, images_per_draw: int = 1) -> Tensor:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mbdg_repro.data.augmentation import domainbed_augmentation
 from mbdg_repro.data.benchmark import Domain, Split
 from mbdg_repro.devices import CPU, move
 from mbdg_repro.seeding import seeded, stream
@@ -63,7 +62,12 @@ class Sources:
     """
 
     def __init__(
-        self, domains: list[Domain], trial: int, partners: bool = False, augment: bool = False
+        self,
+        domains: list[Domain],
+        trial: int,
+        partners: bool = False,
+        augment: Callable[[Tensor], Tensor] | None = None,
+        balance_classes: bool = False,
     ) -> None:
         self.splits = {domain.name: domain.train for domain in domains}
         self.trial, self.augment = trial, augment
@@ -72,13 +76,15 @@ class Sources:
         self.labels = torch.cat([split.labels for split in self.splits.values()])
         self.rows = torch.cat([split.rows for split in self.splits.values()])
         self.classmates = Classmates(self.labels) if partners else None
+        self.balanced = {n: Classmates(s.labels) for n, s in self.splits.items() if balance_classes}
         self.first, self.resident = domains[0].train, torch.empty(0)
+        self.dtype = torch.from_numpy(np.empty(0, self.first.array.dtype)).dtype
 
     def keep_on(self, device: torch.device, room: int) -> bool:
         """Copy every image to `device`, if they take at most `room` bytes. Returns whether."""
         shape = (len(self.labels), *self.first.array.shape[1:])
-        if fits := math.prod(shape) <= room:
-            resident = torch.empty(shape, dtype=torch.uint8, device=device)
+        if fits := math.prod(shape) * self.dtype.itemsize <= room:
+            resident = torch.empty(shape, dtype=self.dtype, device=device)
             for positions in torch.arange(len(resident)).split(1024):
                 resident[positions[0] : positions[-1] + 1] = self._gather(positions, pinned=False)
             self.resident = resident
@@ -90,10 +96,7 @@ class Sources:
 
     def read(self, step: int, size: int, device: torch.device) -> Batch:
         """Bytes: the images, and then their partners. Any thread may call it."""
-        drawn = [
-            torch.randint(len(split), (size,), generator=stream(self.trial, name, step))
-            for name, split in self.splits.items()
-        ]
+        drawn = [self._draw(name, size, stream(self.trial, name, step)) for name in self.splits]
         positions = own = (torch.stack(drawn) + self.offsets[:, None]).flatten()
         if self.classmates is not None:
             draws = stream(self.trial, "partners", step, 0)
@@ -110,15 +113,20 @@ class Sources:
         """From what `read` gave. It draws from the global generators."""
         batch, count = stored.to(device), len(stored.labels)
         images = self.first.from_bytes(batch.images)
-        if self.augment:
+        if self.augment is not None:
             with seeded(self.trial, "augment", batch.step):
-                images = domainbed_augmentation(images)
+                images = self.augment(images)
         partners = None if self.classmates is None else images[count:]
         return replace(batch, images=images[:count], partners=partners)
 
+    def _draw(self, domain: str, size: int, draws: torch.Generator) -> Tensor:
+        if self.balanced:
+            return self.balanced[domain].draw_evenly(size, draws)
+        return torch.randint(len(self.splits[domain]), (size,), generator=draws)
+
     def _gather(self, positions: Tensor, pinned: bool) -> Tensor:
         shape = (len(positions), *self.first.array.shape[1:])
-        stored = torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
+        stored = torch.empty(shape, dtype=self.dtype, pin_memory=pinned)
         domains = torch.searchsorted(self.offsets, positions, right=True) - 1
         arrays = [np.asarray(split.array) for split in self.splits.values()]
         places = zip(domains.tolist(), self.rows[positions].tolist(), strict=True)
@@ -127,7 +135,7 @@ class Sources:
 
 
 class Classmates:
-    """Finds, for an image among `labels`, another image of the same class."""
+    """Draws images among `labels` by their class."""
 
     def __init__(self, labels: Tensor) -> None:
         self.labels = labels
@@ -141,6 +149,14 @@ class Classmates:
         start, count = self.starts[self.labels[own]], self.counts[self.labels[own]]
         jump = 1 + torch.randint(2**62, own.shape, generator=draws) % (count - 1).clamp(min=1)
         return self.by_class[start + (self.ranks[own] - start + jump) % count]
+
+    def draw_evenly(self, size: int, draws: torch.Generator) -> Tensor:
+        """Deal the classes that are present in turn, from a random order. Then an image of each."""
+        present = self.counts.nonzero().flatten()
+        order = torch.randperm(len(present), generator=draws)
+        classes = present[order[torch.arange(size) % len(present)]]
+        within = torch.randint(2**62, (size,), generator=draws) % self.counts[classes]
+        return self.by_class[self.starts[classes] + within]
 
 
 def feed(

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
@@ -23,8 +23,11 @@ NO_REGION = -1
 class Split:
     """Some rows of an array of 8-bit images, with their labels."""
 
-    array: NDArray[np.uint8]
-    """(M, C, H, W). Shared between splits, and may be memory-mapped."""
+    array: NDArray[Any]
+    """(M, C, H, W). Shared between splits, and may be memory-mapped.
+
+    Stored features take the place of images as floats, (M, 1 + draws, F, 1).
+    """
     rows: Tensor
     """(N,) positions in `array`."""
     labels: Tensor
@@ -48,7 +51,7 @@ class Split:
         return self.from_bytes(stored if device is None else move(stored, device))
 
     def from_bytes(self, stored: Tensor) -> Tensor:
-        images = stored.float().div_(255)
+        images = stored if stored.is_floating_point() else stored.float().div_(255)
         return images if self.pixels is None else resize(images, self.pixels)
 
     def chunks(self, size: int) -> Iterator["Split"]:

@@ -1,26 +1,51 @@
-"""Featurizers for real images: timm's models by name, or the user's own module."""
+"""Featurizers by name: our small networks, timm's, the Hub's, a folder's, or the user's own."""
 
 import copy
-from difflib import get_close_matches
-from functools import cache
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
-from mbdg_repro.data.benchmark import to_rgb
-from mbdg_repro.errors import InputError, require_choice
-from mbdg_repro.networks.classifiers import ConvNet, Featurizer
+from mbdg_repro.errors import InputError
+from mbdg_repro.networks.classifiers import LAYOUTS, ConvNet, Featurizer
+from mbdg_repro.networks.hub import HubNetwork, describe
+from mbdg_repro.networks.timm_models import TimmNetwork
 from mbdg_repro.seeding import stream
-from mbdg_repro.spec import OWN, RunSpec
+from mbdg_repro.spec import FOLDER, OWN, RunSpec
 
 
-def featurizer_for(spec: RunSpec, channels: int, extra: int, own: nn.Module | None) -> Featurizer:
+def kind_of(backbone: str) -> Literal["small", "own", "hub", "timm"]:
+    """A local folder is laid out as on the Hub, and counts as that."""
+    if backbone in LAYOUTS:
+        return "small"
+    if backbone.startswith(OWN):
+        return "own"
+    return "hub" if backbone.startswith(FOLDER) or "/" in backbone else "timm"
+
+
+def architecture_of(spec: RunSpec) -> dict[str, Any] | None:
+    """What a record must hold, so that its backbone can be built with no Hub and no folder."""
+    builds_one = kind_of(spec.backbone) == "hub" and not spec.stored_features
+    return describe(spec) if builds_one else None
+
+
+def featurizer_for(
+    spec: RunSpec,
+    channels: int,
+    extra: int = 0,
+    own: nn.Module | None = None,
+    architecture: Mapping[str, Any] | None = None,
+) -> Featurizer:
     """The one that `spec` names, for images with `extra` channels after their colours."""
-    if spec.backbone == "convnet":
-        return ConvNet(channels + extra, int(spec.hyperparameters["width"] or 0), spec.dropout)
-    if not spec.backbone.startswith(OWN):
-        network: nn.Module = TimmNetwork(spec.backbone, extra, spec.frozen_stages)
+    kind = kind_of(spec.backbone)
+    if kind == "small":
+        width = int(spec.hyperparameters["width"] or 0)
+        return ConvNet(channels + extra, width, spec.dropout, spec.backbone)
+    if kind == "timm":
+        network: nn.Module = TimmNetwork(spec.backbone, extra, spec.frozen_stages, spec.pixels)
+    elif kind == "hub":
+        network = HubNetwork(spec, architecture or describe(spec))
     elif own is not None:
         network = copy.deepcopy(own)
     else:
@@ -29,6 +54,21 @@ def featurizer_for(spec: RunSpec, channels: int, extra: int, own: nn.Module | No
             "In Python, hand the module to fit(..., backbone=) or open_run(..., backbone=)."
         )
     return Backbone(network, (channels + extra, spec.pixels), spec.freeze_batch_norm, spec.dropout)
+
+
+def fetch_pretrained(spec: RunSpec) -> None:
+    """Bring what the backbone takes from the Hub into the cache."""
+    if kind_of(spec.backbone) == "hub":
+        describe(spec)
+    elif spec.backbone_weights == "pretrained":
+        TimmNetwork(spec.backbone).load_pretrained()
+
+
+def load_pretrained(networks: nn.Module) -> None:
+    """Into every backbone by name that `networks` holds."""
+    for module in networks.modules():
+        if isinstance(module, Backbone) and type(module.network) in (TimmNetwork, HubNetwork):
+            module.network.load_pretrained()  # type: ignore[operator]
 
 
 class Backbone(Featurizer):
@@ -59,83 +99,6 @@ class Backbone(Featurizer):
             if self.freeze_batch_norm and isinstance(layer, nn.modules.batchnorm._BatchNorm):
                 layer.eval()
         return self
-
-
-class TimmNetwork(nn.Module):
-    """A timm model without its head, behind the normalisation that its weights expect.
-
-    The last `extra_channels` of its input are no colours, and pass as they are.
-    """
-
-    mean: Tensor
-    deviation: Tensor
-
-    def __init__(self, name: str, extra_channels: int = 0, frozen_stages: int = 0) -> None:
-        super().__init__()
-        self.name, self.extra_channels = name, extra_channels
-        self.model = self._create(pretrained=False)
-        configuration = self.model.pretrained_cfg
-        self.register_buffer("mean", torch.tensor(configuration["mean"]).view(-1, 1, 1))
-        self.register_buffer("deviation", torch.tensor(configuration["std"]).view(-1, 1, 1))
-        if frozen_stages:
-            self._freeze(frozen_stages)
-
-    def forward(self, images: Tensor) -> Tensor:
-        colours = images.shape[1] - self.extra_channels
-        inputs = (to_rgb(images[:, :colours]) - self.mean) / self.deviation
-        if self.extra_channels:
-            inputs = torch.cat([inputs, images[:, colours:]], dim=1)
-        return self.model(inputs)
-
-    def _create(self, pretrained: bool) -> Any:
-        import timm  # It takes a second to import, and the digit benchmarks do without it.
-
-        channels = 3 + self.extra_channels
-        return timm.create_model(self.name, pretrained, num_classes=0, in_chans=channels)
-
-    def _freeze(self, count: int) -> None:
-        from timm.models import group_parameters
-
-        try:
-            stages = group_parameters(self.model, self.model.group_matcher(coarse=True))
-        except (AttributeError, AssertionError):  # How timm's models say that they lack this.
-            raise InputError(f"timm names no stages of {self.name}. Set frozen_stages=0.") from None
-        if count > len(stages):
-            raise InputError(f"{self.name} has {len(stages)} stages. Lower frozen_stages={count}.")
-        for stage in sorted(stages)[:count]:
-            for name in stages[stage]:
-                self.model.get_parameter(name).requires_grad_(False)
-
-    def load_pretrained(self) -> None:
-        try:
-            weights = self._create(pretrained=True).state_dict()
-        except Exception as error:  # The hub's client, timm and safetensors each have their own.
-            raise InputError(
-                f"Cannot load the pretrained weights of {self.name}: {str(error).rstrip('.')}. "
-                "They are fetched once from the Hugging Face Hub and kept under HF_HOME. To start "
-                "from random weights on purpose, set backbone_weights=random."
-            ) from None
-        self.model.load_state_dict(weights)
-
-
-def require_timm_model(name: str) -> None:
-    import timm
-
-    architecture, _, tag = name.partition(".")
-    if not timm.is_model(architecture):
-        close = get_close_matches(architecture, timm.list_models(), n=3)
-        hint = f" Did you mean {' or '.join(close)}?" if close else ""
-        raise InputError(f"Unknown backbone {name!r}.{hint} Give convnet, or a name from timm.")
-    if tag:
-        require_choice("backbone", name, timm.list_pretrained(f"{architecture}.*"))
-
-
-@cache
-def require_stages(name: str, frozen_stages: int) -> None:
-    """Only a built model knows its stages. Building one leaves the caller's draws as they were."""
-    if frozen_stages:
-        with torch.random.fork_rng(devices=[]):
-            TimmNetwork(name, frozen_stages=frozen_stages)
 
 
 def probe(network: nn.Module, channels: int, pixels: int) -> Tensor:

@@ -4,6 +4,11 @@ import torch
 from torch import Tensor, nn
 
 NORM_GROUPS = 8
+LAYOUTS = {
+    "convnet": [(1, 1), (2, 2), (2, 1), (2, 1)],
+    "compact": [(1, 2), (2, 2), (2, 1), (4, 2), (4, 1)],
+}
+"""Each layer's channels, in widths, and its stride. "convnet" is DomainBed's digit network."""
 
 
 class Featurizer(nn.Module):
@@ -27,19 +32,17 @@ class Featurizer(nn.Module):
 
 
 class ConvNet(Featurizer, nn.Sequential):
-    """DomainBed's digit featurizer, at `width` 64: (N, C, H, W) → (N, 2·width)."""
+    """3 × 3 convolutions with GroupNorm, and a mean over the image."""
 
-    def __init__(self, channels: int, width: int, dropout: float = 0.0) -> None:
-        self.size = size = 2 * width
+    def __init__(
+        self, channels: int, width: int, dropout: float = 0.0, layout: str = "convnet"
+    ) -> None:
+        self.size = channels
         layers: list[nn.Module] = []
-        for inputs, outputs, stride in [
-            (channels, width, 1),
-            (width, size, 2),
-            (size, size, 1),
-            (size, size, 1),
-        ]:
-            convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1)
-            layers += [convolution, nn.ReLU(), nn.GroupNorm(NORM_GROUPS, outputs)]
+        for widths, stride in LAYOUTS[layout]:
+            convolution = nn.Conv2d(self.size, widths * width, 3, stride, padding=1)
+            self.size = convolution.out_channels
+            layers += [convolution, nn.ReLU(), nn.GroupNorm(NORM_GROUPS, self.size)]
         super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(dropout))
 
     def features(self, images: Tensor) -> Tensor:

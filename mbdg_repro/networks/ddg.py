@@ -30,6 +30,8 @@ class Generator(nn.Module, ABC):
     """Images are in [0, 1] on both sides. `shape` is (channels, pixels)."""
 
     encoder: nn.Module
+    limits = (0.0, 1.0)
+    """Of what it decodes."""
     pose_size = 0
     """How many of a variation's first entries move the image. The rest are its appearance."""
 

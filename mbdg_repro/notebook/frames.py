@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
 
 import numpy as np
 import pandas as pd
@@ -11,9 +10,7 @@ from mbdg_repro.errors import InputError
 from mbdg_repro.report.tables import Table, counted, estimate, standard_error
 from mbdg_repro.runs.record import Record
 from mbdg_repro.runs.results import label
-
-END_SHARE = 0.1
-"""The end of training is its last tenth."""
+from mbdg_repro.runs.warnings import at_the_end
 
 
 def scores(records: Sequence[Record]) -> pd.DataFrame:
@@ -54,11 +51,6 @@ def _identity(record: Record) -> dict[str, object]:
 def defaults(records: Sequence[Record]) -> list[Record]:
     """The runs with the default settings that hold out one domain."""
     return [r for r in records if r.spec.draw == 0 and len(r.spec.held_out) == 1]
-
-
-def at_the_end(record: Record, term: str) -> float:
-    curve = record.curves[term]
-    return fmean(curve[-max(1, int(END_SHARE * len(curve))) :])
 
 
 def endings(records: Sequence[Record]) -> pd.DataFrame:

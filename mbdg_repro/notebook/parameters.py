@@ -25,7 +25,7 @@ Name = Annotated[str, BeforeValidator(str)]
 class Parameters(Settings):
     """Every parameter that a notebook may declare. A name means the same in all of them."""
 
-    profile: Literal["smoke", "laptop", "paper"]
+    profile: Literal["smoke", "laptop", "foundation", "scratch", "paper"]
     device: str
     output: str
     dataset: str = ""

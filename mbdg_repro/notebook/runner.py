@@ -20,7 +20,7 @@ from mbdg_repro.runs.plan import plan
 from mbdg_repro.runs.record import Record
 from mbdg_repro.runs.run import Run
 from mbdg_repro.runs.store import RunFolder
-from mbdg_repro.runs.train import train
+from mbdg_repro.runs.train import Trainer
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.sweeps.launch import Execution
 
@@ -84,7 +84,8 @@ class Runner:
         if self.parameters.dry_run:
             self._show_cost(specs, data)
             raise SystemExit(0)
-        return [train(spec, data, device=self.device, progress=not self.is_smoke) for spec in specs]
+        trainer = Trainer(data, choose_device(self.device), progress=not self.is_smoke)
+        return [trainer.train(spec) for spec in specs]
 
     def make(self, specs: Sequence[RunSpec], data: Benchmark, *, more: bool = False) -> None:
         """With the notebook's executor. A dry run stops here, unless `more` runs follow."""

@@ -12,6 +12,14 @@ from pydantic import BaseModel, Field
 from mbdg_repro.spec import OOD_VALIDATION
 
 
+class Balanced(BaseModel):
+    """Balanced accuracies: the mean recall of the classes that a split has. See `Evaluation`."""
+
+    validation: dict[str, float] = Field(default_factory=dict)
+    target: dict[str, float] = Field(default_factory=dict)
+    transformed: dict[str, float] = Field(default_factory=dict)
+
+
 class Evaluation(BaseModel):
     """Accuracies, as fractions, after `step` updates."""
 
@@ -28,6 +36,8 @@ class Evaluation(BaseModel):
     """For FMoW: the lowest accuracy of a region, in each domain's scored split."""
     transformed: dict[str, float] = Field(default_factory=dict)
     """If the run has a G: on each training domain's validation split, after G."""
+    balanced: Balanced = Field(default_factory=Balanced)
+    """Empty in a record of the first release."""
 
 
 @dataclass(frozen=True, order=True)

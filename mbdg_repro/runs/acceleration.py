@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from mbdg_repro.algorithms import ALGORITHMS, Algorithm
-from mbdg_repro.networks.backbones import Backbone
+from mbdg_repro.networks.backbones import Backbone, kind_of
 from mbdg_repro.networks.classifiers import ConvNet, Featurizer
 from mbdg_repro.networks.winograd import use_winograd
-from mbdg_repro.spec import OWN, RunSpec, Settings
+from mbdg_repro.spec import BACKBONE, OWN, RunSpec, Settings
 
 WIDE = 32
 """Below this width, channels-last slows a ConvNet on a CPU."""
@@ -51,14 +51,16 @@ def has_bfloat16(device: torch.device) -> bool:
 def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
     cuda, own = device.type == "cuda", spec.backbone.startswith(OWN)
     convnet, width = spec.backbone == "convnet", float(spec.hyperparameters.get("width") or 0)
-    large = not convnet or width >= WIDE
+    large = kind_of(spec.backbone) != "small" or width >= WIDE
+    if spec.stored_features:  # An adapter's step is too small for any of the others to pay.
+        return Acceleration(compiled=bool(spec.compile), resident=cuda)
     fast = cuda or (device.type == "cpu" and large)
     native = fast and has_bfloat16(device)
     repays, graphs = cuda and spec.steps >= STEPS_THAT_REPAY_COMPILING, cuda and spec.cuda_graphs
     plain_cpu = device.type == "cpu" and not (
         native or spec.compile or spec.precision == "bfloat16"
     )
-    classifies = ALGORITHMS[spec.algorithm].classifies
+    classifies = spec.algorithm == BACKBONE or ALGORITHMS[spec.algorithm].classifies
     wanted = native and not own if spec.precision == "auto" else spec.precision == "bfloat16"
     compiled = (repays and not own) or graphs if spec.compile is None else spec.compile
     return Acceleration(
@@ -81,7 +83,7 @@ def accelerate(algorithm: Algorithm, how: Acceleration) -> None:
     if algorithm.classifies:
         for module in algorithm.classifier.modules():
             if isinstance(module, ConvNet | Backbone):
-                _speed_up(module, how)
+                speed_up(module, how)
         algorithm.joint_passes = how.joint_passes and not _mixes_images(
             algorithm.classifier.train()
         )
@@ -92,7 +94,7 @@ def _mixes_images(network: nn.Module) -> bool:
     return any(norm.training for norm in norms)
 
 
-def _speed_up(featurizer: Featurizer, how: Acceleration) -> None:
+def speed_up(featurizer: Featurizer, how: Acceleration) -> None:
     featurizer.channels_last, featurizer.in_bfloat16 = how.channels_last, how.bfloat16
     if how.channels_last:
         featurizer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

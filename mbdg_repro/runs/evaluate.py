@@ -46,27 +46,30 @@ class Scorer:
         evaluations.append(new)
         self.algorithm.eval()
         for domain in self.seen:
-            self._score(domain.name, domain.validation, new.validation, new)
+            self._score(domain.name, domain.validation, "validation", new)
             if self.under and domain.name in self.algorithm.task.sources and len(domain.validation):
-                new.transformed[domain.name] = self._accuracy_under(self.under, domain)
+                hits, labels = self._hits_under(self.under, domain), domain.validation.labels
+                new.transformed[domain.name] = int(hits.sum()) / len(hits)
+                new.balanced.transformed[domain.name] = balanced_accuracy(hits, labels)
         if spec.score_target == "always" or step == spec.steps:
             for domain in self.held_out:
-                self._score(domain.name, domain.validation, new.validation, new)
-                self._score(domain.name, domain.train, new.target, new)
+                self._score(domain.name, domain.validation, "validation", new)
+                self._score(domain.name, domain.train, "target", new)
         if spec.score_target == "selected" and self.held_out:
             self._keep_candidates(evaluations)
             if step == spec.steps:
                 self._score_candidates(evaluations)
 
-    def _score(self, name: str, split: Split, scores: dict[str, float], of: Evaluation) -> None:
+    def _score(self, name: str, split: Split, part: str, of: Evaluation) -> None:
         if not len(split):
             return
         hits = predicted_labels(self.algorithm, split) == split.labels
-        scores[name] = int(hits.sum()) / len(split)
+        getattr(of, part)[name] = int(hits.sum()) / len(split)
+        getattr(of.balanced, part)[name] = balanced_accuracy(hits, split.labels)
         if split.regions is not None and (worst := worst_region(hits, split.regions)) is not None:
             of.worst_region[name] = worst
 
-    def _accuracy_under(self, G: Transformation, domain: Domain) -> float:
+    def _hits_under(self, G: Transformation, domain: Domain) -> Tensor:
         """Every checkpoint meets the same images. G is costly, so they are kept if they fit."""
         split, kept = domain.validation, self.transformed.setdefault(domain.name, [])
         earlier, size = iter(kept.copy()), len(split) * split[:1].images().nbytes
@@ -80,8 +83,7 @@ class Scorer:
             return changed
 
         with seeded(self.spec.trial, "transformed", domain.name, device=self.algorithm.device):
-            hits = predicted_labels(self.algorithm, split, change) == split.labels
-        return int(hits.sum()) / len(split)
+            return predicted_labels(self.algorithm, split, change) == split.labels
 
     def _keep_candidates(self, evaluations: list[Evaluation]) -> None:
         target = self.held_out[0].name
@@ -98,7 +100,7 @@ class Scorer:
             if earlier.step in self.candidates:
                 self.algorithm.deployed.load_state_dict(self.candidates[earlier.step])
                 for domain in self.held_out:
-                    self._score(domain.name, domain.train, earlier.target, earlier)
+                    self._score(domain.name, domain.train, "target", earlier)
         self.algorithm.deployed.load_state_dict(last)
 
     def _weights(self) -> dict[str, Tensor]:
@@ -130,6 +132,12 @@ def predicted_labels(
     order = torch.randperm(len(split), generator=stream("context"))
     labels = apply_to(predict, split[order], algorithm.device, algorithm.context_size)
     return labels[order.argsort()]
+
+
+def balanced_accuracy(hits: Tensor, labels: Tensor) -> float:
+    """The mean recall of the classes among `labels`."""
+    counts = labels.bincount()
+    return (labels.bincount(hits.double()) / counts)[counts > 0].mean().item()
 
 
 def worst_region(hits: Tensor, regions: Tensor) -> float | None:

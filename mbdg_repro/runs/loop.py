@@ -119,7 +119,10 @@ class Loop:
         if self.acceleration.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         with seeded(self.spec.trial, "update", batch.step, device=self.algorithm.device):
-            return {name: term.detach() for name, term in self.algorithm.update(batch).items()}
+            terms = self.algorithm.update(batch)
+        if self.spec.weight_averaging:
+            self.algorithm.add_to_average(batch.step)
+        return {name: term.detach() for name, term in terms.items()}
 
     def _evaluate_if_due(self) -> None:
         spec, step = self.spec, self.history.step

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -16,8 +17,9 @@ from mbdg_repro.errors import InputError
 from mbdg_repro.networks.backbones import probe, probe_images
 from mbdg_repro.runs import checkpoints
 from mbdg_repro.runs.plan import complete, draft
-from mbdg_repro.runs.run import Run
-from mbdg_repro.runs.train import Trainer, on_device
+from mbdg_repro.runs.run import Run, on_device
+from mbdg_repro.runs.train import Trainer
+from mbdg_repro.runs.warnings import warn_of
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import OWN
 from mbdg_repro.transformations.fixed import ImageFunction, OwnTransformation
@@ -30,7 +32,7 @@ def fit(
     algorithm: str,
     hold_out: str | Sequence[str] = (),
     *,
-    backbone: str | nn.Module | None = None,
+    backbone: str | os.PathLike[str] | nn.Module | None = None,
     transformation: str | ImageFunction | None = None,
     profile: str = "laptop",
     trial: int = 0,
@@ -41,13 +43,13 @@ def fit(
     """`plan`, then `train`. See those for the other arguments.
 
     Args:
-        backbone: "convnet", a timm name, or a module from (N, C, H, W) in [0, 1] to features.
+        backbone: a name, a model's folder, or a module from (N, C, H, W) in [0, 1] to features.
             A copy of the module is trained, starting from its present weights.
         transformation: G, as a name or as a function from images to images in [0, 1].
     """
     given = {"backbone": backbone, "transformation": transformation}
     settings = dict(settings or {}) | {name: v for name, v in given.items() if v is not None}
-    own = {name: settings[name] for name in given if not isinstance(settings.get(name, ""), str)}
+    own = {n: settings[n] for n in given if not isinstance(settings.get(n, ""), str | os.PathLike)}
     spec = draft(data, algorithm, hold_out, profile, trial, settings | dict.fromkeys(own, OWN))
 
     place = choose_device(device)
@@ -57,7 +59,9 @@ def fit(
     if "transformation" in own:
         names["transformation"] = _name_transformation(function, data.channels, spec.pixels, place)
     spec = complete(spec, data, names)
-    return Trainer(data, place, progress, module, function).train(spec)
+    run = Trainer(data, place, progress, module, function).train(spec)
+    warn_of([run.record])
+    return run
 
 
 def _named_backbone(backbone: object, channels: int, pixels: int) -> tuple[nn.Module, str]:

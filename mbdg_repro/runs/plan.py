@@ -1,25 +1,29 @@
 """From a request to a fully resolved `RunSpec`. Everything is checked here, before any training."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import NonNegativeInt
 
 from mbdg_repro.algorithms import ALGORITHMS, Algorithm
+from mbdg_repro.algorithms.base import learning_g
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.listing import tidy
 from mbdg_repro.errors import InputError, require_choice
-from mbdg_repro.networks.backbones import require_stages, require_timm_model
-from mbdg_repro.profiles import profile_search, profile_settings
+from mbdg_repro.networks.backbones import kind_of
+from mbdg_repro.networks.hub import locate
+from mbdg_repro.profiles import profile_search, profile_settings, require_fit
+from mbdg_repro.runs import features
+from mbdg_repro.runs.checks import check_settings
 from mbdg_repro.runs.store import open_record
 from mbdg_repro.search import draw_values
 from mbdg_repro.spec import NETWORK_SETTINGS, OWN, REVISION, RunSpec, Settings, Value, validate
-from mbdg_repro.transformations.fixed import FIXED
-from mbdg_repro.transformations.known import KNOWN
 
 RUN_SETTINGS = ("pixels", "steps", "batch_size", "evaluate_every")
 SPEED_SETTINGS = ("precision", "compile", "cuda_graphs")
+G_SETTINGS = ("strength", "stored_draws")
 GENERATOR = "generator."
 GENERATORS = ("generator", "validation_generator")
 """The roles that have a field of their own in a spec."""
@@ -31,6 +35,10 @@ class Steering(Settings):
     draw: NonNegativeInt
     trial: NonNegativeInt
     additions: bool
+
+
+class Storing(Settings, extra="ignore"):
+    stored_features: bool = False
 
 
 def plan(
@@ -48,7 +56,7 @@ def plan(
         data: what `load` returned.
         algorithm: a name such as "erm" or "mbdg".
         hold_out: the domain or domains that training never sees.
-        profile: "smoke", "laptop" or "paper".
+        profile: "smoke", "laptop", "foundation", "scratch" or "paper".
         trial: decides the data, the splits, the initial weights and the batches.
         settings: fields of the spec and hyperparameters, by name. `generator.NAME` reaches the
             run that learns G; `generator` itself takes the spec or name of a finished one.
@@ -68,6 +76,7 @@ def draft(
 ) -> RunSpec:
     """The spec without its data's identity. Mistakes show here, before any image is read."""
     require_choice("algorithm", algorithm, sorted(ALGORITHMS))
+    require_fit(profile, data.families)
     shared: dict[str, Any] = {
         "revision": REVISION,
         "dataset": "",
@@ -114,9 +123,10 @@ def held_out_of(data: Benchmark, hold_out: str | Sequence[str]) -> tuple[str, ..
     return tuple(name for name in data.domains if name in names)
 
 
-def setting_names(algorithm: type[Algorithm]) -> list[str]:
+def setting_names(algorithm: type[Algorithm], validates_under_g: bool = False) -> list[str]:
     """What `settings` may hold for `algorithm`, besides `generator.NAME`."""
     names = [*_spec_fields(algorithm), *algorithm.Hyperparameters.model_fields]
+    names += G_SETTINGS if algorithm.uses_transformation or validates_under_g else ()
     others = {"generator": algorithm.classifies, "additions": algorithm.without_additions}
     return names + [name for name, applies in others.items() if applies]
 
@@ -137,9 +147,14 @@ def _resolve(
 ) -> RunSpec:
     """`shared` has the fields that a run has in common with the runs that it needs."""
     nested = {k: settings.pop(k) for k in list(settings) if k.startswith(GENERATOR)}
+    choices = [prefix + each for each in setting_names(algorithm, "validate_under" in settings)]
     for name in settings:
-        choices = [prefix + each for each in setting_names(algorithm)]
         require_choice(f"setting of {algorithm.name}", prefix + name, choices)
+    for name in {"backbone", "transformation", "validate_under"} & set(settings):
+        if not isinstance(settings[name], (str, os.PathLike) if name == "backbone" else str):
+            raise InputError(f"plan takes the name of a {name}. Hand your own to fit.")
+    located = locate(os.fspath(settings["backbone"])) if "backbone" in settings else {}
+    settings |= {"backbone": located["backbone"]} if located else {}
     chosen = settings.pop("generator", None)
     steering = {"draw": settings.get("draw", 0), "additions": settings.pop("additions", True)}
     which = validate(Steering, steering | {"trial": shared["trial"]})
@@ -151,19 +166,21 @@ def _resolve(
     ranges = profile_search(shared["profile"], data.families, sections, algorithm.search)
     drawn = draw_values(ranges, which.draw, which.trial)
     values = _defaults(data, algorithm, shared, settings) | drawn | settings
-    fields = shared | {name: values.pop(name) for name in _spec_fields(algorithm) if name in values}
-    for name in ("backbone", "transformation", "validate_under"):
-        if not isinstance(fields.get(name, ""), str):
-            raise InputError(f"plan takes the name of a {name}. Hand your own to fit.")
+    of_spec = [name for name in (*_spec_fields(algorithm), *G_SETTINGS) if name in values]
+    fields = shared | located | {name: values.pop(name) for name in of_spec}
     hyperparameters = validate(algorithm.Hyperparameters, values, prefix)
     fields |= {"algorithm": algorithm.name, "hyperparameters": hyperparameters.model_dump()}
     if algorithm.__module__.partition(".")[0] not in ("mbdg_repro", "__main__"):
         fields["plugin"] = algorithm.__module__
     spec = validate(RunSpec, fields, prefix)
-    _check_names(data, spec)
+    check_settings(data, spec)
 
     usual = {name: field.default for name, field in RunSpec.model_fields.items()}
     usual |= algorithm.Hyperparameters().model_dump() | _defaults(data, algorithm, shared, {})
+    with_this_g = _defaults(data, algorithm, shared, settings)
+    usual |= {
+        name: with_this_g.get(name, RunSpec.model_fields[name].default) for name in G_SETTINGS
+    }
     final = dict(spec) | spec.hyperparameters
     changed = {
         name: final[name]
@@ -174,11 +191,8 @@ def _resolve(
     needs, of_generator = _prerequisites(data, spec, shared, chosen, nested)
     generators = {role: needs.pop(role) for role in GENERATORS if role in needs}
     spec = spec.model_copy(update=generators | {"needs": needs, "changed": changed | of_generator})
-    if spec.batch_size < algorithm.smallest_batch:
-        raise InputError(
-            f"{algorithm.name} needs {algorithm.smallest_batch} or more images of each domain in "
-            f"a step, and would get {spec.batch_size}. Raise batch_size."
-        )
+    if spec.stored_features:
+        spec = spec.model_copy(update={"needs": needs | features.runs_for(spec, data)})
     if chosen is None:  # A chosen generator can only be compared with a complete spec.
         algorithm.check(spec)
     return spec
@@ -187,18 +201,23 @@ def _resolve(
 def _defaults(
     data: Benchmark, algorithm: type[Algorithm], shared: dict[str, Any], settings: dict[str, Any]
 ) -> dict[str, Any]:
-    """The profile's values, fitted to the number of domains and to a changed backbone."""
+    """The profile's values, fitted to the number of domains, to G and to a changed backbone."""
     sections = [*algorithm.profile_sections, algorithm.name]
     values = profile_settings(shared["profile"], data.families, sections)
     if "images_per_step" in values:
         domains = len(data.sources(shared["held_out"]))
         values["batch_size"] = math.ceil(values.pop("images_per_step") / domains)
+    usual_g, strengths = values.pop("transformation", "learned"), values.pop("strength", {})
     if algorithm.uses_transformation:
-        values.setdefault("transformation", "learned")
+        values["transformation"] = usual_g
+    given = values | settings
+    if name_of_g := given.get("transformation") or given.get("validate_under"):
+        values["strength"] = strengths.get(name_of_g, 1.0)
+        values["stored_draws"] = int(validate(Storing, given).stored_features)
     if "backbone" in settings:
         if settings["backbone"] != values.get("backbone"):
             values.pop("frozen_stages", None)  # A stage is another size in each architecture.
-        weights = "pretrained" if _is_timm(str(settings["backbone"])) else "random"
+        weights = "pretrained" if kind_of(settings["backbone"]) in ("timm", "hub") else "random"
         if not (weights == "pretrained" and "backbone_weights" in values):
             values["backbone_weights"] = weights
     if "backbone_weights" in values:
@@ -221,8 +240,9 @@ def _prerequisites(
     That one is the `chosen` run, or the usual with `nested` on top.
     """
     needs = ALGORITHMS[parent.algorithm].needs(parent)
-    if parent.validate_under == "learned":
-        needs = needs | {"validation_generator": ("munit", {})}
+    needs = needs | learning_g("validation_generator", parent.validate_under, parent)
+    if parent.stored_features:  # All trials share G's stored draws, and so G.
+        shared = shared | {"trial": 0}
     first = next((role for role in GENERATORS if role in needs), None)
     given = next(iter(nested), None if chosen is None else "generator")
     if given and first is None:
@@ -241,21 +261,3 @@ def _prerequisites(
             runs[role] = _resolve(data, ALGORITHMS[name], shared, settings | own, GENERATOR)
     changed = {GENERATOR + n: v for n, v in runs[first].changed.items()} if first else {}
     return runs, {n: v for n, v in changed.items() if chosen is not None or n in nested}
-
-
-def _is_timm(backbone: str) -> bool:
-    return backbone != "convnet" and not backbone.startswith(OWN)
-
-
-def _check_names(data: Benchmark, spec: RunSpec) -> None:
-    if _is_timm(spec.backbone):
-        require_timm_model(spec.backbone)
-        require_stages(spec.backbone, spec.frozen_stages)
-    elif spec.backbone_weights == "pretrained":
-        raise InputError(f"Only a timm backbone has pretrained weights, and not {spec.backbone}.")
-    elif spec.frozen_stages:
-        raise InputError(f"frozen_stages needs a timm backbone, and not {spec.backbone}.")
-    name = spec.validate_under if spec.transformation is None else spec.transformation
-    if name is not None and not (spec.transformation or "").startswith(OWN):
-        known = ["known"] if data.families[-1] in KNOWN else []
-        require_choice("transformation", name, ["learned", *known, *FIXED])

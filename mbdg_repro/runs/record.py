@@ -68,11 +68,19 @@ class Record(History):
     weights_sha256: str
     skipped: dict[str, str] = {}
     """The image files that were left out, each with the reason."""
+    architecture: dict[str, Any] | None = None
+    """Of a backbone from the Hub or a folder, so that the run opens without either."""
 
     @property
     def target_accuracy(self) -> float | None:
         """The mean over held-out domains at the last step, or None if there is nothing to score."""
         scores = self.evaluations[-1].target if self.evaluations else {}
+        return fmean(scores.values()) if scores else None
+
+    @property
+    def target_balanced_accuracy(self) -> float | None:
+        """The same for the mean of the classes' recalls. The first release did not record it."""
+        scores = self.evaluations[-1].balanced.target if self.evaluations else {}
         return fmean(scores.values()) if scores else None
 
     @property
@@ -101,6 +109,7 @@ class Record(History):
             "validation_accuracy": self.validation_accuracy,
             "ood_validation_accuracy": last.validation.get(OOD_VALIDATION) if last else None,
             "target_accuracy": self.target_accuracy,
+            "target_balanced_accuracy": self.target_balanced_accuracy,
             "worst_region_accuracy": worst[0] if worst else None,
             "skipped": list(self.skipped) or None,
             "seconds": round(self.seconds, 1),

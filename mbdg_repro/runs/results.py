@@ -58,6 +58,8 @@ def label(spec: RunSpec, title: str = "") -> str:
         notes.append("with our additions")
     elif given.get("reading") == "partner":
         notes.append("partner reading")
+    if "reading" in given and spec.stored_features:
+        notes.append("decoding features")
     if given.get("pretrained"):
         notes.append("frozen generator")
     if (stretch := given.get("extrapolation", 1)) != 1:
@@ -95,7 +97,7 @@ def planned(
         spec.algorithm,
         ", ".join([label(spec, title), *settings]),
         f"{spec.backbone}, {spec.pixels} pixels, {spec.steps} steps, revision {spec.revision}",
-        spec.transformation in (None, "learned") and not ours,
+        spec.transformation in (None, "learned") and not (ours or spec.stored_features),
     )
     prior = ": prior knowledge" if spec.validate_under == "known" else ""
     return Outcome(

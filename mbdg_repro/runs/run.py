@@ -1,10 +1,10 @@
 """A finished run, and its use: on image files, on a dataset, and outside this package."""
 
+import copy
 import io
 import json
-import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,25 +14,24 @@ from torch import Tensor, nn
 
 from mbdg_repro.algorithms import ALGORITHMS, Algorithm, Task
 from mbdg_repro.data import Benchmark
-from mbdg_repro.data.benchmark import from_rgb
-from mbdg_repro.data.decoding import UnreadableImageError, read_image, to_square
-from mbdg_repro.data.folders import image_files
-from mbdg_repro.data.images import describe_files
-from mbdg_repro.data.listing import tidy
-from mbdg_repro.devices import choose_device, in_precision
+from mbdg_repro.data.catalog import INSTALLED
+from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.networks.adapter import Adapter
+from mbdg_repro.networks.backbones import featurizer_for
+from mbdg_repro.networks.classifiers import Featurizer
 from mbdg_repro.runs import checkpoints
-from mbdg_repro.runs.evaluate import predicted_labels
+from mbdg_repro.runs.evaluate import balanced_accuracy, predicted_labels
+from mbdg_repro.runs.predict import predict_files
 from mbdg_repro.runs.record import FORMAT, Record
 from mbdg_repro.runs.store import RunFolder, open_record
+from mbdg_repro.runs.warnings import warnings_of
 from mbdg_repro.seeding import seeded
-from mbdg_repro.spec import RunSpec
+from mbdg_repro.spec import BACKBONE, FEATURES, OWN, RunSpec
 from mbdg_repro.system import PathLike, write_atomically
 from mbdg_repro.transformations import Transformation
-
-log = logging.getLogger(__name__)
-
-CHUNK = 32
+from mbdg_repro.transformations.fixed import FIXED, ImageFunction, OwnTransformation
+from mbdg_repro.transformations.known import KNOWN
 
 
 @dataclass(frozen=True)
@@ -43,30 +42,38 @@ class Run:
     path: Path
     backbone: nn.Module | None = field(default=None, compare=False)
     """The user's own module, if the run has one. Its code is not stored."""
+    function: ImageFunction | None = field(default=None, compare=False)
+    """Likewise the user's own G."""
 
     def __repr__(self) -> str:
         return f"Run({self.record.spec.key})"
 
+    @property
+    def warnings(self) -> list[str]:
+        """Whether the margin was left unmet or G seems to destroy the class, and what to try."""
+        return warnings_of(self.record)
+
     def model(self, device: str = "cpu") -> Algorithm:
         """The trained networks, frozen and in evaluation mode."""
-        record = self.record
-        weights = verified_weights(RunFolder(self.path), record)
-        if weights is None:
-            raise InputError(
-                f"The weights in {self.path} are missing or damaged. "
-                "Train the run again to rebuild them."
-            )
-        task = Task(record.channels, record.classes, tuple(record.seen), self.backbone)
-        algorithm = build(record.spec, task)
-        try:
-            algorithm.load_state_dict(weights)
-        except RuntimeError as error:
-            raise InputError(f"The backbone does not fit the weights of {self}: {error}") from None
+        record, spec = self.record, self.record.spec
+        if spec.algorithm in (BACKBONE, FEATURES):
+            raise InputError(f"{spec.key} trained nothing. Open a run that was built on it.")
+        frozen = self._beside(spec.needs[BACKBONE]).featurizer() if spec.stored_features else None
+        given = (self.backbone, record.architecture, frozen.size if frozen else 0)
+        algorithm = build(spec, Task(record.channels, record.classes, tuple(record.seen), *given))
+        self._load_into(algorithm)
+        for adapter in [module for module in algorithm.modules() if isinstance(module, Adapter)]:
+            adapter.backbone = frozen
         return algorithm.to(choose_device(device)).eval().requires_grad_(False)
 
     def transformation(self, device: str = "cpu") -> Transformation:
-        """The G that this run of "munit" learned."""
-        return self.model(device).as_transformation()
+        """The G that this run learned, was trained with, or else was validated under."""
+        spec = self.record.spec
+        if spec.name_of_g is None:
+            return self.model(device).as_transformation()
+        learned = spec.run_of_g and self._beside(spec.run_of_g).transformation(device)
+        own = self.function and on_device(self.function, choose_device(device))
+        return transformation_of(spec, tuple(self.record.seen), learned, own)
 
     def predict(
         self,
@@ -105,8 +112,10 @@ class Run:
                 part, splits = "validation", [domain.validation]
             if hits := [predicted_labels(model, s) == indices[s.labels] for s in splits if len(s)]:
                 joined = torch.cat(hits)
-                rows.append((name, part, len(joined), joined.double().mean().item()))
-        return pd.DataFrame(rows, columns=["domain", "part", "images", "accuracy"])
+                balanced = balanced_accuracy(joined, torch.cat([s.labels for s in splits]))
+                rows.append((name, part, len(joined), joined.double().mean().item(), balanced))
+        columns = ["domain", "part", "images", "accuracy", "balanced_accuracy"]
+        return pd.DataFrame(rows, columns=columns)
 
     def export(self, path: PathLike) -> None:
         """Write the classifier as a file that `torch.export.load` opens without this package."""
@@ -127,6 +136,40 @@ class Run:
         buffer = io.BytesIO()
         torch.export.save(program, buffer, extra_files={"about.json": json.dumps(about)})
         write_atomically(Path(path).expanduser(), buffer.getbuffer())
+
+    def weights(self) -> dict[str, Tensor]:
+        if (weights := verified_weights(RunFolder(self.path), self.record)) is None:
+            raise InputError(
+                f"The weights in {self.path} are missing or damaged. "
+                "Train the run again to rebuild them."
+            )
+        return weights
+
+    def featurizer(self) -> Featurizer:
+        """Of a run that holds a backbone for stored features."""
+        record = self.record
+        with seeded("initial weights"):
+            network = featurizer_for(
+                record.spec, record.channels, 0, self.backbone, record.architecture
+            )
+        self._load_into(network)
+        return network
+
+    def _load_into(self, network: nn.Module) -> None:
+        try:
+            network.load_state_dict(self.weights())
+        except RuntimeError as error:
+            raise InputError(f"The backbone does not fit the weights of {self}: {error}") from None
+
+    def _beside(self, needed: RunSpec) -> "Run":
+        """A run that this one builds on: next to its folder, or else in the store."""
+        for folder in (RunFolder(self.path.parent / needed.key), RunFolder.of(needed.key)):
+            if (record := folder.read_record()) is not None:
+                return Run(record, folder.path, self.backbone)
+        raise InputError(
+            f"{self.record.spec.key} needs the run {needed.key}. Copy that folder next to its own, "
+            "or train the run again to rebuild it."
+        )
 
     def _classifier(self, device: str) -> Algorithm:
         model = self.model(device)
@@ -153,49 +196,37 @@ def verified_weights(folder: RunFolder, record: Record) -> dict[str, Tensor] | N
 def build(spec: RunSpec, task: Task) -> Algorithm:
     require_choice("algorithm", spec.algorithm, ALGORITHMS)
     with seeded(spec.trial, "initial weights"):
-        return ALGORITHMS[spec.algorithm](spec, task)
+        algorithm = ALGORITHMS[spec.algorithm](spec, task)
+    if spec.weight_averaging:
+        algorithm.start_average()
+    return algorithm
 
 
-def predict_files(
-    model: Algorithm, paths: Iterable[PathLike], skip_unreadable: bool
-) -> pd.DataFrame:
-    files, unreadable = list(_files(paths)), {}
-    rows: list[tuple[str, str, float]] = []
-    for start in range(0, len(files), CHUNK):
-        images = []
-        for file in files[start : start + CHUNK]:
-            try:
-                images.append((tidy(str(file)), to_square(read_image(file), model.spec.pixels)))
-            except UnreadableImageError as error:
-                unreadable[tidy(str(file))] = str(error)
-        if images and (skip_unreadable or not unreadable):
-            batch = torch.stack([torch.tensor(image) for _, image in images]) / 255
-            with in_precision(model.spec.precision):
-                logits = model.predict(from_rgb(batch, model.task.channels).to(model.device))
-            best, labels = (part.tolist() for part in logits.softmax(dim=1).max(dim=1))
-            names = [model.task.classes[label] for label in labels]
-            rows += zip([path for path, _ in images], names, best, strict=True)
-    if unreadable and not skip_unreadable:
+def transformation_of(
+    spec: RunSpec,
+    sources: Sequence[str],
+    learned: Transformation | None = None,
+    function: ImageFunction | None = None,
+) -> Transformation:
+    """The G that `spec` names, at its strength. The caller brings a learned or own one."""
+    name = str(spec.name_of_g)
+    if learned is not None:
+        G = learned
+    elif name == "known":
+        G = KNOWN[spec.dataset.removesuffix(INSTALLED)](sources)
+    elif not name.startswith(OWN):
+        require_choice("transformation", name, FIXED)
+        G = FIXED[name]
+    elif function is not None:
+        G = OwnTransformation(function)
+    else:
         raise InputError(
-            f"Found {describe_files(unreadable)}\n"
-            "Leave them out with --skip-unreadable (skip_unreadable=True in Python)."
+            f"G is your own ({name}), and its code is not stored. Hand it to "
+            "fit(..., transformation=)."
         )
-    if unreadable:
-        log.warning("Left out %s", describe_files(unreadable))
-    return pd.DataFrame(rows, columns=["path", "label", "probability"])
+    return G if spec.strength == 1 else G.at_strength(spec.strength)
 
 
-def _files(paths: Iterable[PathLike]) -> Iterator[Path]:
-    for given in paths:
-        if not isinstance(given, str | os.PathLike):
-            raise InputError(
-                f"predict takes paths, not a {type(given).__name__}. For a tensor of images, "
-                "use run.model().predict."
-            )
-        path = Path(given).expanduser()
-        if not path.exists():
-            raise InputError(f"There is no image or folder {path}.")
-        inside = list(image_files(path)) if path.is_dir() else [()]
-        if not inside:
-            raise InputError(f"{path} holds no images.")
-        yield from (path.joinpath(*parts) for parts in inside)
+def on_device(function: ImageFunction, device: torch.device) -> ImageFunction:
+    """A module is copied, so that the user's own stays where it is."""
+    return copy.deepcopy(function).to(device) if isinstance(function, nn.Module) else function

@@ -1,31 +1,34 @@
 """Getting a finished run: reuse it, resume it, or train it along with the runs it needs."""
 
-import copy
 import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mbdg_repro.algorithms import ALGORITHMS, Algorithm, Task
-from mbdg_repro.data import Benchmark, Sources
+from mbdg_repro.data import Benchmark, Domain, Sources
+from mbdg_repro.data.augmentation import AUGMENTATIONS
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, RunError
-from mbdg_repro.networks.backbones import TimmNetwork
+from mbdg_repro.networks.backbones import architecture_of, featurizer_for, load_pretrained
 from mbdg_repro.runs import checkpoints
 from mbdg_repro.runs.evaluate import Scorer
-from mbdg_repro.runs.loop import Loop
-from mbdg_repro.runs.record import Record
-from mbdg_repro.runs.run import Run, build, verified_weights
+from mbdg_repro.runs.features import Encoder, featurized, in_order
+from mbdg_repro.runs.loop import Loop, environment_of
+from mbdg_repro.runs.record import History, Record
+from mbdg_repro.runs.run import Run, build, on_device, transformation_of, verified_weights
 from mbdg_repro.runs.store import RunFolder
+from mbdg_repro.runs.warnings import warn_of
 from mbdg_repro.seeding import seeded
-from mbdg_repro.spec import RunSpec
+from mbdg_repro.spec import BACKBONE, FEATURES, RunSpec
 from mbdg_repro.transformations import Transformation
-from mbdg_repro.transformations.fixed import FIXED, ImageFunction, OwnTransformation
-from mbdg_repro.transformations.known import KNOWN
+from mbdg_repro.transformations.fixed import ImageFunction
+from mbdg_repro.transformations.stored import StoredDraws
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +42,9 @@ def train(spec: RunSpec, data: Benchmark, *, device: str = "auto", progress: boo
         device: "auto", "cpu", "mps", "cuda" or "cuda:N".
         progress: whether to show progress bars.
     """
-    return Trainer(data, choose_device(device), progress).train(spec)
+    run = Trainer(data, choose_device(device), progress).train(spec)
+    warn_of([run.record])
+    return run
 
 
 @dataclass(frozen=True)
@@ -64,9 +69,12 @@ class Trainer:
             if self.device.type == "cuda":  # Other processes may be waiting for the card's memory.
                 gc.collect()
                 torch.cuda.empty_cache()
-        return Run(record.model_copy(update={"spec": spec}), folder.path, self.backbone)
+        record = record.model_copy(update={"spec": spec})
+        return Run(record, folder.path, self.backbone, self.function)
 
     def _make(self, spec: RunSpec, folder: RunFolder) -> Record:
+        if spec.algorithm in (BACKBONE, FEATURES):
+            return self._store(spec, folder)
         loop = self._ready(spec)
         with folder.locked():
             try:
@@ -84,64 +92,100 @@ class Trainer:
 
     def _ready(self, spec: RunSpec) -> Loop:
         """The classifier comes first, so that missing weights show before a G is trained."""
+        if spec.stored_features:
+            return self._ready_on_features(spec)
         algorithm = self.untrained(spec)
         if spec.backbone_weights == "pretrained":
-            (network,) = (m for m in algorithm.classifier.modules() if type(m) is TimmNetwork)
             with seeded(spec.trial, "pretrained weights"):
-                network.load_pretrained()
+                load_pretrained(algorithm.classifier)
         return self.loop(algorithm, lambda other: self.train(other).model(str(self.device)))
 
-    def untrained(self, spec: RunSpec) -> Algorithm:
+    def _ready_on_features(self, spec: RunSpec) -> Loop:
+        def read(run: RunSpec) -> Tensor:
+            return self.train(run).weights()[FEATURES]
+
+        for run in spec.prerequisites:
+            if RunFolder.of(run.key).read_record() is None:
+                self.train(run)
+        domains = [featurized(self.data, name, spec, read) for name in self.data.domains]
+        return self.loop_on_features(spec, domains)
+
+    def untrained(self, spec: RunSpec, feature_size: int = 0) -> Algorithm:
         if spec.plugin and spec.algorithm not in ALGORITHMS:
             import_module(spec.plugin)
-        sources = self.data.sources(spec.held_out)
-        task = Task(self.data.channels, self.data.classes, sources, self.backbone)
+        data, given = self.data, (self.backbone, architecture_of(spec), feature_size)
+        task = Task(data.channels, data.classes, data.sources(spec.held_out), *given)
         return build(spec, task).to(self.device)
 
     def loop(self, algorithm: Algorithm, trained: Callable[[RunSpec], Algorithm]) -> Loop:
         """`algorithm` with its G and its data. `trained` gives the networks of a run it needs."""
-        spec, data, names = algorithm.spec, self.data, algorithm.task.sources
+        spec, names = algorithm.spec, algorithm.task.sources
         for role, other in {**spec.needs, "generator": spec.generator}.items():
             if other is not None:
                 algorithm.use(role, trained(other))
         if spec.transformation is not None:
-            if spec.generator is None:
-                algorithm.transformation = self._named(spec.transformation, names)
-            under: Transformation | None = algorithm.transformation
-        elif spec.validation_generator is not None:
-            under = trained(spec.validation_generator).as_transformation()
+            learned = spec.generator and algorithm.transformation
         else:
-            under = self._named(spec.validate_under, names) if spec.validate_under else None
+            learned = spec.run_of_g and trained(spec.run_of_g).as_transformation()
+        G = self.transformation(spec, names, learned)
+        wanted = self.data.domains if algorithm.classifies else names
+        return _loop(algorithm, G, [self.data.domain(n, spec.trial, spec.pixels) for n in wanted])
 
-        own = [data.domain(name, spec.trial, spec.pixels) for name in names]
-        sources = Sources(own, spec.trial, algorithm.needs_partners, spec.augmentation != "none")
-        if not algorithm.classifies:
-            return Loop(algorithm, sources, None)
-        others = [data.domain(n, spec.trial, spec.pixels) for n in data.domains if n not in names]
-        return Loop(algorithm, sources, Scorer(algorithm, own + others, under))
+    def loop_on_features(self, spec: RunSpec, domains: Sequence[Domain]) -> Loop:
+        algorithm = self.untrained(spec, feature_size=domains[0].train.array.shape[2])
+        G = None if spec.name_of_g is None else StoredDraws(spec.stored_draws)
+        return _loop(algorithm, G, domains)
 
-    def _named(self, name: str, sources: Sequence[str]) -> Transformation:
-        if name == "known":
-            return KNOWN[self.data.families[-1]](sources)
-        if name in FIXED:
-            return FIXED[name]
-        if self.function is None:
-            raise InputError(f"G is your own ({name}). Hand it to fit(..., transformation=).")
-        return OwnTransformation(on_device(self.function, self.device))
+    def transformation(
+        self, spec: RunSpec, sources: Sequence[str], learned: Transformation | None
+    ) -> Transformation | None:
+        if spec.name_of_g is None:
+            return None
+        own = self.function and on_device(self.function, self.device)
+        return transformation_of(spec, sources, learned, own)
 
     def _complete(self, loop: Loop, folder: RunFolder) -> Record:
-        if folder.record_file.exists():
-            log.warning("The files in %s are damaged. Training the run again.", folder.path)
-        history = loop.run(self.progress)
-        weights = {name: tensor.cpu() for name, tensor in loop.algorithm.state_dict().items()}
+        _say_if_damaged(folder)
+        history, algorithm = loop.run(self.progress), loop.algorithm
+        seen = {name: len(split) for name, split in loop.sources.splits.items()}
+        about = {"title": algorithm.title, "seen": seen}
+        about |= {"architecture": algorithm.task.architecture}
+        return self._write(loop.spec, history, algorithm.state_dict(), about)
+
+    def _store(self, spec: RunSpec, folder: RunFolder) -> Record:
+        """A backbone's weights, or the features that it gives."""
+        with folder.locked():
+            if (record := _finished(folder)) is not None:
+                return record
+            _say_if_damaged(folder)
+            if spec.algorithm == BACKBONE:
+                return self._store_backbone(spec)
+            backbone = self.train(spec.needs[BACKBONE]).featurizer()
+            learned = spec.generator and self.train(spec.generator).transformation(str(self.device))
+            encoder = Encoder(spec, backbone, self.transformation(spec, (), learned), self.device)
+            splits = in_order(self.data, str(spec.hyperparameters["domain"]), spec.pixels)
+            history, features = encoder.run(splits, self.progress)
+            return self._write(spec, history, {FEATURES: features}, {"seen": {}})
+
+    def _store_backbone(self, spec: RunSpec) -> Record:
+        about = {"seen": {}, "architecture": architecture_of(spec)}
+        with seeded("pretrained weights"):
+            network = featurizer_for(spec, self.data.channels, own=self.backbone)
+            if spec.backbone_weights == "pretrained":
+                load_pretrained(network)
+        history = History(environments=[environment_of(self.device)])
+        return self._write(spec, history, network.state_dict(), about)
+
+    def _write(
+        self, spec: RunSpec, history: History, state: Mapping[str, Tensor], about: dict[str, Any]
+    ) -> Record:
+        folder, weights = RunFolder.of(spec.key), {name: t.cpu() for name, t in state.items()}
         record = Record(
-            **dict(history),
-            spec=loop.spec,
-            title=loop.algorithm.title,
+            **dict(history) | about,
+            spec=spec,
             channels=self.data.channels,
             classes=self.data.classes,
             domains=self.data.domains,
-            seen={name: len(split) for name, split in loop.sources.splits.items()},
             weights_sha256=checkpoints.digest(weights),
             skipped=dict(self.data.skipped),
         )
@@ -152,9 +196,22 @@ class Trainer:
         return record
 
 
-def on_device(function: ImageFunction, device: torch.device) -> ImageFunction:
-    """A module is copied, so that the user's own stays where it is."""
-    return copy.deepcopy(function).to(device) if isinstance(function, nn.Module) else function
+def _loop(algorithm: Algorithm, G: Transformation | None, domains: Sequence[Domain]) -> Loop:
+    """Only the source domains' training splits reach the algorithm."""
+    spec = algorithm.spec
+    if G is not None and spec.transformation is not None:
+        algorithm.transformation = G
+    own = [domain for domain in domains if domain.name in algorithm.task.sources]
+    others = [domain for domain in domains if domain.name not in algorithm.task.sources]
+    augment = AUGMENTATIONS[spec.augmentation]
+    sources = Sources(own, spec.trial, algorithm.needs_partners, augment, spec.balance_classes)
+    scorer = Scorer(algorithm, own + others, G) if algorithm.classifies else None
+    return Loop(algorithm, sources, scorer)
+
+
+def _say_if_damaged(folder: RunFolder) -> None:
+    if folder.record_file.exists():
+        log.warning("The files in %s are damaged. Training the run again.", folder.path)
 
 
 def _finished(folder: RunFolder) -> Record | None:

@@ -10,10 +10,13 @@ import torch
 
 from mbdg_repro.data import Benchmark
 from mbdg_repro.devices import choose_device
+from mbdg_repro.networks.backbones import featurizer_for
 from mbdg_repro.runs.evaluate import apply_to, predicted_labels
+from mbdg_repro.runs.features import CHUNK, Encoder, featurized, in_order
+from mbdg_repro.runs.loop import Loop
 from mbdg_repro.runs.train import Trainer
 from mbdg_repro.seeding import seeded
-from mbdg_repro.spec import RunSpec
+from mbdg_repro.spec import BACKBONE, FEATURES, RunSpec
 
 PROBE_SECONDS = 0.3
 PROBE_IMAGES = 64
@@ -38,6 +41,9 @@ def estimate_seconds(specs: Sequence[RunSpec], data: Benchmark, device: str) -> 
     torch.set_num_threads(threads if os.environ.get("OMP_NUM_THREADS") else 1)
     try:
         for spec in specs:
+            if spec.algorithm in (BACKBONE, FEATURES):
+                seconds.append(_seconds_to_store(spec, data, choose_device(device), paces))
+                continue
             if (kind := (spec.algorithm, spec.transformation, len(spec.held_out))) not in paces:
                 with seeded("probe"):
                     paces[kind] = _probe(spec, data, choose_device(device))
@@ -52,16 +58,45 @@ def estimate_seconds(specs: Sequence[RunSpec], data: Benchmark, device: str) -> 
     return seconds
 
 
-def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
+def _seconds_to_store(
+    spec: RunSpec, data: Benchmark, device: torch.device, paces: dict[tuple[object, ...], Pace]
+) -> float:
+    """The backbone's passes, beside which G's cost little."""
+    if spec.algorithm == BACKBONE:
+        return 0.0
+    splits = in_order(data, str(spec.hyperparameters["domain"]), spec.pixels)
+    if (kind := (spec.needs[BACKBONE].key,)) not in paces:
+        with seeded("probe"):
+            backbone = featurizer_for(spec.needs[BACKBONE], data.channels)
+        encoder, sample = Encoder(spec, backbone, None, device), splits[0][:CHUNK]
+        paces[kind] = Pace(_seconds_of(lambda _: encoder.encode(sample, 0)) / len(sample), 0.0)
+    return paces[kind].per_image * sum(map(len, splits))
+
+
+def _untrained_loop(spec: RunSpec, data: Benchmark, device: torch.device) -> Loop:
     trainer = Trainer(data, device)
-    algorithm = trainer.untrained(spec)
-    loop = trainer.loop(algorithm, lambda run: trainer.untrained(run).eval().requires_grad_(False))
-    sources, scorer = loop.sources, loop.scorer
+    if not spec.stored_features:
+        return trainer.loop(
+            trainer.untrained(spec), lambda run: trainer.untrained(run).eval().requires_grad_(False)
+        )
+    size = featurizer_for(spec.needs[BACKBONE], data.channels).size
+
+    def noise(run: RunSpec) -> torch.Tensor:
+        splits = in_order(data, str(run.hyperparameters["domain"]), run.pixels)
+        return torch.randn(sum(map(len, splits)), 1, size, 1)
+
+    return trainer.loop_on_features(spec, [featurized(data, d, spec, noise) for d in data.domains])
+
+
+def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
+    loop = _untrained_loop(spec, data, device)
+    algorithm, sources, scorer = loop.algorithm, loop.sources, loop.scorer
+    pixels = 1 if spec.stored_features else spec.pixels**2
     loop.prepare()
 
     size = spec.batch_size
     if device.type == "cpu":
-        size = min(size, max(2, PROBE_PIXELS // (spec.pixels**2 * len(sources.splits))))
+        size = min(size, max(2, PROBE_PIXELS // (pixels * len(sources.splits))))
 
     def step(number: int) -> None:
         terms = algorithm.update(sources.batch(number, size, device))
@@ -72,8 +107,9 @@ def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
     if scorer is None:
         return Pace(per_image, 0.0)
 
-    count = min(PROBE_IMAGES, max(4, PROBE_PIXELS // spec.pixels**2))
+    count = min(PROBE_IMAGES, max(4, PROBE_PIXELS // pixels))
     sample, G = scorer.seen[0].train[:count], scorer.under
+    G = None if spec.stored_features else G  # Looking up a draw takes no time.
     plain = _seconds_of(lambda _: predicted_labels(algorithm.eval(), sample)) / len(sample)
     target = plain * sum(len(d.validation) + len(d.train) for d in scorer.held_out)
     total = plain * sum(len(d.validation) for d in scorer.seen)

@@ -104,15 +104,18 @@ def _share_out(
     shares: dict[str, dict[str, Any]] = {}
     choices: dict[str, None] = {}
     for algorithm in algorithms:
-        names = setting_names(ALGORITHMS[algorithm])
+        validates = rule.name == "transformed-validation" or "validate_under" in settings
+        names = setting_names(ALGORITHMS[algorithm], validates)
         choices |= dict.fromkeys(name for name in names if name not in ("draw", "generator"))
         own = {name: value for name, value in settings.items() if name in names}
         if rule.uses_pairs and own.setdefault("score_target", "always") != "always":
             raise InputError(f"{rule.name} reads every checkpoint. Leave out score_target.")
         if rule.name == "transformed-validation" and "validate_under" in names:
-            own.setdefault("validate_under", settings.get("transformation", "learned"))
+            usual = profile_settings(profile, data.families, ["classifier"]) | dict(settings)
+            own.setdefault("validate_under", usual.get("transformation", "learned"))
             choices["transformation"] = None
-        if draft(data, algorithm, target, profile, 0, own).prerequisites:
+        spec = draft(data, algorithm, target, profile, 0, own)
+        if spec.generator or spec.validation_generator:
             nested = {name: v for name, v in settings.items() if name.startswith(GENERATOR)}
             own |= nested
             choices |= dict.fromkeys(nested)

@@ -11,12 +11,13 @@ from pydantic import Field, PositiveInt
 
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError
-from mbdg_repro.networks.backbones import TimmNetwork
+from mbdg_repro.networks.backbones import fetch_pretrained
 from mbdg_repro.report.results import tabulate
 from mbdg_repro.report.tables import Table
 from mbdg_repro.runs.record import Record
 from mbdg_repro.runs.results import outcome_of, planned
 from mbdg_repro.runs.store import RunFolder, require_writable_store
+from mbdg_repro.runs.warnings import warn_of
 from mbdg_repro.spec import RunSpec, Settings, validate
 from mbdg_repro.sweeps.estimate import estimate_seconds
 from mbdg_repro.sweeps.grid import Grid, plan_grid
@@ -84,7 +85,9 @@ def sweep(
     grid = plan_grid(data, algorithms, selection, hold_out, profile, size, settings or {})
     if dry_run:
         return _collect(grid, data, [], execution.estimate(grid.classifiers, data))
-    return _collect(grid, data, execution.make(grid.classifiers, data, progress), {})
+    result = _collect(grid, data, execution.make(grid.classifiers, data, progress), {})
+    warn_of(result.records)
+    return result
 
 
 def _collect(
@@ -141,8 +144,9 @@ class Execution(Settings):
         if missing:
             require_writable_store()
         # Once, here: compute nodes are often offline, and one clear error beats one for each run.
-        for name in {spec.backbone for spec in missing if spec.backbone_weights == "pretrained"}:
-            TimmNetwork(name).load_pretrained()
+        loading = {(s.backbone, s.backbone_weights): s for s in missing if not s.stored_features}
+        for spec in loading.values():
+            fetch_pretrained(spec)
         with progress_bar("Sweep", len(missing), 0, "run", progress and bool(missing)) as bar:
 
             def report(spec: RunSpec, cause: str | None) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from mbdg_repro.data import Batch
 from mbdg_repro.devices import send
+from mbdg_repro.errors import InputError
 
 
 class Transformation(ABC):
@@ -25,6 +26,10 @@ class Transformation(ABC):
     def codes_towards(self, batch: Batch, examples: Batch) -> Tensor:
         """Codes that take each image of `batch` to the domain of its row in `examples`."""
         raise NotImplementedError(f"{type(self).__name__} cannot aim at a given domain.")
+
+    def at_strength(self, strength: float) -> "Transformation":
+        """A milder G under 1, and a stronger one above."""
+        raise InputError("Only the colour G and the built-in fixed ones have a strength.")
 
     def sample(self, images: Tensor) -> Tensor:
         """GenerateImage of MBDG's Algorithm 1: each image under a fresh random code."""

@@ -18,12 +18,30 @@ from mbdg_repro.transformations import Transformation
 
 ImageFunction = Callable[[Tensor], Tensor]
 """A batch (N, C, H, W) in [0, 1] → a batch of the same shape and range. It may draw at random."""
-Recipe = Callable[[Random, int, int], list[op.Step]]
+Recipe = Callable[["Draws", int, int], list[op.Step]]
 """From one image's source of random strengths, its height and its width, to its steps."""
 
 STAIN_JITTER = 0.1
 GREY = 0.5
 ROUNDING = 1e-3
+
+
+class Draws(Random):
+    """One image's random amounts, which grow with `strength`."""
+
+    def __init__(self, code: int, strength: float = 1.0) -> None:
+        super().__init__(code)
+        self.strength = strength
+
+    def amount(self, low: float, high: float) -> float:
+        return self.strength * self.uniform(low, high)
+
+    def factor(self, spread: float) -> float:
+        return max(0, 1 + self.amount(-spread, spread))
+
+    def perhaps(self, *step: float) -> list[op.Step]:
+        """For an operation with no amount. A strength under 1 is its probability."""
+        return [step if self.strength >= 1 or self.random() < self.strength else (op.NOTHING,)]
 
 
 class Seeded(Transformation):
@@ -39,13 +57,16 @@ class Seeded(Transformation):
 class Batched(Seeded):
     """Each image draws its steps on the host, and the device takes them for the whole batch."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, strength: float = 1.0) -> None:
+        self.recipe, self.strength = recipe, strength
+
+    def at_strength(self, strength: float) -> "Batched":
+        return Batched(self.recipe, strength)
 
     @torch.no_grad()
     def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
         changed = to_rgb(images).clone()
-        drawn = [self.recipe(Random(code), *images.shape[2:]) for code in codes.tolist()]
+        drawn = [self.recipe(Draws(c, self.strength), *images.shape[2:]) for c in codes.tolist()]
         for steps in zip(*drawn, strict=True):
             op.carry_out(changed, op.plan_of(steps))
         return from_rgb(changed, images.shape[1])
@@ -99,49 +120,49 @@ class OwnTransformation(Seeded):
 
 
 def _enhance(kind: int, spread: float = 0.9) -> Recipe:
-    return lambda draws, h, w: [(kind, 1 + draws.uniform(-spread, spread))]
+    return lambda draws, h, w: [(kind, draws.factor(spread))]
 
 
-def _cut_out(draws: Random, height: int, width: int) -> list[op.Step]:
-    side = min(height, max(1, round(draws.uniform(0.1, 0.4) * width)))
+def _cut_out(draws: Draws, height: int, width: int) -> list[op.Step]:
+    side = min(height, width, max(1, round(draws.amount(0.1, 0.4) * width)))
     top, left = (draws.randint(0, length - side) for length in (height, width))
     return [(op.cut_out, top, left, side, GREY)]
 
 
 COLOUR: dict[str, Recipe] = {
-    "AutoContrast": lambda draws, h, w: [(op.autocontrast,)],
-    "Equalize": lambda draws, h, w: [(op.equalize,)],
-    "Invert": lambda draws, h, w: [(op.solarize, 0)],
-    "Posterize": lambda draws, h, w: [(op.posterize, 2 ** draws.randint(2, 6))],
-    "Solarize": lambda draws, h, w: [(op.solarize, draws.random())],
-    "SolarizeAdd": lambda draws, h, w: [(op.brighten_shadows, draws.uniform(0, 110 / 255))],
+    "AutoContrast": lambda draws, h, w: draws.perhaps(op.autocontrast),
+    "Equalize": lambda draws, h, w: draws.perhaps(op.equalize),
+    "Invert": lambda draws, h, w: draws.perhaps(op.solarize, 0),
+    "Posterize": lambda draws, h, w: draws.perhaps(op.posterize, 2 ** draws.randint(2, 6)),
+    "Solarize": lambda draws, h, w: draws.perhaps(op.solarize, draws.random()),
+    "SolarizeAdd": lambda draws, h, w: [(op.brighten_shadows, draws.amount(0, 110 / 255))],
     "Color": _enhance(op.saturation),
     "Contrast": _enhance(op.contrast),
     "Brightness": _enhance(op.brightness),
     "Sharpness": _enhance(op.sharpness),
 }
 GEOMETRY: dict[str, Recipe] = {
-    "Rotate": lambda draws, h, w: [op.turn(draws.uniform(-30, 30), w / h, GREY)],
-    "ShearX": lambda draws, h, w: [op.shear(draws.uniform(-0.3, 0.3), 0, w / h, GREY)],
-    "ShearY": lambda draws, h, w: [op.shear(0, draws.uniform(-0.3, 0.3), w / h, GREY)],
+    "Rotate": lambda draws, h, w: [op.turn(draws.amount(-30, 30), w / h, GREY)],
+    "ShearX": lambda draws, h, w: [op.shear(draws.amount(-0.3, 0.3), 0, w / h, GREY)],
+    "ShearY": lambda draws, h, w: [op.shear(0, draws.amount(-0.3, 0.3), w / h, GREY)],
     "Cutout": _cut_out,
-    "TranslateX": lambda draws, h, w: [op.shift(draws.uniform(-0.3, 0.3), 0, GREY)],
-    "TranslateY": lambda draws, h, w: [op.shift(0, draws.uniform(-0.3, 0.3), GREY)],
+    "TranslateX": lambda draws, h, w: [op.shift(draws.amount(-0.3, 0.3), 0, GREY)],
+    "TranslateY": lambda draws, h, w: [op.shift(0, draws.amount(-0.3, 0.3), GREY)],
 }
 
 
-def _rand_augment(recipes: Mapping[str, Recipe], draws: Random, *size: int) -> list[op.Step]:
+def _rand_augment(recipes: Mapping[str, Recipe], draws: Draws, *size: int) -> list[op.Step]:
     """Two operations. torchvision's RandAugment has another list of them, and no subsets."""
     chosen = draws.choices(list(recipes.values()), k=2)
     return [step for recipe in chosen for step in recipe(draws, *size)]
 
 
-def _brightness_and_contrast(draws: Random, height: int, width: int) -> list[op.Step]:
-    return [(kind, 1 + draws.uniform(-0.5, 0.5)) for kind in (op.brightness, op.contrast)]
+def _brightness_and_contrast(draws: Draws, height: int, width: int) -> list[op.Step]:
+    return [(kind, draws.factor(0.5)) for kind in (op.brightness, op.contrast)]
 
 
-def _stain(draws: Random, height: int, width: int) -> list[op.Step]:
-    noise = [draws.uniform(-STAIN_JITTER, STAIN_JITTER) for _ in range(6)]
+def _stain(draws: Draws, height: int, width: int) -> list[op.Step]:
+    noise = [draws.amount(-STAIN_JITTER, STAIN_JITTER) for _ in range(6)]
     return [(op.stains, *(1 + each for each in noise[:3]), *noise[3:])]
 
 

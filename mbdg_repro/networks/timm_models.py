@@ -1,0 +1,101 @@
+"""timm's models, by name."""
+
+from difflib import get_close_matches
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mbdg_repro.data.benchmark import to_rgb
+from mbdg_repro.errors import InputError, require_choice, weights_not_loaded
+
+
+class TimmNetwork(nn.Module):
+    """A timm model without its head, behind the normalisation that its weights expect.
+
+    The last `extra_channels` of its input are no colours, and pass as they are.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(
+        self, name: str, extra_channels: int = 0, frozen_stages: int = 0, pixels: int | None = None
+    ) -> None:
+        super().__init__()
+        self.name, self.extra_channels, self.pixels = name, extra_channels, pixels
+        self.model = self._create(pretrained=False)
+        configuration = self.model.pretrained_cfg
+        self.register_buffer("mean", torch.tensor(configuration["mean"]).view(-1, 1, 1))
+        self.register_buffer("deviation", torch.tensor(configuration["std"]).view(-1, 1, 1))
+        if frozen_stages:
+            self._freeze(frozen_stages)
+
+    def forward(self, images: Tensor) -> Tensor:
+        colours = images.shape[1] - self.extra_channels
+        inputs = (to_rgb(images[:, :colours]) - self.mean) / self.deviation
+        if self.extra_channels:
+            inputs = torch.cat([inputs, images[:, colours:]], dim=1)
+        return self.model(inputs)
+
+    def _create(self, pretrained: bool) -> Any:
+        return create(self.name, pretrained, self.pixels, in_chans=3 + self.extra_channels)
+
+    def _freeze(self, count: int) -> None:
+        from timm.models import group_parameters
+
+        try:
+            stages = group_parameters(self.model, self.model.group_matcher(coarse=True))
+        except (AttributeError, AssertionError):  # How timm's models say that they lack this.
+            raise InputError(f"timm names no stages of {self.name}. Set frozen_stages=0.") from None
+        if count > len(stages):
+            raise InputError(f"{self.name} has {len(stages)} stages. Lower frozen_stages={count}.")
+        for stage in sorted(stages)[:count]:
+            for name in stages[stage]:
+                self.model.get_parameter(name).requires_grad_(False)
+
+    def load_pretrained(self) -> None:
+        try:
+            weights = self._create(pretrained=True).state_dict()
+        except Exception as error:  # The hub's client, timm and safetensors each have their own.
+            raise weights_not_loaded(self.name, error) from None
+        self.model.load_state_dict(weights)
+
+
+def create(name: str, pretrained: bool, pixels: int | None, **options: Any) -> Any:
+    """Without its head. A model of one fixed size, such as a ViT, is built for `pixels`."""
+    import timm  # It takes a second to import, and the digit benchmarks do without it.
+
+    usual = timm.get_pretrained_cfg(name)
+    if not (pixels and usual and usual.fixed_input_size and usual.input_size[-1] != pixels):
+        return timm.create_model(name, pretrained, num_classes=0, **options)
+    try:
+        return timm.create_model(name, pretrained, num_classes=0, img_size=pixels, **options)
+    except (TypeError, AssertionError, ZeroDivisionError):  # How timm's models refuse a size.
+        raise InputError(
+            f"timm cannot build {name} for {pixels} pixels. Set pixels={usual.input_size[-1]}."
+        ) from None
+
+
+def require_timm_model(name: str) -> None:
+    import timm
+
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(architecture):
+        close = get_close_matches(architecture, timm.list_models(), n=3)
+        hint = f" Did you mean {' or '.join(close)}?" if close else ""
+        raise InputError(
+            f"Unknown backbone {name!r}.{hint} Give convnet, compact, a name from timm, a Hugging "
+            "Face id such as facebook/dinov2-small, or the path of a model's folder."
+        )
+    if tag:
+        require_choice("backbone", name, timm.list_pretrained(f"{architecture}.*"))
+
+
+@cache
+def require_stages(name: str, frozen_stages: int) -> None:
+    """Only a built model knows its stages. Building one leaves the caller's draws as they were."""
+    if frozen_stages:
+        with torch.random.fork_rng(devices=[]):
+            TimmNetwork(name, frozen_stages=frozen_stages)

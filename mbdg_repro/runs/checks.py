@@ -1,0 +1,68 @@
+"""Settings that are each valid, and do not fit together or do not fit the data."""
+
+from mbdg_repro.algorithms import ALGORITHMS
+from mbdg_repro.data import Benchmark
+from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.networks.backbones import kind_of
+from mbdg_repro.networks.timm_models import require_stages, require_timm_model
+from mbdg_repro.spec import LEARNED_BY, OWN, RunSpec
+from mbdg_repro.transformations.fixed import FIXED, Batched
+from mbdg_repro.transformations.known import KNOWN
+
+
+def check_settings(data: Benchmark, spec: RunSpec) -> None:
+    _check_backbone(spec)
+    if spec.name_of_g is not None:
+        _check_g(data, spec, spec.name_of_g)
+    if spec.stored_features:
+        _check_stored_features(data, spec)
+    elif spec.stored_draws:
+        raise InputError("stored_draws needs stored_features=true. Set that, or leave it out.")
+    if spec.batch_size < (smallest := ALGORITHMS[spec.algorithm].smallest_batch):
+        raise InputError(
+            f"{spec.algorithm} needs {smallest} or more images of each domain in a step, and "
+            f"would get {spec.batch_size}. Raise batch_size."
+        )
+
+
+def _check_backbone(spec: RunSpec) -> None:
+    kind = kind_of(spec.backbone)
+    if kind == "timm":
+        require_timm_model(spec.backbone)
+        require_stages(spec.backbone, spec.frozen_stages)
+    elif spec.backbone_weights == "pretrained" and kind != "hub":
+        raise InputError(
+            "Only a backbone from timm, the Hub or a folder has pretrained weights, and not "
+            f"{spec.backbone}."
+        )
+    elif spec.frozen_stages:
+        raise InputError(f"frozen_stages needs a timm backbone, and not {spec.backbone}.")
+
+
+def _check_g(data: Benchmark, spec: RunSpec, name: str) -> None:
+    if not (spec.transformation or "").startswith(OWN):
+        known = ["known"] if data.families[-1] in KNOWN else []
+        require_choice("transformation", name, [*LEARNED_BY, *known, *FIXED])
+    if spec.strength != 1 and name != "colour" and not isinstance(FIXED.get(name), Batched):
+        raise InputError(
+            f"Only the colour G and the built-in fixed ones have a strength, and not the "
+            f"{name.rstrip(':')} G. Leave out strength."
+        )
+
+
+def _check_stored_features(data: Benchmark, spec: RunSpec) -> None:
+    otherwise = "or set stored_features=false."
+    if data.families[0] != "images":
+        raise InputError(
+            f"Each trial deals the digits to other domains, so they cannot share features. Choose "
+            f"a dataset of image files, {otherwise}"
+        )
+    if ALGORITHMS[spec.algorithm].needs_pixels:
+        raise InputError(
+            f"{spec.algorithm} works on the images themselves, and this run has only their stored "
+            f"features. Choose another algorithm, {otherwise}"
+        )
+    if spec.augmentation != "none":
+        raise InputError(f"Stored features cannot be augmented. Set augmentation=none, {otherwise}")
+    if spec.name_of_g is not None and not spec.stored_draws:
+        raise InputError("On stored features, G needs stored_draws=1 or more.")

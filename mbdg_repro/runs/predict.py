@@ -1,0 +1,68 @@
+"""A trained classifier on image files."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from mbdg_repro.algorithms import Algorithm
+from mbdg_repro.data.benchmark import from_rgb
+from mbdg_repro.data.decoding import UnreadableImageError, read_image, to_square
+from mbdg_repro.data.folders import image_files
+from mbdg_repro.data.images import describe_files
+from mbdg_repro.data.listing import tidy
+from mbdg_repro.devices import in_precision
+from mbdg_repro.errors import InputError
+from mbdg_repro.system import PathLike
+
+log = logging.getLogger(__name__)
+
+CHUNK = 32
+
+
+def predict_files(
+    model: Algorithm, paths: Iterable[PathLike], skip_unreadable: bool
+) -> pd.DataFrame:
+    files, unreadable = list(_files(paths)), {}
+    rows: list[tuple[str, str, float]] = []
+    for start in range(0, len(files), CHUNK):
+        images = []
+        for file in files[start : start + CHUNK]:
+            try:
+                images.append((tidy(str(file)), to_square(read_image(file), model.spec.pixels)))
+            except UnreadableImageError as error:
+                unreadable[tidy(str(file))] = str(error)
+        if images and (skip_unreadable or not unreadable):
+            batch = torch.stack([torch.tensor(image) for _, image in images]) / 255
+            with in_precision(model.spec.precision):
+                logits = model.predict(from_rgb(batch, model.task.channels).to(model.device))
+            best, labels = (part.tolist() for part in logits.softmax(dim=1).max(dim=1))
+            names = [model.task.classes[label] for label in labels]
+            rows += zip([path for path, _ in images], names, best, strict=True)
+    if unreadable and not skip_unreadable:
+        raise InputError(
+            f"Found {describe_files(unreadable)}\n"
+            "Leave them out with --skip-unreadable (skip_unreadable=True in Python)."
+        )
+    if unreadable:
+        log.warning("Left out %s", describe_files(unreadable))
+    return pd.DataFrame(rows, columns=["path", "label", "probability"])
+
+
+def _files(paths: Iterable[PathLike]) -> Iterator[Path]:
+    for given in paths:
+        if not isinstance(given, str | os.PathLike):
+            raise InputError(
+                f"predict takes paths, not a {type(given).__name__}. For a tensor of images, "
+                "use run.model().predict."
+            )
+        path = Path(given).expanduser()
+        if not path.exists():
+            raise InputError(f"There is no image or folder {path}.")
+        inside = list(image_files(path)) if path.is_dir() else [()]
+        if not inside:
+            raise InputError(f"{path} holds no images.")
+        yield from (path.joinpath(*parts) for parts in inside)

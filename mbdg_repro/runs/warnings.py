@@ -1,0 +1,76 @@
+"""Signs in a finished run's record that its constraint did harm, or did not do its work."""
+
+import logging
+from collections.abc import Sequence
+from statistics import fmean
+
+from mbdg_repro.runs.record import Record
+
+log = logging.getLogger(__name__)
+
+END_SHARE = 0.1
+"""The end of training is its last tenth."""
+UNMET = 1.25
+"""In margins. A distance that has settled on its margin wanders less than this."""
+STEPS_TO_LEARN = 50
+DESTROYED = 0.7
+"""Of the lead over guessing: keeping less than this share after G is not a change of style."""
+NEAR_CHANCE = 0.1
+
+
+def at_the_end(record: Record, term: str) -> float:
+    curve = record.curves[term]
+    return fmean(curve[-max(1, int(END_SHARE * len(curve))) :])
+
+
+def warnings_of(record: Record) -> list[str]:
+    return [text for text in (_unmet_margin(record), _destroyed_class(record)) if text]
+
+
+def warn_of(records: Sequence[Record]) -> None:
+    """A sweep's runs tend to share a fault, so only the first of them is spelt out."""
+    found = [(record.spec.key, texts) for record in records if (texts := warnings_of(record))]
+    for key, texts in found[:1]:
+        log.warning("Warning about %s. %s", key, " ".join(texts))
+    if found[1:]:
+        others = ", ".join(key for key, _ in found[1:6]) + (", …" if found[6:] else "")
+        log.warning("More runs have such a warning, %d in all: %s.", len(found), others)
+
+
+def _unmet_margin(record: Record) -> str | None:
+    given, curve = record.spec.hyperparameters, record.curves.get("multiplier", [])
+    if len(curve) < 2 or not given.get("dual_step") or "distance" not in record.curves:
+        return None
+    distance, margin = at_the_end(record, "distance"), float(given.get("margin") or 0)
+    if distance <= UNMET * margin or curve[-1] < curve[-2 - int(END_SHARE * len(curve))]:
+        return None
+    remedies = [] if given["dual_step"] == "auto" else ["dual_step=auto"]
+    remedies += ["a larger margin", "more steps"]
+    advice = f"Try {', or '.join(remedies)}."
+    if record.spec.transformation is not None:
+        advice += " If G changes an image's class, choose a milder one: see run.transformation()."
+    return (
+        f"Its margin is unmet: the distance ended at {distance:.3g}, against a margin of "
+        f"{margin:.3g}, with the multiplier at {curve[-1]:.3g} and "
+        f"{'still rising' if curve[-1] > curve[-2] else 'not falling'}. {advice}"
+    )
+
+
+def _destroyed_class(record: Record) -> str | None:
+    """A classifier that gives one answer to everything meets any margin, so this is needed too."""
+    if record.spec.transformation is None or record.step < STEPS_TO_LEARN:
+        return None
+    if not record.evaluations or not (scores := record.evaluations[-1].balanced).transformed:
+        return None
+    after = fmean(scores.transformed.values())
+    before, chance = (
+        fmean(scores.validation[d] for d in scores.transformed),
+        1 / len(record.classes),
+    )
+    if after - chance >= max(DESTROYED * (before - chance), NEAR_CHANCE * (1 - chance)):
+        return None
+    return (
+        f"G may destroy the class: balanced validation accuracy is {before:.0%} on real images and "
+        f"{after:.0%} after G, where guessing gives {chance:.0%}. Look at run.transformation(), "
+        "and try a lower strength or another G. If ERM scores no better, the fault is not G's."
+    )

@@ -1,0 +1,62 @@
+"""The colour G. It is ours, in the manner of Reinhard et al.'s colour transfer (2001)."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mbdg_repro.data import Batch
+from mbdg_repro.data.benchmark import from_rgb, to_rgb
+from mbdg_repro.devices import send
+from mbdg_repro.transformations import Transformation
+
+OPPONENTS = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
+"""Orthonormal rows: brightness, red against blue, and purple against green."""
+STATISTICS = 6
+LEAST_DEVIATION = 0.01
+"""So that a grey image has a finite logarithm, and its rounding is not blown up."""
+
+
+def _opponents(images: Tensor) -> Tensor:
+    return torch.einsum("oc,nchw->nohw", send(OPPONENTS, images).to(images), to_rgb(images))
+
+
+def colour_statistics(images: Tensor) -> Tensor:
+    """(N, C, H, W) → (N, 6): each opponent channel's mean, and then its log standard deviation."""
+    variance, mean = torch.var_mean(_opponents(images), dim=(2, 3), correction=0)
+    return torch.cat([mean, (variance + LEAST_DEVIATION**2).log() / 2], dim=1)
+
+
+@dataclass
+class ColourShift(Transformation):
+    """G(x, e) gives x the statistics `mean` + e · `deviation`, with e ~ N(0, I).
+
+    Each channel is only scaled and shifted, so every detail is kept. With a `strength` under 1 an
+    image goes that share of the way. Above 1, drawn codes are multiplied by it, and reach beyond
+    the training domains.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+    seen: tuple[str, ...]
+    strength: float = 1.0
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+        own = colour_statistics(images)
+        move = min(1, self.strength) * (self.mean + codes.to(own) * self.deviation - own)
+        centre, (shift, log_scale) = own[:, :3, None, None], move[:, :, None, None].chunk(2, dim=1)
+        moved = (_opponents(images) - centre) * log_scale.exp() + centre + shift
+        colours = torch.einsum("oc,nohw->nchw", send(OPPONENTS, images).to(images), moved)
+        return from_rgb(colours.clamp(0, 1), images.shape[1])
+
+    def draw_codes(self, count: int) -> Tensor:
+        return max(1, self.strength) * torch.randn(count, STATISTICS)
+
+    def codes_towards(self, batch: Batch, examples: Batch) -> Tensor:
+        return (colour_statistics(examples.images) - self.mean) / self.deviation
+
+    def at_strength(self, strength: float) -> Self:
+        return replace(self, strength=strength)
