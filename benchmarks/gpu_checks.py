@@ -123,6 +123,17 @@ RUNS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "G known, colour": ("colored", "mbdg", {"transformation": "known"}),
     "G known, rotation": ("rotated", "mbdg", {"transformation": "known"}),
     **{f"G {name}": ("images", "mbda", {"transformation": name}) for name in FIXED},
+    "G colour": ("images", "mbdg", {"transformation": "colour", "dual_step": "auto"}),
+    "stored features": (
+        "images",
+        "mbdg",
+        {"stored_features": True, "augmentation": "none", "transformation": "colour"},
+    ),
+    "averaged, balanced and turned": (
+        "images",
+        "erm",
+        {"weight_averaging": 0.5, "balance_classes": True, "augmentation": "turns"},
+    ),
     "G own function": ("images", "mbda", {"transformation": mirror}),
     "G own module": ("images", "mbda", {"transformation": own_module()}),
 }

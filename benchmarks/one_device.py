@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Benchmark
 from mbdg_repro.runs.acceleration import Acceleration, accelerate
-from mbdg_repro.runs.train import Trainer
 from mbdg_repro.spec import RunSpec
+from mbdg_repro.sweeps.estimate import untrained_loop
 
 META = torch.device("meta")
 
@@ -52,11 +52,9 @@ def moving_in_place() -> Iterator[None]:
 
 def rehearse(spec: RunSpec, data: Benchmark) -> Algorithm:
     """Take steps of `spec` on the meta device, from its stored bytes to each optimizer's update."""
-    trainer = Trainer(data, META)
     with moving_in_place():
-        algorithm = trainer.untrained(spec)
-        loop = trainer.loop(algorithm, lambda run: trainer.untrained(run).requires_grad_(False))
-        accelerate(algorithm, Acceleration(joint_passes=True))
+        loop = untrained_loop(spec, data, META)
+        accelerate(algorithm := loop.algorithm, Acceleration(joint_passes=True))
     for step in range(2):  # DANN's two optimizers take turns.
         with OneDevice():
             terms = algorithm.train().update(loop.sources.batch(step, spec.batch_size, META))

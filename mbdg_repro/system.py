@@ -101,7 +101,9 @@ def progress_bar(
         tqdm.set_lock(threading.RLock())
     if not show:
         return tqdm(disable=True)
-    in_a_kernel = "ipykernel" in sys.modules and sys.modules["IPython"].get_ipython() is not None
+    in_a_kernel = {"ipykernel", "IPython"} <= set(sys.modules) and sys.modules[
+        "IPython"
+    ].get_ipython()
     if in_a_kernel and not os.environ.get(TO_TERMINAL):
         from tqdm.notebook import tqdm as widget
 

@@ -30,6 +30,7 @@ from mbdg_repro.transformations.fixed import FIXED
         ("mbdg-da", {"constraint": "per-domain", "transformation": "known"}),
         ("ddg-aug", {"keep_detail": True, "augmentation": "domainbed"}),
         ("ddg", {"decoder": "adain", "warp": False}),
+        ("mbdg", {"transformation": "colour", "dual_step": "auto", "augmentation": "turns"}),
     ],
 )
 def test_a_step_stays_on_its_device_and_never_waits_for_it(colored, algorithm, settings):

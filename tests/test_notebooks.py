@@ -36,8 +36,12 @@ def recorded_runs(notebooks="*"):
 
 def test_recorded_runs_are_real_runs_of_reported_trials():
     records = recorded_runs()
-    assert [r for r in records if r.spec.profile != "laptop"] == recorded_runs("27_paper_size")
-    full_size = [r for r in records if r.spec.profile != "laptop" and r.spec.algorithm != "munit"]
+    own = {"27_paper_size": "paper", "29_foundation": "foundation", "30_blood_cells": "scratch"}
+    for folder in ROOT.glob("figures/*"):
+        assert {r.spec.profile for r in recorded_runs(folder.name)} <= {
+            own.get(folder.name, "laptop")
+        }
+    full_size = [r for r in records if r.spec.profile == "paper" and r.spec.algorithm != "munit"]
     sizes = [(r.step, r.spec.pixels, r.spec.hyperparameters["width"]) for r in full_size]
     assert sizes == [(5001, 28, 64)] * 2
     assert max(record.spec.trial for record in records) < 100

@@ -38,13 +38,18 @@ def test_bad_requests_are_refused_before_training(colored, home, request_, messa
 
 
 @pytest.mark.parametrize("profile", PROFILES)
-def test_a_profile_gives_every_classifier_one_network_and_budget(colored, rotated, profile):
-    for data in (colored, rotated):
-        specs = [mbdg_repro.plan(data, name, profile=profile) for name in ALGORITHMS]
+def test_a_profile_gives_every_classifier_one_network_and_budget(colored, rotated, folder, profile):
+    digits = "digits" in PROFILES[profile]
+    names = [
+        name
+        for name, each in ALGORITHMS.items()
+        if each.classifies and not (each.needs_pixels and profile == "foundation")
+    ]
+    for data in (colored, rotated) if digits else (mbdg_repro.load(folder),):
+        specs = [mbdg_repro.plan(data, name, profile=profile) for name in names]
         sizes = {
             (spec.pixels, spec.steps, spec.batch_size, spec.hyperparameters["width"])
             for spec in specs
-            if spec.algorithm not in ("munit", "judges")
         }
         assert len(sizes) == 1
 

@@ -46,6 +46,20 @@ def test_projection_onto_a_ball_reaches_the_closed_form(margin, point, multiplie
     assert constraint.multiplier.item() == pytest.approx(multiplier, abs=1e-6)
 
 
+@pytest.mark.parametrize("unit", [1e-2, 1, 100])
+@pytest.mark.parametrize(("margin", "multiplier"), [(1, 4), (4, 1.5), (16, 0.25), (36, 0)])
+def test_the_automatic_step_reaches_the_closed_form_in_any_unit(unit, margin, multiplier):
+    constraint = Constraint(margin * unit, "auto", 1 / unit, steps=600).double()
+    target = torch.tensor([3.0, 4.0])
+    loss, distance = (lambda t: (t - target).square().sum()), (lambda t: unit * t @ t)
+    theta = solve(loss, distance, constraint, 2, steps=600)
+    if multiplier:
+        assert theta @ theta == pytest.approx(margin, rel=0.02)
+        assert unit * constraint.multiplier.item() == pytest.approx(multiplier, rel=0.05)
+    else:
+        assert theta @ theta == pytest.approx(25, rel=0.2) and theta @ theta < margin
+
+
 def test_constrained_least_squares_matches_an_independent_root_finder():
     draws = np.random.default_rng(0)
     a, b, margin = draws.normal(size=(12, 3)), draws.normal(size=12), 0.01

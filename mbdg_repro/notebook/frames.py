@@ -53,6 +53,28 @@ def defaults(records: Sequence[Record]) -> list[Record]:
     return [r for r in records if r.spec.draw == 0 and len(r.spec.held_out) == 1]
 
 
+def balanced(records: Sequence[Record]) -> list[Record]:
+    """Copies with balanced accuracy in the place of accuracy, for any table or rule to read."""
+    return [
+        record.model_copy(
+            update={
+                "evaluations": [e.model_copy(update=dict(e.balanced)) for e in record.evaluations]
+            }
+        )
+        for record in records
+    ]
+
+
+def gains(numbers: pd.DataFrame, over: str = "ERM") -> pd.DataFrame:
+    """From `scores` of one step a run: each row's lead, within a trial and over all domains."""
+    whole = numbers.groupby(["label", "trial"])["domain"].transform("nunique")
+    trials = numbers[whole == whole.max()].groupby(["algorithm", "label", "trial"], sort=False)
+    means = trials.agg(accuracy=("accuracy", "mean"), run=("run", " ".join)).reset_index()
+    baseline = means[means["label"] == over].set_index("trial")["accuracy"]
+    means = means.assign(gain=means["accuracy"] - means["trial"].map(baseline), domain="average")
+    return summarise(means[means["label"] != over], ["algorithm", "label", "domain"], "gain")
+
+
 def endings(records: Sequence[Record]) -> pd.DataFrame:
     """A row for each run that has a multiplier: its last scores, and where its constraint stood."""
     own = [record for record in defaults(records) if "multiplier" in record.curves]

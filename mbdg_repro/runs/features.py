@@ -56,7 +56,8 @@ def runs_for(spec: RunSpec, data: Benchmark) -> dict[str, RunSpec]:
         for draw in range(1 + spec.stored_draws * (domain in data.sources(spec.held_out))):
             which: dict[str, Value] = {"domain": domain, "draw": draw}
             fields = shared | (under if draw else {})
-            runs[role_of(domain, draw)] = RunSpec(**fields, hyperparameters=which)
+            # Unchecked: a G that the user chose can only be compared with a complete spec.
+            runs[role_of(domain, draw)] = RunSpec.model_construct(**fields, hyperparameters=which)
     return runs
 
 

@@ -73,7 +73,7 @@ def _seconds_to_store(
     return paces[kind].per_image * sum(map(len, splits))
 
 
-def _untrained_loop(spec: RunSpec, data: Benchmark, device: torch.device) -> Loop:
+def untrained_loop(spec: RunSpec, data: Benchmark, device: torch.device) -> Loop:
     trainer = Trainer(data, device)
     if not spec.stored_features:
         return trainer.loop(
@@ -89,7 +89,7 @@ def _untrained_loop(spec: RunSpec, data: Benchmark, device: torch.device) -> Loo
 
 
 def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
-    loop = _untrained_loop(spec, data, device)
+    loop = untrained_loop(spec, data, device)
     algorithm, sources, scorer = loop.algorithm, loop.sources, loop.scorer
     pixels = 1 if spec.stored_features else spec.pixels**2
     loop.prepare()

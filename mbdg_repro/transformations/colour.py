@@ -20,7 +20,7 @@ LEAST_DEVIATION = 0.01
 
 
 def _opponents(images: Tensor) -> Tensor:
-    return torch.einsum("oc,nchw->nohw", send(OPPONENTS, images).to(images), to_rgb(images))
+    return torch.einsum("oc,nchw->nohw", send(OPPONENTS, images), to_rgb(images))
 
 
 def colour_statistics(images: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ class ColourShift(Transformation):
         move = min(1, self.strength) * (self.mean + codes.to(own) * self.deviation - own)
         centre, (shift, log_scale) = own[:, :3, None, None], move[:, :, None, None].chunk(2, dim=1)
         moved = (_opponents(images) - centre) * log_scale.exp() + centre + shift
-        colours = torch.einsum("oc,nohw->nchw", send(OPPONENTS, images).to(images), moved)
+        colours = torch.einsum("oc,nohw->nchw", send(OPPONENTS, images), moved)
         return from_rgb(colours.clamp(0, 1), images.shape[1])
 
     def draw_codes(self, count: int) -> Tensor:

@@ -1,0 +1,126 @@
+"""Backbones in the Hub's layout. Small random models stand in, so nothing is fetched."""
+
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+import safetensors.torch
+import timm
+import torch
+import transformers
+from helpers import small, train
+
+import mbdg_repro
+from mbdg_repro import InputError
+
+MEAN, DEVIATION = [0.1, 0.2, 0.3], [0.5, 0.4, 0.3]
+SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+VIT = SIZES | {"intermediate_size": 16, "image_size": 16, "patch_size": 8}
+MODELS = {
+    "dinov2": lambda: transformers.Dinov2Model(transformers.Dinov2Config(**VIT)),
+    "vit": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**VIT)),
+    "clip": lambda: transformers.CLIPModel(
+        transformers.CLIPConfig(vision_config=VIT, text_config=SIZES)
+    ),
+    "resnet": lambda: transformers.ResNetModel(
+        transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    ),
+}
+IMAGES = torch.rand(3, 3, 24, 24, generator=torch.Generator().manual_seed(0))
+INPUTS = (IMAGES - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(DEVIATION).view(3, 1, 1)
+
+
+def saved(name, path):
+    (model := MODELS[name]().eval()).save_pretrained(path)
+    normalisation = {"image_mean": MEAN, "image_std": DEVIATION}
+    (path / "preprocessor_config.json").write_text(json.dumps(normalisation))
+    return model
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_folders_model_keeps_its_weights_and_outlives_the_folder(folder, tmp_path, name):
+    source, data = saved(name, tmp_path / "model"), mbdg_repro.load(folder)
+    run = train(small(data, "erm", backbone=tmp_path / "model", learning_rate=1e-12), data)
+    shutil.rmtree(tmp_path / "model")
+    model = mbdg_repro.open_run(run.path).model()
+
+    if name == "resnet":
+        expected = source(INPUTS).pooler_output.flatten(1)
+    else:
+        vision = source.vision_model if name == "clip" else source.base_model
+        tokens = vision(INPUTS, interpolate_pos_encoding=True).last_hidden_state
+        expected = torch.cat([tokens[:, 0], tokens[:, 1:].mean(dim=1)], dim=1)
+    torch.testing.assert_close(model.classifier.featurizer(IMAGES), expected)
+    run.export(tmp_path / "model.pt2")
+    exported = torch.export.load(tmp_path / "model.pt2").module()
+    torch.testing.assert_close(exported(IMAGES), model.predict(IMAGES))
+
+
+def test_a_folder_in_timms_format(folder, tmp_path):
+    source, data = timm.create_model("test_vit", num_classes=0).eval(), mbdg_repro.load(folder)
+    safetensors.torch.save_file(source.state_dict(), tmp_path / "model.safetensors")
+    config = {"architecture": "test_vit", "pretrained_cfg": {"mean": MEAN, "std": DEVIATION}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    spec = small(data, "erm", backbone=str(tmp_path), learning_rate=1e-12, pixels=32)
+    network = train(spec, data).model().classifier.featurizer.network
+    torch.testing.assert_close(network.model.blocks.state_dict(), source.blocks.state_dict())
+    assert network.mean.flatten().tolist() == pytest.approx(MEAN)
+
+
+def test_a_folder_is_named_by_its_content_and_works_in_a_sweep(folder, tmp_path):
+    data, first = mbdg_repro.load(folder), tmp_path / "first"
+    saved("dinov2", first)
+    spec = small(data, "erm", backbone=first)
+    second = shutil.copytree(first, tmp_path / "second")
+    assert small(data, "erm", backbone=second).key == spec.key
+    saved("dinov2", first)
+    assert small(data, "erm", backbone=first).key != spec.key
+    with pytest.raises(InputError, match="has changed or moved"):
+        train(spec, data)
+
+    options = {"profile": "foundation", "trials": 1, "workers": 1, "hold_out": "day"}
+    settings = {"backbone": str(second), "pixels": 24, "steps": 30}
+    result = mbdg_repro.sweep(data, "erm", "training-domain", settings=settings, **options)
+    assert not result.failures and result.records[0].target_accuracy == 1
+
+
+def test_an_id_is_fetched_from_the_hub(folder, tmp_path, monkeypatch):
+    def hub(name, allow_patterns):
+        if name != "lab/tiny":
+            raise OSError("404")
+        return tmp_path
+
+    source, data = saved("dinov2", tmp_path), mbdg_repro.load(folder)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub)
+    model = train(small(data, "erm", backbone="lab/tiny", learning_rate=1e-12), data).model()
+    torch.testing.assert_close(
+        model.classifier.featurizer.network.model.state_dict(), source.state_dict()
+    )
+    with pytest.raises(InputError, match="Cannot fetch lab/typo"):
+        train(small(data, "erm", backbone="lab/typo"), data)
+    assert small(data, "erm", backbone="timm/resnet18.a1_in1k").backbone == "resnet18.a1_in1k"
+
+
+def test_an_incomplete_folder_is_refused(folder, tmp_path):
+    data, path = mbdg_repro.load(folder), tmp_path / "model"
+    with pytest.raises(InputError, match=r"There is no .*config\.json"):
+        small(data, "erm", backbone=path)
+    weights = saved("dinov2", path).state_dict()
+    del weights["layernorm.weight"]
+    safetensors.torch.save_file(weights, path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match=r"lack layernorm\.weight"):
+        train(small(data, "erm", backbone=path), data)
+    (path / "preprocessor_config.json").unlink()
+    with pytest.raises(InputError, match="image_mean"):
+        train(small(data, "erm", backbone=path), data)
+
+
+def test_a_timm_transformer_trains_and_exports_at_another_size(folder, tmp_path):
+    data = mbdg_repro.load(folder)
+    run = train(small(data, "erm", backbone="test_vit", backbone_weights="random", pixels=48), data)
+    assert run.model().classifier.featurizer.network.model.patch_embed.grid_size == (3, 3)
+    run.export(tmp_path / "model.pt2")
+    images = torch.rand(3, 3, 48, 48)
+    exported = torch.export.load(tmp_path / "model.pt2").module()
+    torch.testing.assert_close(exported(images), run.model().predict(images))
