@@ -40,10 +40,10 @@ def carry_out(images: Tensor, plan: Tensor) -> Tensor:
     kinds, order = plan[:, 0].long().sort(stable=True)
     present, counts = (part.tolist() for part in kinds.unique_consecutive(return_counts=True))
     rows = send(order, images).split(counts)
-    parameters = send(plan[order, 1:], images)[:, :, None, None].split(counts)
+    parameters = send(plan[order, 1:], images).T[:, :, None, None, None].split(counts, dim=1)
     for kind, own, values in zip(present, rows, parameters, strict=True):
         if kind != NOTHING:
-            given = values.split(1, dim=1)[: OPERATIONS[kind].__code__.co_argcount - 1]
+            given = values[: OPERATIONS[kind].__code__.co_argcount - 1].unbind()
             changed = OPERATIONS[kind](images.index_select(0, own), *given)
             images.index_copy_(0, own, changed.clamp_(0, 1))
     return images
@@ -52,7 +52,7 @@ def carry_out(images: Tensor, plan: Tensor) -> Tensor:
 def _grey(images: Tensor) -> Tensor:
     if images.shape[1] == 1:
         return images
-    red, green, blue = images.split(1, dim=1)
+    red, green, blue = images.chunk(3, dim=1)
     return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
@@ -74,7 +74,7 @@ def saturation(images: Tensor, factor: Tensor) -> Tensor:
 @operation
 def hue(images: Tensor, turns: Tensor) -> Tensor:
     """Move each pixel around the colour hexagon, keeping its largest and smallest channel."""
-    red, green, blue = images.split(1, dim=1)
+    red, green, blue = images.chunk(3, dim=1)
     top = images.amax(dim=1, keepdim=True)
     chroma = top - images.amin(dim=1, keepdim=True)
     off_red = torch.where(top == green, 2 * chroma + blue - red, 4 * chroma + red - green)

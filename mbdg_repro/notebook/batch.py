@@ -64,6 +64,7 @@ def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: P
     profile = given.profile
     folder = output.expanduser().absolute() if output else default_outputs(profile)
     figures = (None if output else default_figures(profile)) or folder / "figures"
+    figures = Path(given.output).expanduser() if given.output else figures
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
