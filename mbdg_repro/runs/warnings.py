@@ -12,7 +12,8 @@ END_SHARE = 0.1
 """The end of training is its last tenth."""
 UNMET = 1.25
 """In margins. A distance that has settled on its margin wanders less than this."""
-STEPS_TO_LEARN = 50
+STEPS_TO_SETTLE, STEPS_TO_LEARN = 20, 50
+"""Shorter runs are not judged on their margin, and on their accuracy."""
 DESTROYED = 0.7
 """Of the lead over guessing: keeping less than this share after G is not a change of style."""
 NEAR_CHANCE = 0.1
@@ -39,7 +40,9 @@ def warn_of(records: Sequence[Record]) -> None:
 
 def _unmet_margin(record: Record) -> str | None:
     given, curve = record.spec.hyperparameters, record.curves.get("multiplier", [])
-    if len(curve) < 2 or not given.get("dual_step") or "distance" not in record.curves:
+    if record.step < STEPS_TO_SETTLE or not (
+        curve and given.get("dual_step") and "distance" in record.curves
+    ):
         return None
     distance, margin = at_the_end(record, "distance"), float(given.get("margin") or 0)
     if distance <= UNMET * margin or curve[-1] < curve[-2 - int(END_SHARE * len(curve))]:
