@@ -54,7 +54,10 @@ def test_a_folder_goes_from_inspect_to_train_to_predict(cli, folder):
         (("predict", "erm-0", "a.png"), "No finished run"),
         (("download", "imagenet"), "Choose from"),
         (("reproduce", "99"), "00_quickstart"),
-        (("reproduce", "--profile", "huge"), "'smoke', 'laptop' or 'paper'"),
+        (
+            ("reproduce", "--profile", "huge"),
+            "'smoke', 'laptop', 'foundation', 'scratch' or 'paper'",
+        ),
         (("reproduce", "00", "--set", "trail=1"), "Did you mean 'trial'"),
     ],
 )

@@ -71,7 +71,7 @@ class Run:
         spec = self.record.spec
         if spec.name_of_g is None:
             return self.model(device).as_transformation()
-        learned = spec.run_of_g and self._beside(spec.run_of_g).transformation(device)
+        learned = self._beside(spec.run_of_g).transformation(device) if spec.run_of_g else None
         own = self.function and on_device(self.function, choose_device(device))
         return transformation_of(spec, tuple(self.record.seen), learned, own)
 

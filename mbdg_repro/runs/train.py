@@ -124,9 +124,9 @@ class Trainer:
             if other is not None:
                 algorithm.use(role, trained(other))
         if spec.transformation is not None:
-            learned = spec.generator and algorithm.transformation
+            learned = algorithm.transformation if spec.generator else None
         else:
-            learned = spec.run_of_g and trained(spec.run_of_g).as_transformation()
+            learned = trained(spec.run_of_g).as_transformation() if spec.run_of_g else None
         G = self.transformation(spec, names, learned)
         wanted = self.data.domains if algorithm.classifies else names
         return _loop(algorithm, G, [self.data.domain(n, spec.trial, spec.pixels) for n in wanted])
@@ -148,8 +148,11 @@ class Trainer:
         _say_if_damaged(folder)
         history, algorithm = loop.run(self.progress), loop.algorithm
         seen = {name: len(split) for name, split in loop.sources.splits.items()}
-        about = {"title": algorithm.title, "seen": seen}
-        about |= {"architecture": algorithm.task.architecture}
+        about = {
+            "title": algorithm.title,
+            "seen": seen,
+            "architecture": algorithm.task.architecture,
+        }
         return self._write(loop.spec, history, algorithm.state_dict(), about)
 
     def _store(self, spec: RunSpec, folder: RunFolder) -> Record:
@@ -161,7 +164,8 @@ class Trainer:
             if spec.algorithm == BACKBONE:
                 return self._store_backbone(spec)
             backbone = self.train(spec.needs[BACKBONE]).featurizer()
-            learned = spec.generator and self.train(spec.generator).transformation(str(self.device))
+            run = self.train(spec.generator) if spec.generator else None
+            learned = run.transformation(str(self.device)) if run else None
             encoder = Encoder(spec, backbone, self.transformation(spec, (), learned), self.device)
             splits = in_order(self.data, str(spec.hyperparameters["domain"]), spec.pixels)
             history, features = encoder.run(splits, self.progress)
