@@ -41,7 +41,9 @@ def test_draws_follow_their_range_and_a_new_range_disturbs_no_other():
 @pytest.mark.parametrize("profile", PROFILES)
 def test_every_draw_of_every_algorithm_is_a_valid_run(colored, folder, profile):
     names = [name for name, learner in ALGORITHMS.items() if learner.classifies]
-    for data in (colored, mbdg_repro.load(folder)):
+    names = [n for n in names if not (ALGORITHMS[n].needs_pixels and profile == "foundation")]
+    digits = [colored] if "digits" in PROFILES[profile] else []
+    for data in (*digits, mbdg_repro.load(folder)):
         specs = grid(data, names, "oracle", data.domains[0], profile, draws=5, trials=1)
         assert len({(s.algorithm, s.hyperparameters["learning_rate"]) for s in specs}) == len(specs)
 

@@ -86,7 +86,9 @@ class Run:
         paths = [images] if isinstance(images, str | os.PathLike) else images
         return predict_files(self._classifier(device), paths, skip_unreadable)
 
-    def evaluate(self, data: Benchmark, *, device: str = "auto") -> pd.DataFrame:
+    def evaluate(
+        self, data: Benchmark, *, device: str = "auto", balanced: bool = False
+    ) -> pd.DataFrame:
         """Accuracy in each domain. Of the run's own data, only images that it never trained on."""
         model = self._classifier(device)
         spec, known = model.spec, model.task.classes
@@ -112,10 +114,10 @@ class Run:
                 part, splits = "validation", [domain.validation]
             if hits := [predicted_labels(model, s) == indices[s.labels] for s in splits if len(s)]:
                 joined = torch.cat(hits)
-                balanced = balanced_accuracy(joined, torch.cat([s.labels for s in splits]))
-                rows.append((name, part, len(joined), joined.double().mean().item(), balanced))
+                recall = balanced_accuracy(joined, torch.cat([s.labels for s in splits]))
+                rows.append((name, part, len(joined), joined.double().mean().item(), recall))
         columns = ["domain", "part", "images", "accuracy", "balanced_accuracy"]
-        return pd.DataFrame(rows, columns=columns)
+        return pd.DataFrame(rows, columns=columns)[columns if balanced else columns[:-1]]
 
     def export(self, path: PathLike) -> None:
         """Write the classifier as a file that `torch.export.load` opens without this package."""
