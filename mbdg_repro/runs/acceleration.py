@@ -1,6 +1,6 @@
 """Faster ways to take the same step. docs/speed.md says where each pays."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -39,13 +39,11 @@ class Acceleration(Settings):
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether it multiplies in bfloat16 itself. Emulating that is slower than float32."""
+    """Whether bfloat16 is faster than float32. On Intel's processors that takes AMX."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    # Older torch has only a private name for this.
-    if hasattr(torch.cpu, "get_capabilities"):
-        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    able: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(able.get("amx_bf16" if "Intel" in able.get("cpu_name", "") else "avx512_bf16"))
 
 
 def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
