@@ -39,6 +39,9 @@ dependencies:
   - hypothesis>=6.100
   - mypy>=1.11
   - nbval>=0.11
+  - onnx>=1.18
+  - onnxruntime>=1.22
+  - onnxscript>=0.5.7
   - psutil>=5.9
   - pytest>=8
   - pytest-xdist>=3.5

@@ -64,8 +64,11 @@ NETWORK_SETTINGS = (
     "balance_classes",
     "weight_averaging",
     "stored_features",
+    "select_by",
+    "keep_every_checkpoint",
 )
 """The fields that only a classifier's run has."""
+VALIDATION_SHARE = 0.2
 OWN = "own:"
 """How the name of a user's own backbone or transformation begins."""
 FOLDER = "folder:"
@@ -73,6 +76,7 @@ FOLDER = "folder:"
 LATER = (
     *("needs", "plugin", "cuda_graphs", "backbone_folder", "strength"),
     *("balance_classes", "weight_averaging", "stored_features", "stored_draws"),
+    *("validation_share", "select_by", "keep_every_checkpoint", "plugins", "code"),
 )
 """The fields that the first release lacks."""
 LEARNED_BY = {"learned": "munit", "colour": "colour"}
@@ -111,6 +115,12 @@ class RunSpec(Settings):
     """Steps between evaluations. The last step is always evaluated; 0 evaluates only that."""
     score_target: Literal["always", "selected"] = "always"
     """At every evaluation, or only at the last and those that a rule selects without the target."""
+    validation_share: float = Field(default=VALIDATION_SHARE, ge=0, lt=1)
+    """Of each domain. 0 trains on every image, and leaves a rule nothing to select by."""
+    select_by: Literal["accuracy", "balanced_accuracy"] = "accuracy"
+    """The score that selection rules compare."""
+    keep_every_checkpoint: bool = False
+    """The weights at every evaluation, and not only those that a rule chose from this run alone."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Only a classifier's featurizer runs in bfloat16. float32 also forbids TF32."""
     compile: bool | None = None
@@ -148,7 +158,11 @@ class RunSpec(Settings):
     needs: dict[str, "RunSpec"] = Field(default_factory=dict)
     """Any other runs that this one builds on, by their role."""
     plugin: str | None = None
-    """The module to import for an algorithm from outside the package. It is no part of the key."""
+    """Only in stored runs from before `plugins`. It is no part of the key."""
+    plugins: tuple[str, ...] = ()
+    """The files and modules from which a worker loads `code`. They are no part of the key."""
+    code: dict[str, str] = Field(default_factory=dict)
+    """For an algorithm, G or backbone from outside the package, by kind: a digest of its source."""
     draw: NonNegativeInt = 0
     """Which draw of the random search gave the hyperparameters. 0 is the defaults."""
     changed: dict[str, Value] = Field(default_factory=dict)
@@ -160,7 +174,8 @@ class RunSpec(Settings):
         """So that a release from before those fields, which refuses them, reads the run too."""
         fields = type(self).model_fields
         usual = {name: fields[name].get_default(call_default_factory=True) for name in LATER}
-        return {n: value for n, value in dump(self).items() if n not in usual or value != usual[n]}
+        unused = {name for name, value in usual.items() if getattr(self, name) == value}
+        return {name: value for name, value in dump(self).items() if name not in unused}
 
     @property
     def prerequisites(self) -> tuple["RunSpec", ...]:
@@ -171,7 +186,9 @@ class RunSpec(Settings):
     @property
     def key(self) -> str:
         """The run's name in the store: its algorithm and a hash of its canonical JSON."""
-        own: dict[str, Any] = {"changed": True, "plugin": True, "backbone_folder": True}
+        own: dict[str, Any] = dict.fromkeys(
+            ["changed", "plugin", "plugins", "backbone_folder"], True
+        )
         left_out = own | {"generator": own, "validation_generator": own}
         fields = self.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
         if self.needs:

@@ -1,5 +1,7 @@
 import os
+import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -7,7 +9,11 @@ from hypothesis import settings
 from image_sets import write_folder
 
 import mbdg_repro
+from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.cli import main
+from mbdg_repro.networks.backbones import REGISTERED
+from mbdg_repro.plugins import CODE
+from mbdg_repro.transformations.fixed import FIXED
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -68,6 +74,14 @@ def data_folder(tmp_path, monkeypatch):
     """An empty MBDG_DATA."""
     monkeypatch.setenv("MBDG_DATA", str(tmp_path / "data"))
     return tmp_path / "data"
+
+
+@pytest.fixture
+def plugins(monkeypatch):
+    """What the test registers is forgotten after it."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with patch.dict(ALGORITHMS), patch.dict(FIXED), patch.dict(REGISTERED), patch.dict(CODE):
+        yield
 
 
 @pytest.fixture

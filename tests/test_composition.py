@@ -61,7 +61,7 @@ def test_workers_import_a_plug_in_and_train_the_chain_of_runs_that_it_needs(stud
 
 def test_a_needed_run_is_part_of_the_name_and_may_not_see_the_target(student, colored):
     spec = small(colored, "student")
-    assert spec.model_copy(update={"plugin": "moved"}).key == spec.key
+    assert spec.model_copy(update={"plugins": ("moved",)}).key == spec.key
     assert spec.model_copy(update={"needs": {"teacher": small(colored, "erm")}}).key != spec.key
     with pytest.raises(InputError, match="has seen the held-out domain"):
         validate(RunSpec, dict(spec) | {"needs": {"teacher": small(colored, "erm", ())}})

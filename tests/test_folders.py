@@ -10,7 +10,7 @@ from PIL import Image
 import mbdg_repro
 from mbdg_repro import InputError, MissingDataError
 from mbdg_repro.data import cache, catalog, listing
-from mbdg_repro.data.images import inspect
+from mbdg_repro.data.inspection import inspect
 
 
 def test_a_messy_copy_trains_to_the_same_weights(folder, tmp_path):

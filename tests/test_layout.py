@@ -10,13 +10,14 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     {"__version__", "errors", "primal_dual", "seeding"},
     {"spec", "system", "devices"},
-    {"search"},
+    {"search", "plugins"},
     {"profiles", "report", "data"},
     {"networks"},
     {"transformations"},
     {"algorithms"},
     {"runs"},
     {"sweeps", "analysis", "theory"},
+    {"assess"},
     {"notebook"},
     {"cli"},
 ]

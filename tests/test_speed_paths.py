@@ -13,7 +13,7 @@ from mbdg_repro.networks import winograd
 from mbdg_repro.report.results import tabulate
 from mbdg_repro.report.selection import RULES
 from mbdg_repro.runs import evaluate, loop
-from mbdg_repro.runs.acceleration import Acceleration, accelerate, choose_acceleration
+from mbdg_repro.runs.acceleration import Acceleration, accelerate, choose_acceleration, has_bfloat16
 from mbdg_repro.runs.results import outcome_of
 from mbdg_repro.seeding import seeded
 from mbdg_repro.sweeps.grid import plan_grid
@@ -112,6 +112,16 @@ def test_a_wide_network_takes_bfloat16_if_the_cpu_has_it_and_winograd_if_not(
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native}, False)
     spec = mbdg_repro.plan(colored, "erm", profile=profile, settings={"precision": precision})
     assert choose_acceleration(spec, torch.device("cpu")).names == paths
+
+
+@pytest.mark.parametrize(
+    ("name", "amx", "pays"),
+    [("Intel Xeon", False, False), ("Intel Xeon", True, True), ("AMD EPYC", False, True)],
+)
+def test_an_intel_processor_needs_amx_for_bfloat16(monkeypatch, name, amx, pays):
+    able = {"cpu_name": name, "avx512_bf16": True, "amx_bf16": amx}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: able, False)
+    assert has_bfloat16(torch.device("cpu")) == pays
 
 
 def test_a_checkpoint_crosses_layouts(folder, new_home, monkeypatch):

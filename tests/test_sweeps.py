@@ -189,13 +189,10 @@ class Poisoning(Algorithm, name="poisoning"):
 """
 
 
-def test_a_worker_is_replaced_after_an_error_that_may_poison_its_card(
-    colored, tmp_path, monkeypatch
-):
+def test_a_worker_is_replaced_after_an_error_that_may_poison_its_card(colored, tmp_path, plugins):
     (tmp_path / "poisoning.py").write_text(POISON)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    plugin = {"algorithm": "poisoning", "plugin": "poisoning"}
-    specs = [small(colored, "erm", trial=trial).model_copy(update=plugin) for trial in range(3)]
+    mbdg_repro.load_plugin(tmp_path / "poisoning.py")
+    specs = [small(colored, "poisoning", trial=trial) for trial in range(3)]
     causes = []
     local.run_locally(specs, colored.origin, ["cpu"], lambda spec, cause: causes.append(cause))
     assert "illegal memory access" in causes[0] and causes[1:] == [None, None]

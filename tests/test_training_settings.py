@@ -61,4 +61,4 @@ def test_balanced_accuracy_is_scikit_learns(lopsided, cli):
     expected = balanced_accuracy_score(split.labels, run.model().predict(split.images()).argmax(1))
     assert printed["target_balanced_accuracy"] == pytest.approx(expected)
     assert abs(printed["target_accuracy"] - expected) > 0.05
-    assert run.evaluate(data, balanced=True)["balanced_accuracy"][0] == pytest.approx(expected)
+    assert run.evaluate(data)["balanced_accuracy"][0] == pytest.approx(expected)

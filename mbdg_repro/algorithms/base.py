@@ -16,6 +16,7 @@ from mbdg_repro.errors import InputError
 from mbdg_repro.networks.adapter import Adapter
 from mbdg_repro.networks.backbones import featurizer_for
 from mbdg_repro.networks.classifiers import NORM_GROUPS, Classifier, Featurizer
+from mbdg_repro.plugins import note_code
 from mbdg_repro.primal_dual import Constraint
 from mbdg_repro.search import Range
 from mbdg_repro.spec import LEARNED_BY, RunSpec, Settings
@@ -86,6 +87,7 @@ class Algorithm(nn.Module):
         if name is not None:
             cls.name, cls.title = name, title or name
             ALGORITHMS[name] = cls
+            note_code("algorithm", name, cls)
 
     def __init__(self, spec: RunSpec, task: Task) -> None:
         super().__init__()

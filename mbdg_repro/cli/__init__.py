@@ -7,11 +7,15 @@ commands, so that `--help` answers at once.
 import io
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
+from mbdg_repro import __version__
+from mbdg_repro.cli.assess import audit, compare
 from mbdg_repro.cli.results import reproduce, sweep, table
-from mbdg_repro.cli.runs import download, inspect, predict, train
+from mbdg_repro.cli.runs import download, export, inspect, predict, train
+from mbdg_repro.cli.store import runs
 from mbdg_repro.errors import InputError, RunError
 
 app = typer.Typer(
@@ -21,8 +25,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train, sweep, table, inspect, predict, download, reproduce):
+for command in (inspect, compare, train, audit, predict, export, sweep, table, download, reproduce):
     app.command()(command)
+app.add_typer(runs, name="runs")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mbdg-repro {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -7,7 +7,21 @@ import typer
 from typer import Argument, Option
 
 import mbdg_repro
-from mbdg_repro.cli.runs import ClassMap, Data, Device, Profile, Skip, load_data
+from mbdg_repro.cli.options import (
+    Assignments,
+    ClassMap,
+    Data,
+    Device,
+    Executor,
+    Plugins,
+    Profile,
+    Skip,
+    Slurm,
+    Workers,
+    load_data,
+    load_plugins,
+    names_in,
+)
 from mbdg_repro.errors import RunError, parse_pairs, require_choice
 
 if TYPE_CHECKING:
@@ -35,30 +49,23 @@ def sweep(
     draws: Annotated[int | None, Option(help="Of hyperparameters. Default: the profile's.")] = None,
     trials: Annotated[int | None, Option(help="Default: the profile's.")] = None,
     first_trial: Annotated[int, Option(help="Such as 100, to develop settings on.")] = 0,
-    assignments: Annotated[
-        list[str] | None,
-        Option(
-            "--set", metavar="KEY=VALUE", help="Fix a setting, for the algorithms that have it."
-        ),
-    ] = None,
-    executor: Annotated[str, Option(help="local or slurm.")] = "local",
-    workers: Annotated[int | None, Option(help="The most runs at once.")] = None,
-    slurm: Annotated[
-        list[str] | None,
-        Option(metavar="KEY=VALUE", help="An option of sbatch, such as gpus=1 or time=120."),
-    ] = None,
+    assignments: Assignments = None,
+    executor: Executor = "local",
+    workers: Workers = None,
+    slurm: Slurm = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs and their time.")] = False,
     form: Format = "markdown",
     class_map: ClassMap = None,
     skip_unreadable: Skip = False,
     device: Device = "auto",
+    plugin: Plugins = None,
 ) -> None:
     """Make the runs that a selection rule needs, and print the table. Nothing is run twice."""
     require_choice("format", form, FORMATS)
-    names = [name for given in [*algorithm, *(more or [])] for name in given.split(",")]
+    load_plugins(plugin)
     result = mbdg_repro.sweep(
         load_data(data, class_map, skip_unreadable),
-        names,
+        names_in(algorithm, more),
         selection,
         hold_out=hold_out or (),
         profile=profile,
@@ -133,16 +140,12 @@ def _print_tables(tables: list["Table"], form: str) -> None:
 
 
 def _print_plan(runs: "pd.DataFrame") -> None:
-    times = [_duration(seconds) if seconds else "" for seconds in runs["seconds"]]
+    from mbdg_repro.report.tables import duration
+
+    times = [duration(seconds) if seconds else "" for seconds in runs["seconds"]]
     print(runs.drop(columns="seconds").assign(estimate=times).to_string(index=False))
     missing = int((runs["seconds"] > 0).sum())
     print(f"\n{len(runs)} runs: {(runs['state'] == 'done').sum()} done, {missing} to make.")
     if missing:
-        total = _duration(runs["seconds"].sum())
+        total = duration(runs["seconds"].sum())
         print(f"Estimated time: {total} for one worker on this machine, shared among the workers.")
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

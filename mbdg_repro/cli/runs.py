@@ -1,37 +1,28 @@
-"""Commands on one dataset or one run, and the arguments that all commands share."""
+"""Commands on one dataset or one run."""
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 import mbdg_repro
+from mbdg_repro.cli.options import (
+    ClassMap,
+    Data,
+    Device,
+    Json,
+    Plugins,
+    Profile,
+    RunName,
+    Selection,
+    Skip,
+    Trial,
+    load_data,
+    load_plugins,
+    require_a_file_name,
+)
 from mbdg_repro.errors import parse_pairs
-
-if TYPE_CHECKING:
-    from mbdg_repro.data import Benchmark
-
-Data = Annotated[
-    str,
-    Argument(
-        help="A folder, a CSV or TSV manifest, or a name: colored-mnist or rotated-mnist (add -5k "
-        "for the installed digits), pacs, vlcs, camelyon17, camelyon17-wilds, fmow-wilds."
-    ),
-]
-Profile = Annotated[str, Option(help="smoke, laptop, foundation, scratch or paper.")]
-Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-ClassMap = Annotated[
-    list[str] | None,
-    Option("--map-class", metavar="OLD=NEW", help="Rename a class. OLD may be DOMAIN/CLASS."),
-]
-Skip = Annotated[bool, Option("--skip-unreadable", help="Leave out images that cannot be read.")]
-
-
-def load_data(data: str, class_map: list[str] | None, skip_unreadable: bool) -> "Benchmark":
-    renames = parse_pairs("--map-class", class_map)
-    return mbdg_repro.load(data, class_map=renames, skip_unreadable=skip_unreadable)
 
 
 def train(
@@ -41,7 +32,7 @@ def train(
         list[str] | None, Option(help="The domain to test on, such as --hold-out=-90%.")
     ] = None,
     profile: Profile = "laptop",
-    trial: Annotated[int, Option(help="Decides the data, the splits and every draw.")] = 0,
+    trial: Trial = 0,
     assignments: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Such as steps=500 or transformation=known."),
@@ -49,11 +40,13 @@ def train(
     class_map: ClassMap = None,
     skip_unreadable: Skip = False,
     device: Device = "auto",
+    plugin: Plugins = None,
     as_json: Json = False,
 ) -> None:
     """Train one run. A finished run is reused, and an interrupted one resumes."""
     from mbdg_repro.runs.results import label
 
+    load_plugins(plugin)
     settings = parse_pairs("--set", assignments)
     benchmark = load_data(data, class_map, skip_unreadable)
     spec = mbdg_repro.plan(
@@ -72,25 +65,48 @@ def train(
 
 
 def inspect(data: Data, class_map: ClassMap = None, as_json: Json = False) -> None:
-    """Count a dataset's images, and list unreadable ones and those found in two domains."""
-    from mbdg_repro.data import images
+    """Count a dataset's images, list unreadable and repeated ones, and warn of uneven classes."""
+    from mbdg_repro.data import inspection
 
-    report = images.inspect(load_data(data, class_map, skip_unreadable=True))
-    print(json.dumps(report) if as_json else images.describe(report))
+    report = inspection.inspect(load_data(data, class_map, skip_unreadable=True))
+    print(json.dumps(report) if as_json else inspection.describe(report))
 
 
 def predict(
-    run: Annotated[str, Argument(help="The name or the folder of a finished run.")],
+    run: RunName,
     images: Annotated[list[Path], Argument(metavar="IMAGE_OR_FOLDER...")],
     skip_unreadable: Skip = False,
     device: Device = "auto",
+    selection: Selection = None,
+    probabilities: Annotated[bool, Option("--probabilities", help="Of every class.")] = False,
+    plugin: Plugins = None,
     as_json: Json = False,
 ) -> None:
     """Print each image's path, predicted label and its probability, as CSV."""
     from mbdg_repro.report.tables import to_csv
 
-    rows = mbdg_repro.open_run(run).predict(images, skip_unreadable=skip_unreadable, device=device)
+    load_plugins(plugin)
+    rows = mbdg_repro.open_run(run).predict(
+        images,
+        skip_unreadable=skip_unreadable,
+        device=device,
+        selection=selection,
+        probabilities=probabilities,
+    )
     print(json.dumps(rows.to_dict("records")) if as_json else to_csv(rows).removesuffix("\n"))
+
+
+def export(
+    run: RunName,
+    file: Annotated[Path, Argument(help="Ending in .onnx, or in .pt2 for plain PyTorch.")],
+    selection: Selection = None,
+    plugin: Plugins = None,
+) -> None:
+    """Write a run's classifier as one file, with its classes and its preprocessing."""
+    require_a_file_name(file)
+    load_plugins(plugin)
+    mbdg_repro.open_run(run).export(file, selection=selection)
+    print(file)
 
 
 def download(

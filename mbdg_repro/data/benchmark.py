@@ -13,9 +13,8 @@ from torch import Tensor
 
 from mbdg_repro.devices import move
 from mbdg_repro.seeding import stream
-from mbdg_repro.spec import OOD_VALIDATION, Settings
+from mbdg_repro.spec import OOD_VALIDATION, VALIDATION_SHARE, Settings
 
-VALIDATION_SHARE = 0.2
 NO_REGION = -1
 
 
@@ -100,15 +99,19 @@ class Benchmark(ABC):
     def prepare(self, pixels: int) -> None:  # noqa: B027
         """Say which size is coming, so that one pass over the files serves the fingerprint too."""
 
+    def digests(self, split: Split) -> Tensor:
+        """A number for each image, by which it is known in other data. Digits have none."""
+        return torch.empty(0, dtype=torch.int64)
+
     @abstractmethod
-    def domain(self, name: str, trial: int, pixels: int) -> Domain:
+    def domain(self, name: str, trial: int, pixels: int, share: float = VALIDATION_SHARE) -> Domain:
         """The domain `name` as `trial` splits it, with images of `pixels` × `pixels`."""
 
 
-def split_domain(name: str, everything: Split, trial: int) -> Domain:
-    """Set a random fifth aside for validation."""
+def split_domain(name: str, everything: Split, trial: int, share: float) -> Domain:
+    """Set a random `share` aside for validation."""
     order = torch.randperm(len(everything), generator=stream(trial, "split", name))
-    cut = int(VALIDATION_SHARE * len(everything))
+    cut = int(share * len(everything))
     return Domain(name, train=everything[order[cut:]], validation=everything[order[:cut]])
 
 

@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+from torch.utils.data import Dataset
 
 from mbdg_repro.data import wilds
 from mbdg_repro.data.benchmark import Benchmark, Origin
@@ -17,10 +20,11 @@ from mbdg_repro.data.digits import (
 )
 from mbdg_repro.data.folders import list_folder
 from mbdg_repro.data.images import ImageBenchmark
-from mbdg_repro.data.listing import match_classes, tidy
+from mbdg_repro.data.listing import ONLY_DOMAIN, match_classes, tidy
 from mbdg_repro.data.manifest import list_manifest
+from mbdg_repro.data.torch_datasets import write_datasets
 from mbdg_repro.errors import InputError, MissingDataError, require_choice
-from mbdg_repro.system import data_folder
+from mbdg_repro.system import PathLike, data_folder
 
 INSTALLED = "-5k"
 DIGITS: dict[str, type[DigitBenchmark]] = {
@@ -68,7 +72,7 @@ PUBLISHED = {
 
 
 def load(
-    data: str | os.PathLike[str],
+    data: PathLike | Mapping[str, Dataset[Any]] | Dataset[Any],
     *,
     class_map: Mapping[str, str] | None = None,
     skip_unreadable: bool = False,
@@ -78,9 +82,16 @@ def load(
     Args:
         data: a name, such as "pacs" or "colored-mnist-5k", or the path of a folder or manifest.
             Names ending in -5k use installed digits, and the others look under `MBDG_DATA`.
+            Or torch Datasets of (image, label) by the names of their domains, or a single one.
         class_map: new names for classes. A key is a class, or DOMAIN/CLASS.
         skip_unreadable: leave out images that cannot be read. Each run records which.
     """
+    if isinstance(data, Mapping | Dataset):
+        data = write_datasets(data if isinstance(data, Mapping) else {ONLY_DOMAIN: data})
+    if not isinstance(data, str | os.PathLike):
+        raise InputError(
+            f"The data must be a name, a path or a dict of Datasets, not {type(data).__name__}."
+        )
     name = data if isinstance(data, str) and data in (*DIGITS, *PUBLISHED) else None
     class_map = dict(class_map or {})
     if name is None:
@@ -92,6 +103,10 @@ def load(
         data=where, class_map=class_map, skip_unreadable=skip_unreadable
     )
     return benchmark
+
+
+def opened(data: Benchmark | PathLike) -> Benchmark:
+    return data if isinstance(data, Benchmark) else load(data)
 
 
 def _named(name: str, class_map: Mapping[str, str], skip_unreadable: bool) -> Benchmark:

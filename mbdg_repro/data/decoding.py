@@ -36,7 +36,7 @@ def read_image(path: Path) -> Image.Image:
             if image.width * image.height > MOST_PIXELS:
                 raise too_large
             image.load()
-            return _to_rgb(ImageOps.exif_transpose(image))
+            return as_rgb(ImageOps.exif_transpose(image))
     except (UnreadableImageError, MemoryError):
         raise
     except Image.DecompressionBombError:
@@ -50,7 +50,7 @@ def read_image(path: Path) -> Image.Image:
         raise UnreadableImageError(reason) from None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         values, white = np.asarray(image, dtype=np.float32), 1 if image.mode == "F" else 65535
         if not (values.min() >= 0 and values.max() <= white):

@@ -20,6 +20,7 @@ from torch import Tensor
 from mbdg_repro.data.benchmark import Benchmark, Domain, Split, resize, split_domain
 from mbdg_repro.errors import InputError, MissingDataError, require_choice
 from mbdg_repro.seeding import stream
+from mbdg_repro.spec import VALIDATION_SHARE
 
 PARTS = {"train": 60_000, "t10k": 10_000}
 LABEL_NOISE = 0.25
@@ -92,7 +93,7 @@ class DigitBenchmark(Benchmark):
         order = torch.randperm(len(self.digits.labels), generator=stream(trial, "deal"))
         return order[self.domains.index(name) :: len(self.domains)]
 
-    def domain(self, name: str, trial: int, pixels: int) -> Domain:
+    def domain(self, name: str, trial: int, pixels: int, share: float = VALIDATION_SHARE) -> Domain:
         positions = self.dealt(name, trial).numpy()
         images, labels = self.render(
             torch.from_numpy(self.digits.images[positions]),
@@ -103,7 +104,8 @@ class DigitBenchmark(Benchmark):
         array = torch.cat(
             [resize(part.float(), pixels).round().byte() for part in images.split(512)]
         )
-        return split_domain(name, Split(array.numpy(), torch.arange(len(labels)), labels), trial)
+        everything = Split(array.numpy(), torch.arange(len(labels)), labels)
+        return split_domain(name, everything, trial, share)
 
     @abstractmethod
     def render(

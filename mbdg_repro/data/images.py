@@ -1,12 +1,10 @@
-"""A benchmark made of image files, and a report of what a dataset holds."""
+"""A benchmark made of image files."""
 
 import hashlib
 import json
 import logging
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import pandas as pd
 import torch
@@ -15,6 +13,7 @@ from mbdg_repro.data.benchmark import Benchmark, Domain, Split, split_domain
 from mbdg_repro.data.cache import ImageCache
 from mbdg_repro.data.listing import Listing, tidy
 from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.spec import VALIDATION_SHARE
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +111,11 @@ class ImageBenchmark(Benchmark):
     def prepare(self, pixels: int) -> None:
         self._cache.array(min(pixels, self._native_pixels or pixels))
 
-    def domain(self, name: str, trial: int, pixels: int) -> Domain:
+    def digests(self, split: Split) -> torch.Tensor:
+        known = self._cache.survey().digests
+        return torch.tensor([int(known[row][:15], 16) for row in split.rows.tolist()]).long()
+
+    def domain(self, name: str, trial: int, pixels: int, share: float = VALIDATION_SHARE) -> Domain:
         require_choice(f"domain of {self._title}", name, self.domains)
         array = self._cache.array(min(pixels, self._native_pixels or pixels))
         rows = self._usable[self._usable["domain"] == name]
@@ -120,7 +123,7 @@ class ImageBenchmark(Benchmark):
         regions = torch.tensor(rows["region"].tolist()) if "region" in rows else None
         everything = Split(array, torch.tensor(rows.index.to_numpy()), labels, pixels, regions)
         if "part" not in rows:
-            return split_domain(name, everything, trial)
+            return split_domain(name, everything, trial, share)
         validation = torch.tensor((rows["part"] == "validation").to_numpy())
         return Domain(name, train=everything[~validation], validation=everything[validation])
 
@@ -132,49 +135,3 @@ def describe_files(reasons: Mapping[str, str]) -> str:
         lines.append(f"  and {len(reasons) - PATHS_SHOWN:,} more")
     noun = "images" if len(reasons) > 1 else "image"
     return "\n".join([f"{len(reasons):,} unusable {noun}:", *lines])
-
-
-def inspect(data: Benchmark) -> dict[str, Any]:
-    """Counts by domain and class, unusable images, and identical images in different domains."""
-    duplicates: list[list[str]] = []
-    if isinstance(data, ImageBenchmark):
-        rows = data.readable
-        counts = Counter(zip(rows["domain"], rows["label"], strict=True))
-        shared = rows[rows.groupby("digest")["domain"].transform("nunique") > 1]
-        duplicates = sorted(
-            sorted(map(tidy, paths)) for _, paths in shared.groupby("digest")["path"]
-        )
-    else:
-        domains = [data.domain(name, trial=0, pixels=7) for name in data.domains]
-        counts = Counter(
-            (domain.name, data.classes[label])
-            for domain in domains
-            for split in (domain.train, domain.validation)
-            for label in split.labels.tolist()
-        )
-    return {
-        "name": data.name,
-        "classes": list(data.classes),
-        "domains": {
-            domain: {name: counts[domain, name] for name in data.classes if counts[domain, name]}
-            for domain in data.domains
-        },
-        "skipped": [{"path": path, "reason": reason} for path, reason in data.skipped.items()],
-        "duplicates": duplicates,
-    }
-
-
-def describe(report: dict[str, Any]) -> str:
-    """The report of `inspect`, for reading."""
-    counts = pd.DataFrame(report["domains"], index=report["classes"]).fillna(0).astype(int)
-    lines = [
-        f"{report['name']}: {counts.to_numpy().sum():,} images",
-        "",
-        pd.concat([counts, counts.sum().to_frame("(all)").T]).to_string(),
-        "",
-        f"Unusable images: {len(report['skipped']):,}",
-        *(f"  {file['path']}: {file['reason']}" for file in report["skipped"]),
-        f"Identical images in different domains: {len(report['duplicates']):,}",
-        *(f"  {' = '.join(paths)}" for paths in report["duplicates"]),
-    ]
-    return "\n".join(lines)

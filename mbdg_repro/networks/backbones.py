@@ -1,8 +1,8 @@
 """Featurizers by name: our small networks, timm's, the Hub's, a folder's, or the user's own."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +11,32 @@ from mbdg_repro.errors import InputError
 from mbdg_repro.networks.classifiers import LAYOUTS, ConvNet, Featurizer
 from mbdg_repro.networks.hub import HubNetwork, describe
 from mbdg_repro.networks.timm_models import TimmNetwork
+from mbdg_repro.plugins import note_code
 from mbdg_repro.seeding import stream
 from mbdg_repro.spec import FOLDER, OWN, RunSpec
+
+Builder = TypeVar("Builder", bound=Callable[[], nn.Module])
+REGISTERED: dict[str, Callable[[], nn.Module]] = {}
+
+
+def register_backbone(name: str) -> Callable[[Builder], Builder]:
+    """Decorates a class or a function that gives the module when it is called with no argument."""
+
+    def register(build: Builder) -> Builder:
+        if not isinstance(name, str) or name in LAYOUTS or "/" in name or ":" in name:
+            raise InputError(f"A backbone cannot be called {name!r}. Give it a plain, new name.")
+        REGISTERED[name] = build
+        note_code("backbone", name, build)
+        return build
+
+    return register
 
 
 def kind_of(backbone: str) -> Literal["small", "own", "hub", "timm"]:
     """A local folder is laid out as on the Hub, and counts as that."""
     if backbone in LAYOUTS:
         return "small"
-    if backbone.startswith(OWN):
+    if backbone.startswith(OWN) or backbone in REGISTERED:
         return "own"
     return "hub" if backbone.startswith(FOLDER) or "/" in backbone else "timm"
 
@@ -46,6 +63,8 @@ def featurizer_for(
         network: nn.Module = TimmNetwork(spec.backbone, extra, spec.frozen_stages, spec.pixels)
     elif kind == "hub":
         network = HubNetwork(spec, architecture or describe(spec))
+    elif spec.backbone in REGISTERED:
+        network = REGISTERED[spec.backbone]()
     elif own is not None:
         network = copy.deepcopy(own)
     else:

@@ -75,6 +75,11 @@ class Outcome:
     validate_under: str | None = None
     """If the run has no G of its own: a description of the one that it was scored under."""
     started: str = ""
+    by_balanced: bool = False
+    """Whether rules compare balanced accuracies. Tables report the plain one either way."""
+
+    def scores(self, evaluation: Evaluation) -> Evaluation | Balanced:
+        return evaluation.balanced if self.by_balanced else evaluation
 
     @property
     def scores_every_step(self) -> bool:
@@ -128,14 +133,15 @@ class Choice:
 def _training_domain(run: Outcome, runs: Runs) -> Candidates:
     sources = run.sources
     for evaluation in run.evaluations:
-        if scores := [evaluation.validation[s] for s in sources if s in evaluation.validation]:
+        validation = run.scores(evaluation).validation
+        if scores := [validation[name] for name in sources if name in validation]:
             yield fmean(scores), evaluation
 
 
 def _transformed_validation(run: Outcome, runs: Runs) -> Candidates:
-    return (
-        (fmean(each.transformed.values()), each) for each in run.evaluations if each.transformed
-    )
+    for evaluation in run.evaluations:
+        if scores := run.scores(evaluation).transformed:
+            yield fmean(scores.values()), evaluation
 
 
 def _leave_one_domain_out(run: Outcome, runs: Runs) -> Candidates:
@@ -146,7 +152,7 @@ def _leave_one_domain_out(run: Outcome, runs: Runs) -> Candidates:
     for other in run.sources:
         pair = runs.get(run.held_out | {other})
         evaluations = pair.evaluations if pair and pair.scores_every_step else ()
-        by_step.append({each.step: each.target[other] for each in evaluations})
+        by_step.append({each.step: run.scores(each).target[other] for each in evaluations})
     for evaluation in run.evaluations:
         if by_step and all(evaluation.step in scores for scores in by_step):
             yield fmean([scores[evaluation.step] for scores in by_step]), evaluation
@@ -155,13 +161,15 @@ def _leave_one_domain_out(run: Outcome, runs: Runs) -> Candidates:
 def _oracle(run: Outcome, runs: Runs) -> Candidates:
     """One look at the target's validation split for each draw, at the last step."""
     (target,) = run.held_out
-    return ((e.validation[target], e) for e in run.evaluations[-1:] if target in e.validation)
+    for evaluation in run.evaluations[-1:]:
+        if target in evaluation.validation:
+            yield run.scores(evaluation).validation[target], evaluation
 
 
 def _ood_validation(run: Outcome, runs: Runs) -> Candidates:
     """WILDS' own metric: for FMoW, the worst region."""
     for evaluation in run.evaluations:
-        scores = evaluation.validation | evaluation.worst_region
+        scores = run.scores(evaluation).validation | evaluation.worst_region
         if OOD_VALIDATION in scores:
             yield scores[OOD_VALIDATION], evaluation
 

@@ -63,6 +63,16 @@ def estimate(mean: float, stderr: float, digits: int = 1) -> str:
     return f"{mean:z.{digits}f}" + ("" if math.isnan(stderr) else f" ± {stderr:.{digits}f}")
 
 
+def percent(share: float | None) -> str:
+    return MISSING if share is None else f"{100 * share:z.1f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
 def side_by_side(
     numbers: pd.DataFrame, texts: Iterable[str | None], counts: Mapping[str, str]
 ) -> pd.DataFrame:
@@ -120,7 +130,7 @@ class Table:
     def _render(self, template: str) -> str:
         header, *body = self._rows()
         parts = {"header": header, "body": body, "alignment": self._alignment()}
-        return _templates().get_template(template).render(vars(self) | parts)
+        return templates().get_template(template).render(vars(self) | parts)
 
     def to_csv(self) -> str:
         return to_csv(self.numbers)
@@ -142,16 +152,16 @@ def _is_number(cell: str) -> bool:
 
 
 @cache
-def _templates() -> jinja2.Environment:
-    templates = jinja2.Environment(
+def templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader("mbdg_repro.report"),
         autoescape=jinja2.select_autoescape(["html"]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"markdown": _markdown, "latex": _latex}
-    return templates
+    environment.filters |= {"markdown": _markdown, "latex": _latex}
+    return environment
 
 
 def _latex(text: str) -> str:

@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from mbdg_repro.algorithms import ALGORITHMS, Algorithm
+from mbdg_repro.devices import in_precision
 from mbdg_repro.networks.backbones import Backbone, kind_of
 from mbdg_repro.networks.classifiers import ConvNet, Featurizer
 from mbdg_repro.networks.winograd import use_winograd
-from mbdg_repro.spec import BACKBONE, OWN, RunSpec, Settings
+from mbdg_repro.spec import BACKBONE, RunSpec, Settings
 
 WIDE = 32
 """Below this width, channels-last slows a ConvNet on a CPU."""
@@ -47,7 +48,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
-    cuda, own = device.type == "cuda", spec.backbone.startswith(OWN)
+    cuda, own = device.type == "cuda", kind_of(spec.backbone) == "own"
     convnet, width = spec.backbone == "convnet", float(spec.hyperparameters.get("width") or 0)
     large = kind_of(spec.backbone) != "small" or width >= WIDE
     if spec.stored_features:  # An adapter's step is too small for any of the others to pay.
@@ -98,6 +99,20 @@ def speed_up(featurizer: Featurizer, how: Acceleration) -> None:
         featurizer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if how.winograd:
         use_winograd(featurizer)
+
+
+@contextmanager
+def as_shipped(algorithm: Algorithm) -> Iterator[None]:
+    """Without bfloat16, so that a score is that of the model which users open and export."""
+    fast = [m for m in algorithm.modules() if isinstance(m, Featurizer) and m.in_bfloat16]
+    for featurizer in fast:
+        featurizer.in_bfloat16 = False
+    try:
+        with in_precision(algorithm.spec.precision):
+            yield
+    finally:
+        for featurizer in fast:
+            featurizer.in_bfloat16 = True
 
 
 def room_for_images(device: torch.device) -> int:

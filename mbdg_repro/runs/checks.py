@@ -5,13 +5,15 @@ from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.networks.backbones import kind_of
 from mbdg_repro.networks.timm_models import require_stages, require_timm_model
-from mbdg_repro.spec import LEARNED_BY, OWN, RunSpec
+from mbdg_repro.spec import LEARNED_BY, OWN, VALIDATION_SHARE, RunSpec
 from mbdg_repro.transformations.fixed import FIXED, Batched
 from mbdg_repro.transformations.known import KNOWN
 
 
 def check_settings(data: Benchmark, spec: RunSpec) -> None:
     _check_backbone(spec)
+    if data.official_held_out and spec.validation_share != VALIDATION_SHARE:
+        raise InputError("This benchmark has an official split. Leave out validation_share.")
     if spec.name_of_g is not None:
         _check_g(data, spec, spec.name_of_g)
     if spec.stored_features:

@@ -1,6 +1,5 @@
 """A classifier's accuracy at each checkpoint. Nothing here flows back into training."""
 
-import copy
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,9 +8,9 @@ from torch import Tensor
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Domain, Split
 from mbdg_repro.data.benchmark import NO_REGION
-from mbdg_repro.devices import in_precision
-from mbdg_repro.report.selection import RULES, Evaluation, select
-from mbdg_repro.runs.results import planned
+from mbdg_repro.report.selection import Evaluation
+from mbdg_repro.runs.acceleration import as_shipped
+from mbdg_repro.runs.results import chosen_step
 from mbdg_repro.seeding import seeded, stream
 from mbdg_repro.transformations import Transformation
 
@@ -25,9 +24,8 @@ WITHOUT_THE_TARGET = ("training-domain", "transformed-validation", "ood-validati
 class Scorer:
     """Scores the validation splits, those after the G `under`, and the held-out domains.
 
-    With `score_target="selected"`, the held-out domains wait until training is over. Until then,
-    the weights that each rule prefers so far are kept. Only those and the last are scored on the
-    target, which is most of the images.
+    The weights that each rule prefers so far are kept. With `score_target="selected"`, only those
+    and the last are scored on the target, which is most of the images, once training is over.
     """
 
     def __init__(
@@ -55,10 +53,9 @@ class Scorer:
             for domain in self.held_out:
                 self._score(domain.name, domain.validation, "validation", new)
                 self._score(domain.name, domain.train, "target", new)
-        if spec.score_target == "selected" and self.held_out:
-            self._keep_candidates(evaluations)
-            if step == spec.steps:
-                self._score_candidates(evaluations)
+        self._keep_candidates(evaluations)
+        if spec.score_target == "selected" and step == spec.steps:
+            self._score_candidates(evaluations)
 
     def _score(self, name: str, split: Split, part: str, of: Evaluation) -> None:
         if not len(split):
@@ -86,13 +83,13 @@ class Scorer:
             return predicted_labels(self.algorithm, split, change) == split.labels
 
     def _keep_candidates(self, evaluations: list[Evaluation]) -> None:
-        target = self.held_out[0].name
-        alone = self.spec.model_copy(update={"held_out": (target,)})
-        outcome = planned(alone, [*(domain.name for domain in self.seen), target], evaluations)
-        draws = [{outcome.held_out: outcome}]
-        choices = (select(RULES[name], target, draws) for name in WITHOUT_THE_TARGET)
-        steps = {choice.evaluation.step for choice in choices if choice is not None}
-        self.candidates = {step: self.candidates.get(step) or self._weights() for step in steps}
+        domains, now = [domain.name for domain in self.seen], evaluations[-1].step
+        steps = {chosen_step(self.spec, domains, evaluations, rule) for rule in WITHOUT_THE_TARGET}
+        if self.spec.keep_every_checkpoint:
+            steps = {each.step for each in evaluations}
+        self.candidates = {step: kept for step, kept in self.candidates.items() if step in steps}
+        if now in steps and now < self.spec.steps:
+            self.candidates[now] = self._weights()
 
     def _score_candidates(self, evaluations: list[Evaluation]) -> None:
         last = self._weights()
@@ -104,7 +101,8 @@ class Scorer:
         self.algorithm.deployed.load_state_dict(last)
 
     def _weights(self) -> dict[str, Tensor]:
-        return copy.deepcopy(self.algorithm.deployed.state_dict())
+        state = self.algorithm.deployed.state_dict()
+        return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
 
 
 @torch.no_grad()
@@ -123,7 +121,7 @@ def predicted_labels(
     """The class that `algorithm` gives each image of `split`, after `change` if given."""
 
     def predict(images: Tensor) -> Tensor:
-        with in_precision(algorithm.spec.precision):
+        with as_shipped(algorithm):
             return algorithm.predict(images if change is None else change(images)).argmax(dim=1)
 
     if algorithm.context_size is None:

@@ -79,7 +79,7 @@ def featurized(
         own = places[torch.searchsorted(rows, split.rows)]
         return replace(split, array=features.numpy(), rows=own, pixels=None)
 
-    domain = data.domain(name, spec.trial, spec.pixels)
+    domain = data.domain(name, spec.trial, spec.pixels, spec.validation_share)
     seen = array if spec.transformation else array[:, :1]
     return Domain(name, stored(domain.train, seen), stored(domain.validation, array))
 

@@ -26,6 +26,9 @@ CURVE_POINTS = 100
 LONGEST_STRETCH = 50
 CHECKPOINT_SECONDS = 20.0
 
+Callback = Callable[[int, dict[str, float]], object]
+"""Takes a logged step, and what was measured there."""
+
 
 class Loop:
     """Trains an algorithm in short stretches, each ending in a point on the curves.
@@ -42,9 +45,10 @@ class Loop:
         self.saver = checkpoints.Saver(self.folder, CHECKPOINT_SECONDS)
         self.history = History()
 
-    def run(self, progress: bool) -> History:
+    def run(self, progress: bool, callback: Callback | None = None) -> History:
         self.prepare()
         self._resume()
+        replay(self.history, callback)
         spec, history, how = self.spec, self.history, self.acceleration
         steps, title = (
             range(history.step, spec.steps),
@@ -65,6 +69,8 @@ class Loop:
                 history.seconds += time.monotonic() - started
                 if history.step < spec.steps and self.saver.is_due():
                     self._save()
+                if callback is not None:
+                    callback(history.step, history.measured(-1))
         return history
 
     def prepare(self) -> None:
@@ -150,6 +156,13 @@ class Loop:
             f"{cause} at step {step} of {self.spec.key}. {kept} "
             "A lower learning_rate or dual_step usually cures this."
         )
+
+
+def replay(history: History, callback: Callback | None) -> None:
+    """So that a callback meets every logged step, even of a run that is resumed or reused."""
+    for position, step in enumerate(history.curves.get("step", [])):
+        if callback is not None:
+            callback(int(step), history.measured(position))
 
 
 def environment_of(device: torch.device, first_step: int = 0) -> Environment:

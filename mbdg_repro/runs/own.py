@@ -12,25 +12,28 @@ import torch
 from torch import Tensor, nn
 
 from mbdg_repro.data import Benchmark
+from mbdg_repro.data.catalog import opened
 from mbdg_repro.devices import CPU, choose_device
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.backbones import probe, probe_images
 from mbdg_repro.runs import checkpoints
+from mbdg_repro.runs.loop import Callback
 from mbdg_repro.runs.plan import complete, draft
 from mbdg_repro.runs.run import Run, on_device
 from mbdg_repro.runs.train import Trainer
 from mbdg_repro.runs.warnings import warn_of
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import OWN
+from mbdg_repro.system import PathLike
 from mbdg_repro.transformations.fixed import ImageFunction, OwnTransformation
 
 PROBE_DRAWS = 32
 
 
 def fit(
-    data: Benchmark,
+    data: Benchmark | PathLike,
     algorithm: str,
-    hold_out: str | Sequence[str] = (),
+    hold_out: str | Sequence[str] | None = (),
     *,
     backbone: str | os.PathLike[str] | nn.Module | None = None,
     transformation: str | ImageFunction | None = None,
@@ -39,6 +42,7 @@ def fit(
     settings: Mapping[str, Any] | None = None,
     device: str = "auto",
     progress: bool = True,
+    callback: Callback | None = None,
 ) -> Run:
     """`plan`, then `train`. See those for the other arguments.
 
@@ -47,6 +51,7 @@ def fit(
             A copy of the module is trained, starting from its present weights.
         transformation: G, as a name or as a function from images to images in [0, 1].
     """
+    data = opened(data)
     given = {"backbone": backbone, "transformation": transformation}
     settings = dict(settings or {}) | {name: v for name, v in given.items() if v is not None}
     own = {n: settings[n] for n in given if not isinstance(settings.get(n, ""), str | os.PathLike)}
@@ -59,7 +64,7 @@ def fit(
     if "transformation" in own:
         names["transformation"] = _name_transformation(function, data.channels, spec.pixels, place)
     spec = complete(spec, data, names)
-    run = Trainer(data, place, progress, module, function).train(spec)
+    run = Trainer(data, place, progress, module, function).train(spec, callback)
     warn_of([run.record])
     return run
 

@@ -10,18 +10,21 @@ from pydantic import NonNegativeInt
 from mbdg_repro.algorithms import ALGORITHMS, Algorithm
 from mbdg_repro.algorithms.base import learning_g
 from mbdg_repro.data import Benchmark
+from mbdg_repro.data.catalog import opened
 from mbdg_repro.data.listing import tidy
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.networks.backbones import kind_of
 from mbdg_repro.networks.hub import locate
+from mbdg_repro.plugins import code_fields
 from mbdg_repro.profiles import profile_search, profile_settings, require_fit
 from mbdg_repro.runs import features
 from mbdg_repro.runs.checks import check_settings
 from mbdg_repro.runs.store import open_record
 from mbdg_repro.search import draw_values
 from mbdg_repro.spec import NETWORK_SETTINGS, OWN, REVISION, RunSpec, Settings, Value, validate
+from mbdg_repro.system import PathLike
 
-RUN_SETTINGS = ("pixels", "steps", "batch_size", "evaluate_every")
+RUN_SETTINGS = ("pixels", "steps", "batch_size", "evaluate_every", "validation_share")
 SPEED_SETTINGS = ("precision", "compile", "cuda_graphs")
 G_SETTINGS = ("strength", "stored_draws")
 GENERATOR = "generator."
@@ -42,9 +45,9 @@ class Storing(Settings, extra="ignore"):
 
 
 def plan(
-    data: Benchmark,
+    data: Benchmark | PathLike,
     algorithm: str,
-    hold_out: str | Sequence[str] = (),
+    hold_out: str | Sequence[str] | None = (),
     *,
     profile: str = "laptop",
     trial: int = 0,
@@ -53,7 +56,7 @@ def plan(
     """Resolve a run: the algorithm's defaults, then the profile, the draw and `settings`.
 
     Args:
-        data: what `load` returned.
+        data: what `load` returned, or a name or path for it.
         algorithm: a name such as "erm" or "mbdg".
         hold_out: the domain or domains that training never sees.
         profile: "smoke", "laptop", "foundation", "scratch" or "paper".
@@ -63,13 +66,14 @@ def plan(
             `draw` takes the hyperparameters from that draw of the random search.
             `additions=False` turns off everything that we add to DDG.
     """
+    data = opened(data)
     return complete(draft(data, algorithm, hold_out, profile, trial, settings or {}), data, {})
 
 
 def draft(
     data: Benchmark,
     algorithm: str,
-    hold_out: str | Sequence[str],
+    hold_out: str | Sequence[str] | None,
     profile: str,
     trial: int,
     settings: Mapping[str, Any],
@@ -98,7 +102,7 @@ def complete(spec: RunSpec, data: Benchmark, own: Mapping[str, str]) -> RunSpec:
         fields |= {"dataset": data.name, "fingerprint": data.fingerprint}
         fields |= {role: identified(fields[role]) for role in GENERATORS if fields[role]}
         fields["needs"] = {role: identified(other) for role, other in run.needs.items()}
-        return validate(RunSpec, fields | {"changed": run.changed | named})
+        return validate(RunSpec, fields | code_fields(run) | {"changed": run.changed | named})
 
     data.prepare(spec.pixels)
     spec = identified(spec)
@@ -106,8 +110,8 @@ def complete(spec: RunSpec, data: Benchmark, own: Mapping[str, str]) -> RunSpec:
     return spec
 
 
-def held_out_of(data: Benchmark, hold_out: str | Sequence[str]) -> tuple[str, ...]:
-    given = [hold_out] if isinstance(hold_out, str | int) else hold_out
+def held_out_of(data: Benchmark, hold_out: str | Sequence[str] | None) -> tuple[str, ...]:
+    given = [hold_out] if isinstance(hold_out, str | int) else hold_out or ()
     names = [tidy(str(name)) for name in given]
     if official := data.official_held_out:
         if set(names) - set(official):
@@ -170,8 +174,6 @@ def _resolve(
     fields = shared | located | {name: values.pop(name) for name in of_spec}
     hyperparameters = validate(algorithm.Hyperparameters, values, prefix)
     fields |= {"algorithm": algorithm.name, "hyperparameters": hyperparameters.model_dump()}
-    if algorithm.__module__.partition(".")[0] not in ("mbdg_repro", "__main__"):
-        fields["plugin"] = algorithm.__module__
     spec = validate(RunSpec, fields, prefix)
     check_settings(data, spec)
 
@@ -185,7 +187,7 @@ def _resolve(
     changed = {
         name: final[name]
         for name in sorted(settings)
-        if name not in ("draw", "score_target", "compile", "cuda_graphs")
+        if name not in ("draw", "score_target", "compile", "cuda_graphs", "keep_every_checkpoint")
         and (name in ranges or final[name] != usual[name])
     }
     needs, of_generator = _prerequisites(data, spec, shared, chosen, nested)
@@ -241,6 +243,7 @@ def _prerequisites(
     """
     needs = ALGORITHMS[parent.algorithm].needs(parent)
     needs = needs | learning_g("validation_generator", parent.validate_under, parent)
+    shared = shared | {"validation_share": parent.validation_share}
     if parent.stored_features:  # All trials share G's stored draws, and so G.
         shared = shared | {"trial": 0}
     first = next((role for role in GENERATORS if role in needs), None)

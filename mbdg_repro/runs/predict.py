@@ -26,8 +26,8 @@ CHUNK = 32
 def predict_files(
     model: Algorithm, paths: Iterable[PathLike], skip_unreadable: bool
 ) -> pd.DataFrame:
-    files, unreadable = list(_files(paths)), {}
-    rows: list[tuple[str, str, float]] = []
+    files, unreadable, classes = list(_files(paths)), {}, model.task.classes
+    rows: list[tuple[object, ...]] = []
     for start in range(0, len(files), CHUNK):
         images = []
         for file in files[start : start + CHUNK]:
@@ -39,9 +39,8 @@ def predict_files(
             batch = torch.stack([torch.tensor(image) for _, image in images]) / 255
             with in_precision(model.spec.precision):
                 logits = model.predict(from_rgb(batch, model.task.channels).to(model.device))
-            best, labels = (part.tolist() for part in logits.softmax(dim=1).max(dim=1))
-            names = [model.task.classes[label] for label in labels]
-            rows += zip([path for path, _ in images], names, best, strict=True)
+            for (path, _), each in zip(images, logits.softmax(dim=1).tolist(), strict=True):
+                rows.append((path, classes[each.index(max(each))], max(each), *each))
     if unreadable and not skip_unreadable:
         raise InputError(
             f"Found {describe_files(unreadable)}\n"
@@ -49,7 +48,8 @@ def predict_files(
         )
     if unreadable:
         log.warning("Left out %s", describe_files(unreadable))
-    return pd.DataFrame(rows, columns=["path", "label", "probability"])
+    of_each = [f"probability:{name}" for name in classes]
+    return pd.DataFrame(rows, columns=["path", "label", "probability", *of_each])
 
 
 def _files(paths: Iterable[PathLike]) -> Iterator[Path]:

@@ -49,6 +49,15 @@ class History(BaseModel):
     evaluations: list[Evaluation] = []
     environments: list[Environment] = []
 
+    def measured(self, position: int) -> dict[str, float]:
+        """The terms at one point of the curves, and the accuracies if that step was evaluated."""
+        values = {name: curve[position] for name, curve in self.curves.items()}
+        step = values.pop("step")
+        for each in (each for each in self.evaluations if each.step == step):
+            for part in ("validation", "transformed", "target"):
+                values |= {f"{part}/{name}": score for name, score in getattr(each, part).items()}
+        return values
+
 
 class Record(History):
     """A finished run, without its weights."""
@@ -66,6 +75,8 @@ class Record(History):
     seen: dict[str, int]
     """The domains that training drew from, and the number of images it could draw from each."""
     weights_sha256: str
+    kept: dict[int, str] = {}
+    """The earlier steps whose weights are kept too, each with their digest."""
     skipped: dict[str, str] = {}
     """The image files that were left out, each with the reason."""
     architecture: dict[str, Any] | None = None

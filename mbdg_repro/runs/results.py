@@ -93,10 +93,11 @@ def planned(
     settings = [f"{name}={value}" for name, value in changed.items()]
     if ":" in (spec.transformation or ""):
         settings.append(f"transformation={spec.transformation}")
+    size = f"{spec.backbone}, {spec.pixels} pixels, {spec.steps} steps, revision {spec.revision}"
     method = Method(
         spec.algorithm,
         ", ".join([label(spec, title), *settings]),
-        f"{spec.backbone}, {spec.pixels} pixels, {spec.steps} steps, revision {spec.revision}",
+        ", ".join([size, *(f"{kind} code {digest}" for kind, digest in spec.code.items())]),
         spec.transformation in (None, "learned") and not (ours or spec.stored_features),
     )
     prior = ": prior knowledge" if spec.validate_under == "known" else ""
@@ -111,7 +112,17 @@ def planned(
         evaluations,
         spec.validate_under and ", ".join([f"{spec.validate_under} G{prior}", *under]),
         started,
+        spec.select_by == "balanced_accuracy",
     )
+
+
+def chosen_step(
+    spec: RunSpec, domains: Sequence[str], evaluations: Sequence[Evaluation], rule: str
+) -> int | None:
+    """The step that a rule takes from one run's own scores, if the run has them."""
+    scored = RULES[rule].candidates(planned(spec, domains, evaluations), {})
+    best = max(scored, key=lambda each: (each[0], -each[1].step), default=None)
+    return None if best is None else best[1].step
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """A finished run, and its use: on image files, on a dataset, and outside this package."""
 
 import copy
-import io
-import json
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -14,21 +14,25 @@ from torch import Tensor, nn
 
 from mbdg_repro.algorithms import ALGORITHMS, Algorithm, Task
 from mbdg_repro.data import Benchmark
-from mbdg_repro.data.catalog import INSTALLED
+from mbdg_repro.data.catalog import INSTALLED, opened
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.networks.adapter import Adapter
 from mbdg_repro.networks.backbones import featurizer_for
 from mbdg_repro.networks.classifiers import Featurizer
-from mbdg_repro.runs import checkpoints
-from mbdg_repro.runs.evaluate import balanced_accuracy, predicted_labels
+from mbdg_repro.plugins import require_loaded
+from mbdg_repro.runs import checkpoints, metrics
+from mbdg_repro.runs.chosen import kept_weights, step_by
+from mbdg_repro.runs.evaluate import predicted_labels
+from mbdg_repro.runs.export import export
+from mbdg_repro.runs.features import featurized
 from mbdg_repro.runs.predict import predict_files
-from mbdg_repro.runs.record import FORMAT, Record
+from mbdg_repro.runs.record import Record
 from mbdg_repro.runs.store import RunFolder, open_record
 from mbdg_repro.runs.warnings import warnings_of
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import BACKBONE, FEATURES, OWN, RunSpec
-from mbdg_repro.system import PathLike, write_atomically
+from mbdg_repro.system import PathLike
 from mbdg_repro.transformations import Transformation
 from mbdg_repro.transformations.fixed import FIXED, ImageFunction, OwnTransformation
 from mbdg_repro.transformations.known import KNOWN
@@ -53,15 +57,25 @@ class Run:
         """Whether the margin was left unmet or G seems to destroy the class, and what to try."""
         return warnings_of(self.record)
 
-    def model(self, device: str = "cpu") -> Algorithm:
-        """The trained networks, frozen and in evaluation mode."""
+    def step(self, selection: str | None = None) -> int:
+        """The step that a selection rule picks from this run. By default, the last."""
+        return self.record.step if selection is None else step_by(selection, self.record, self.path)
+
+    def model(self, device: str = "cpu", *, selection: str | None = None) -> Algorithm:
+        """The trained networks, frozen and in evaluation mode.
+
+        With `selection`, the classifier is that of the rule's step, and any others the last's.
+        """
         record, spec = self.record, self.record.spec
         if spec.algorithm in (BACKBONE, FEATURES):
             raise InputError(f"{spec.key} trained nothing. Open a run that was built on it.")
+        require_loaded(spec)
         frozen = self._beside(spec.needs[BACKBONE]).featurizer() if spec.stored_features else None
         given = (self.backbone, record.architecture, frozen.size if frozen else 0)
         algorithm = build(spec, Task(record.channels, record.classes, tuple(record.seen), *given))
         self._load_into(algorithm)
+        if (step := self.step(selection)) != record.step:
+            algorithm.deployed.load_state_dict(kept_weights(record, self.path, step))
         for adapter in [module for module in algorithm.modules() if isinstance(module, Adapter)]:
             adapter.backbone = frozen
         return algorithm.to(choose_device(device)).eval().requires_grad_(False)
@@ -71,6 +85,7 @@ class Run:
         spec = self.record.spec
         if spec.name_of_g is None:
             return self.model(device).as_transformation()
+        require_loaded(spec)
         learned = self._beside(spec.run_of_g).transformation(device) if spec.run_of_g else None
         own = self.function and on_device(self.function, choose_device(device))
         return transformation_of(spec, tuple(self.record.seen), learned, own)
@@ -81,63 +96,36 @@ class Run:
         *,
         skip_unreadable: bool = False,
         device: str = "auto",
+        selection: str | None = None,
+        probabilities: bool = False,
     ) -> pd.DataFrame:
-        """The path, label and probability of each image in the given files and folders."""
+        """The path, label and probability of each image in the given files and folders.
+
+        `probabilities` adds a column for each class.
+        """
         paths = [images] if isinstance(images, str | os.PathLike) else images
-        return predict_files(self._classifier(device), paths, skip_unreadable)
+        rows = predict_files(self.classifier(device, selection), paths, skip_unreadable)
+        return rows if probabilities else rows[["path", "label", "probability"]]
 
     def evaluate(
-        self, data: Benchmark, *, device: str = "auto", balanced: bool = False
+        self, data: Benchmark | PathLike, *, device: str = "auto", selection: str | None = None
     ) -> pd.DataFrame:
-        """Accuracy in each domain. Of the run's own data, only images that it never trained on."""
-        model = self._classifier(device)
-        spec, known = model.spec, model.task.classes
-        if unknown := [name for name in data.classes if name not in known]:
-            raise InputError(
-                f"{spec.key} knows the classes {', '.join(known)}, but the data also has "
-                f"{', '.join(unknown)}. Rename them with class_map when you load it."
-            )
-        if data.channels != model.task.channels:
-            raise InputError(
-                f"{spec.key} reads {model.task.channels} channels, not {data.channels}."
-            )
-        data.prepare(spec.pixels)
-        indices, rows = torch.tensor([known.index(name) for name in data.classes]), []
-        own = data.fingerprint == spec.fingerprint
-        for name in data.domains:
-            domain = data.domain(name, spec.trial, spec.pixels)
-            if not own:
-                part, splits = "all", [domain.train, domain.validation]
-            elif name in spec.held_out:
-                part, splits = "held out", [domain.train]
-            else:
-                part, splits = "validation", [domain.validation]
-            if hits := [predicted_labels(model, s) == indices[s.labels] for s in splits if len(s)]:
-                joined = torch.cat(hits)
-                recall = balanced_accuracy(joined, torch.cat([s.labels for s in splits]))
-                rows.append((name, part, len(joined), joined.double().mean().item(), recall))
-        columns = ["domain", "part", "images", "accuracy", "balanced_accuracy"]
-        return pd.DataFrame(rows, columns=columns)[columns if balanced else columns[:-1]]
+        """Accuracies, recalls and confusions in each domain, of images that it never trained on."""
+        data, model = opened(data), self.classifier(device, selection)
+        spec, classes = model.spec, model.task.classes
+        positions = metrics.class_positions(data, classes, model.task.channels, spec.key)
+        parts = metrics.unseen_parts(spec, RunFolder(self.path), data)
+        if spec.stored_features and data.fingerprint == spec.fingerprint:
+            with suppress(InputError):  # Without those runs, the backbone reads the images again.
+                stored = [featurized(data, name, spec, self._features) for name in data.domains]
+                parts = metrics.own_parts(spec, iter(stored))
+                for adapter in [each for each in model.modules() if isinstance(each, Adapter)]:
+                    adapter.backbone = None
+        return metrics.score_parts(parts, partial(predicted_labels, model), positions, classes)
 
-    def export(self, path: PathLike) -> None:
-        """Write the classifier as a file that `torch.export.load` opens without this package."""
-        model = self._classifier("cpu")
-        example = torch.rand(2, model.task.channels, model.spec.pixels, model.spec.pixels)
-        any_batch = {"images": {0: torch.export.Dim.DYNAMIC}}
-        program = torch.export.export(model.deployed, (example,), dynamic_shapes=any_batch)
-        # Stack traces would put this machine's paths in a file that is meant to be passed on.
-        for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)
-        about = {
-            "format": FORMAT,
-            "run": model.spec.key,
-            "classes": model.task.classes,
-            "channels": model.task.channels,
-            "pixels": model.spec.pixels,
-        }
-        buffer = io.BytesIO()
-        torch.export.save(program, buffer, extra_files={"about.json": json.dumps(about)})
-        write_atomically(Path(path).expanduser(), buffer.getbuffer())
+    def export(self, path: PathLike, *, selection: str | None = None) -> None:
+        """Write the classifier for ONNX Runtime if `path` ends in .onnx, and else for PyTorch."""
+        export(self.classifier("cpu", selection), self.step(selection), Path(path).expanduser())
 
     def weights(self) -> dict[str, Tensor]:
         if (weights := verified_weights(RunFolder(self.path), self.record)) is None:
@@ -157,6 +145,9 @@ class Run:
         self._load_into(network)
         return network
 
+    def _features(self, needed: RunSpec) -> Tensor:
+        return self._beside(needed).weights()[FEATURES]
+
     def _load_into(self, network: nn.Module) -> None:
         try:
             network.load_state_dict(self.weights())
@@ -173,8 +164,8 @@ class Run:
             "or train the run again to rebuild it."
         )
 
-    def _classifier(self, device: str) -> Algorithm:
-        model = self.model(device)
+    def classifier(self, device: str, selection: str | None) -> Algorithm:
+        model = self.model(device, selection=selection)
         if not model.classifies:
             raise InputError(f"{self.record.spec.key} trained no classifier.")
         return model

@@ -22,6 +22,7 @@ class RunFolder:
         self.path = path
         self.record_file = path / "record.json"
         self.weights_file = path / "weights.pt"
+        self.images_file = path / "images.pt"
         self.log_file = path / "log.txt"
         self.error_file = path / "error.txt"
         self.job_file = path / "slurm.json"
@@ -54,6 +55,9 @@ class RunFolder:
 
     def write_record(self, record: Record) -> None:
         write_atomically(self.record_file, record.model_dump_json().encode())
+
+    def kept_file(self, step: int) -> Path:
+        return self.path / f"weights-{step:09d}.pt"
 
     def checkpoint_file(self, step: int) -> Path:
         return self.path / f"checkpoint-{step:09d}.pt"

@@ -3,29 +3,33 @@
 import gc
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mbdg_repro.algorithms import ALGORITHMS, Algorithm, Task
+from mbdg_repro.algorithms import Algorithm, Task
 from mbdg_repro.data import Benchmark, Domain, Sources
 from mbdg_repro.data.augmentation import AUGMENTATIONS
+from mbdg_repro.data.catalog import opened
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, RunError
 from mbdg_repro.networks.backbones import architecture_of, featurizer_for, load_pretrained
+from mbdg_repro.plugins import load_as_planned
 from mbdg_repro.runs import checkpoints
 from mbdg_repro.runs.evaluate import Scorer
 from mbdg_repro.runs.features import Encoder, featurized, in_order
-from mbdg_repro.runs.loop import Loop, environment_of
+from mbdg_repro.runs.loop import Callback, Loop, environment_of, replay
+from mbdg_repro.runs.metrics import trained_on
 from mbdg_repro.runs.record import History, Record
 from mbdg_repro.runs.run import Run, build, on_device, transformation_of, verified_weights
 from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.runs.warnings import warn_of
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import BACKBONE, FEATURES, RunSpec
+from mbdg_repro.system import PathLike
 from mbdg_repro.transformations import Transformation
 from mbdg_repro.transformations.fixed import ImageFunction
 from mbdg_repro.transformations.stored import StoredDraws
@@ -33,7 +37,14 @@ from mbdg_repro.transformations.stored import StoredDraws
 log = logging.getLogger(__name__)
 
 
-def train(spec: RunSpec, data: Benchmark, *, device: str = "auto", progress: bool = True) -> Run:
+def train(
+    spec: RunSpec,
+    data: Benchmark | PathLike,
+    *,
+    device: str = "auto",
+    progress: bool = True,
+    callback: Callback | None = None,
+) -> Run:
     """Return the finished run of `spec`, training only what the store lacks.
 
     Args:
@@ -41,8 +52,9 @@ def train(spec: RunSpec, data: Benchmark, *, device: str = "auto", progress: boo
         data: the benchmark that `spec` was planned on.
         device: "auto", "cpu", "mps", "cuda" or "cuda:N".
         progress: whether to show progress bars.
+        callback: called with each logged step and a dictionary of what was measured there.
     """
-    run = Trainer(data, choose_device(device), progress).train(spec)
+    run = Trainer(opened(data), choose_device(device), progress).train(spec, callback)
     warn_of([run.record])
     return run
 
@@ -57,7 +69,7 @@ class Trainer:
     backbone: nn.Module | None = None
     function: ImageFunction | None = None
 
-    def train(self, spec: RunSpec) -> Run:
+    def train(self, spec: RunSpec, callback: Callback | None = None) -> Run:
         data, folder = self.data, RunFolder.of(spec.key)
         if (data.name, data.fingerprint) != (spec.dataset, spec.fingerprint):
             raise InputError(
@@ -65,20 +77,26 @@ class Trainer:
                 f"{data.name} ({data.fingerprint}). Plan it again on this data."
             )
         if (record := _finished(folder)) is None:
-            record = self._make(spec, folder)
+            load_as_planned(spec)
+            record = self._make(spec, folder, callback)
             if self.device.type == "cuda":  # Other processes may be waiting for the card's memory.
                 gc.collect()
                 torch.cuda.empty_cache()
+        else:
+            replay(record, callback)
+            if record.evaluations and not folder.images_file.exists():
+                with suppress(RunError):  # A store that is only read still serves.
+                    self._list_training_images(spec, folder)
         record = record.model_copy(update={"spec": spec})
         return Run(record, folder.path, self.backbone, self.function)
 
-    def _make(self, spec: RunSpec, folder: RunFolder) -> Record:
+    def _make(self, spec: RunSpec, folder: RunFolder, callback: Callback | None) -> Record:
         if spec.algorithm in (BACKBONE, FEATURES):
             return self._store(spec, folder)
         loop = self._ready(spec)
         with folder.locked():
             try:
-                return _finished(folder) or self._complete(loop, folder)
+                return _finished(folder) or self._complete(loop, folder, callback)
             except Exception as error:  # Compiling can fail in any pass, with any kind of error.
                 if not loop.acceleration.compiled or isinstance(error, InputError | RunError):
                     raise
@@ -88,7 +106,7 @@ class Trainer:
             del loop
             loop = self._ready(spec)
             loop.acceleration = plain
-            return self._complete(loop, folder)
+            return self._complete(loop, folder, callback)
 
     def _ready(self, spec: RunSpec) -> Loop:
         """The classifier comes first, so that missing weights show before a G is trained."""
@@ -111,8 +129,6 @@ class Trainer:
         return self.loop_on_features(spec, domains)
 
     def untrained(self, spec: RunSpec, feature_size: int = 0) -> Algorithm:
-        if spec.plugin and spec.algorithm not in ALGORITHMS:
-            import_module(spec.plugin)
         data, given = self.data, (self.backbone, architecture_of(spec), feature_size)
         task = Task(data.channels, data.classes, data.sources(spec.held_out), *given)
         return build(spec, task).to(self.device)
@@ -129,7 +145,8 @@ class Trainer:
             learned = trained(spec.run_of_g).as_transformation() if spec.run_of_g else None
         G = self.transformation(spec, names, learned)
         wanted = self.data.domains if algorithm.classifies else names
-        return _loop(algorithm, G, [self.data.domain(n, spec.trial, spec.pixels) for n in wanted])
+        split = (spec.trial, spec.pixels, spec.validation_share)
+        return _loop(algorithm, G, [self.data.domain(name, *split) for name in wanted])
 
     def loop_on_features(self, spec: RunSpec, domains: Sequence[Domain]) -> Loop:
         algorithm = self.untrained(spec, feature_size=domains[0].train.array.shape[2])
@@ -144,16 +161,26 @@ class Trainer:
         own = self.function and on_device(self.function, self.device)
         return transformation_of(spec, sources, learned, own)
 
-    def _complete(self, loop: Loop, folder: RunFolder) -> Record:
+    def _complete(self, loop: Loop, folder: RunFolder, callback: Callback | None) -> Record:
         _say_if_damaged(folder)
-        history, algorithm = loop.run(self.progress), loop.algorithm
+        history, algorithm = loop.run(self.progress, callback), loop.algorithm
+        kept = loop.scorer.candidates if loop.scorer else {}
+        for step, weights in kept.items():
+            checkpoints.save(folder.kept_file(step), {"weights": weights})
+        if algorithm.classifies:
+            self._list_training_images(loop.spec, folder)
         seen = {name: len(split) for name, split in loop.sources.splits.items()}
         about = {
             "title": algorithm.title,
             "seen": seen,
+            "kept": {step: checkpoints.digest(weights) for step, weights in kept.items()},
             "architecture": algorithm.task.architecture,
         }
         return self._write(loop.spec, history, algorithm.state_dict(), about)
+
+    def _list_training_images(self, spec: RunSpec, folder: RunFolder) -> None:
+        if len(digests := trained_on(spec, self.data)):
+            checkpoints.save(folder.images_file, {"digests": digests})
 
     def _store(self, spec: RunSpec, folder: RunFolder) -> Record:
         """A backbone's weights, or the features that it gives."""

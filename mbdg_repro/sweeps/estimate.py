@@ -44,7 +44,8 @@ def estimate_seconds(specs: Sequence[RunSpec], data: Benchmark, device: str) -> 
             if spec.algorithm in (BACKBONE, FEATURES):
                 seconds.append(_seconds_to_store(spec, data, choose_device(device), paces))
                 continue
-            if (kind := (spec.algorithm, spec.transformation, len(spec.held_out))) not in paces:
+            network = (spec.backbone, spec.pixels, spec.stored_features)
+            if (kind := (spec.algorithm, spec.name_of_g, len(spec.held_out), network)) not in paces:
                 with seeded("probe"):
                     paces[kind] = _probe(spec, data, choose_device(device))
             images = spec.steps * spec.batch_size * len(data.sources(spec.held_out))

@@ -10,6 +10,7 @@ import pandas as pd
 from pydantic import Field, PositiveInt
 
 from mbdg_repro.data import Benchmark
+from mbdg_repro.data.catalog import opened
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.backbones import fetch_pretrained
 from mbdg_repro.report.results import tabulate
@@ -24,7 +25,7 @@ from mbdg_repro.sweeps.grid import Grid, plan_grid
 from mbdg_repro.sweeps.jobs import unfinished
 from mbdg_repro.sweeps.local import run_locally, slots
 from mbdg_repro.sweeps.slurm import Cluster, SlurmOptions, check_options
-from mbdg_repro.system import progress_bar
+from mbdg_repro.system import PathLike, progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -52,11 +53,11 @@ class Sweep:
 
 
 def sweep(
-    data: Benchmark,
+    data: Benchmark | PathLike,
     algorithms: str | Sequence[str],
     selection: str,
     *,
-    hold_out: str | Sequence[str] = (),
+    hold_out: str | Sequence[str] | None = (),
     profile: str = "laptop",
     draws: int | None = None,
     trials: int | None = None,
@@ -80,6 +81,7 @@ def sweep(
         slurm: long options of sbatch, such as {"partition": "gpu", "gpus": 1, "time": 120}.
         dry_run: train nothing, and estimate the time of each missing run.
     """
+    data, hold_out = opened(data), () if hold_out is None else hold_out
     execution = Execution.of(executor, workers, slurm or {}, device)
     size = {"draws": draws, "trials": trials, "first_trial": first_trial}
     grid = plan_grid(data, algorithms, selection, hold_out, profile, size, settings or {})

@@ -1,4 +1,4 @@
-"""The colour G. It is ours, in the manner of Reinhard et al.'s colour transfer (2001)."""
+"""Our Gs of colour. The learned one is in the manner of Reinhard et al.'s transfer (2001)."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -60,3 +60,23 @@ class ColourShift(Transformation):
 
     def at_strength(self, strength: float) -> Self:
         return replace(self, strength=strength)
+
+
+class HueTurn(Transformation):
+    """Turns every colour about the grey axis by the angle e, and keeps each pixel's mean exactly.
+
+    A colour that would leave the range is made paler, since clamping would change that mean.
+    """
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+        rgb, angle = to_rgb(images), send(codes, images)[:, None, None, None]
+        grey = rgb.mean(dim=1, keepdim=True)
+        across = (rgb.roll(1, dims=1) - rgb.roll(-1, dims=1)) / 3**0.5
+        colour = (rgb - grey) * angle.cos() + across * angle.sin()
+        room = torch.where(colour > 0, 1 - grey, grey) / colour.abs().clamp(min=1e-6)
+        turned = grey + colour * room.amin(dim=1, keepdim=True).clamp(max=1)
+        return from_rgb(turned.clamp(0, 1), images.shape[1])
+
+    def draw_codes(self, count: int) -> Tensor:
+        return 2 * torch.pi * torch.rand(count)

@@ -6,6 +6,7 @@ The appendix names the operations and gives no strengths, so the ranges are ours
 from collections.abc import Callable, Mapping
 from functools import partial
 from random import Random
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +14,11 @@ from torch import Tensor
 from mbdg_repro.data import operations as op
 from mbdg_repro.data.benchmark import from_rgb, to_rgb
 from mbdg_repro.errors import InputError
+from mbdg_repro.plugins import note_code
 from mbdg_repro.seeding import seeded
+from mbdg_repro.spec import LEARNED_BY
 from mbdg_repro.transformations import Transformation
+from mbdg_repro.transformations.colour import HueTurn
 
 ImageFunction = Callable[[Tensor], Tensor]
 """A batch (N, C, H, W) in [0, 1] → a batch of the same shape and range. It may draw at random."""
@@ -173,4 +177,20 @@ FIXED: dict[str, Transformation] = {
     "ra-geom": Batched(partial(_rand_augment, GEOMETRY)),
     "ra-color": Batched(partial(_rand_augment, COLOUR)),
     "stain": Batched(_stain),
+    "hue": HueTurn(),
 }
+Definition = TypeVar("Definition", bound=Callable[..., Any])
+
+
+def register_transformation(name: str) -> Callable[[Definition], Definition]:
+    """Decorates an `ImageFunction`, or a subclass of `Transformation` that takes no argument."""
+
+    def register(definition: Definition) -> Definition:
+        if not isinstance(name, str) or name in (*LEARNED_BY, "known") or ":" in name:
+            raise InputError(f"A G cannot be called {name!r}. Give it a plain, new name.")
+        made = definition() if isinstance(definition, type) else definition
+        FIXED[name] = made if isinstance(made, Transformation) else OwnTransformation(made)
+        note_code("G", name, definition)
+        return definition
+
+    return register

@@ -1,0 +1,95 @@
+"""The short list that `compare` tries, and the runs behind each entry."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from mbdg_repro.algorithms import ALGORITHMS
+from mbdg_repro.data import Benchmark
+from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.profiles import require_fit
+from mbdg_repro.runs.plan import GENERATOR, draft, plan, setting_names
+from mbdg_repro.runs.results import label
+from mbdg_repro.spec import RunSpec
+
+MOST_FOLDS = 5
+NETWORKS = ("foundation", "scratch", "laptop")
+"""Profiles, from the simplest on: a frozen backbone, a small network, a fine-tuned one."""
+SHORT_LIST = [("erm", name) for name in NETWORKS] + [("mbdg", "scratch"), ("mbdg", "laptop")]
+"""On stored features, each fold's G would send every image through the backbone again."""
+FOR_ALL = {"validation_share": 0, "evaluate_every": 0}
+"""The folds do the validating, so every run trains on all of its images."""
+FOR_IMAGES = {"balance_classes": True, "transformation": "colour"}
+FINE_TUNED = {"pixels": 64}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    title: str
+    folds: list[RunSpec]
+    """Each holds out some of the source domains too, and is scored on those."""
+    final: RunSpec
+    """Trained on all of them."""
+
+
+def plan_candidates(
+    data: Benchmark,
+    algorithms: Sequence[str],
+    profiles: Sequence[str],
+    held_out: tuple[str, ...],
+    trial: int,
+    settings: Mapping[str, Any],
+) -> list[Candidate]:
+    """From the simplest on: ERM before any other method, and then in the order given."""
+    sources = data.sources(held_out)
+    if data.official_held_out:
+        raise InputError("This benchmark has an official split and its own rule. Use sweep.")
+    if len(sources) < 2:
+        raise InputError(
+            "compare scores each candidate on a domain that it did not train on, so it needs two "
+            f"or more besides any held out, and has only {sources[0]!r}. Add one, or use train."
+        )
+    folds = [sources[start::MOST_FOLDS] for start in range(min(MOST_FOLDS, len(sources)))]
+    candidates = {}
+    for name, profile, own in _requests(data, algorithms, profiles, settings):
+        final, *inner = (
+            plan(data, name, [*held_out, *fold], profile=profile, trial=trial, settings=own)
+            for fold in [(), *folds]
+        )
+        candidates[final.key] = Candidate(_title(final), inner, final)
+    return list(candidates.values())
+
+
+def _requests(
+    data: Benchmark, algorithms: Sequence[str], profiles: Sequence[str], given: Mapping[str, Any]
+) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    images = data.families[0] == "images"
+    for name in algorithms:
+        require_choice("algorithm", name, sorted(n for n, a in ALGORITHMS.items() if a.classifies))
+    for profile in profiles:
+        require_fit(profile, data.families)
+    names = sorted(dict.fromkeys(algorithms or ("erm", "mbdg")), key=lambda name: name != "erm")
+    pairs = list(product(names, profiles or (NETWORKS if images else ["laptop"])))
+    if images and not (algorithms or profiles):
+        pairs = SHORT_LIST
+    elif not profiles:
+        pairs = [(n, p) for n, p in pairs if not (ALGORITHMS[n].needs_pixels and p == "foundation")]
+    known = {name: setting_names(ALGORITHMS[name]) for name in names}
+    for setting in (each for each in given if not each.startswith(GENERATOR)):
+        choices = dict.fromkeys(each for own in known.values() for each in own)
+        require_choice(f"setting of {', '.join(names)}", setting, choices)
+    for name, profile in pairs:
+        usual: dict[str, Any] = FOR_ALL | (FOR_IMAGES if images else {})
+        usual |= FINE_TUNED if images and profile == "laptop" and "backbone" not in given else {}
+        own = {key: value for key, value in (usual | dict(given)).items() if key in known[name]}
+        own.pop("select_by", None)  # It scores the candidates, and changes no run.
+        if draft(data, name, (), profile, 0, own).generator:
+            own |= {key: value for key, value in given.items() if key.startswith(GENERATOR)}
+        yield name, profile, own
+
+
+def _title(spec: RunSpec) -> str:
+    pretrained = spec.backbone_weights == "pretrained"
+    how = "frozen" if spec.stored_features else "fine-tuned" if pretrained else "from scratch"
+    return f"{label(spec)}, {spec.backbone} {how}, {spec.pixels} px"

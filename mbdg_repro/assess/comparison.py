@@ -1,0 +1,179 @@
+"""What `compare` found, from the records of its candidates' runs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mbdg_repro.assess import pages
+from mbdg_repro.assess.candidates import Candidate
+from mbdg_repro.data import Benchmark
+from mbdg_repro.data.inspection import inspect
+from mbdg_repro.report.recommendation import recommend
+from mbdg_repro.report.tables import Table, percent
+from mbdg_repro.runs.run import Run, open_run
+from mbdg_repro.runs.store import RunFolder, open_record
+from mbdg_repro.system import PathLike
+
+METRICS = ("balanced_accuracy", "accuracy")
+
+
+class Comparison:
+    """Its public parts are `run`, `candidates`, `expected`, `summary` and `report`."""
+
+    def __init__(
+        self,
+        data: Benchmark,
+        planned: Sequence[Candidate],
+        metric: str,
+        left_out: Mapping[str, str],
+        device: str,
+    ) -> None:
+        self.data, self.planned, self.metric = data, planned, metric
+        self.left_out, self.device = dict(left_out), device
+        self.held_out = planned[0].final.held_out
+        self.sources = list(data.sources(self.held_out))
+        self.contents = inspect(data)
+        self.scores = {
+            name: np.array([self._on_sources(each, name) for each in planned]) for name in METRICS
+        }
+        self.choice = recommend(self.scores[metric], self._errors())
+        self.winner = planned[self.choice.chosen]
+
+    @property
+    def run(self) -> Run:
+        """The recommended model, trained on every domain that was not held out."""
+        return open_run(self.winner.final.key)
+
+    @property
+    def expected(self) -> dict[str, dict[str, float]]:
+        """At a new domain, by metric: the mean, lowest and highest of the winner's scores."""
+        own = {name: scores[self.choice.chosen].tolist() for name, scores in self.scores.items()}
+        return {n: {"mean": sum(s) / len(s), "low": min(s), "high": max(s)} for n, s in own.items()}
+
+    @property
+    def candidates(self) -> pd.DataFrame:
+        return pd.DataFrame(self._rows())
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "candidates": self._rows(),
+            "recommended": self.winner.final.key,
+            "metric": self.metric,
+            "expected": self.expected,
+            "held_out": list(self.held_out),
+            "left_out": self.left_out,
+            "verdict": " ".join(self._verdict()),
+        }
+
+    def report(self, path: PathLike) -> None:
+        """Write one HTML file, which holds some of the data's images."""
+        frames = []
+        for spec in [*self.winner.folds, self.winner.final]:
+            own = set(spec.held_out) - set(() if spec is self.winner.final else self.held_out)
+            if own:
+                scores = open_run(spec.key).evaluate(self.data, device=self.device)
+                frames.append(scores[scores["domain"].isin(own)])
+        about = (
+            "Each source domain is scored by the run of this candidate that did not train on it."
+        )
+        sections = [
+            pages.Section("Recommendation", self._verdict(), [self.table(with_verdict=False)]),
+            pages.of_data(self.contents),
+            pages.of_scores(pd.concat(frames), about),
+            pages.of_curves(self.run.record),
+        ]
+        finals = [self.winner.final, *(each.final for each in self.planned)]
+        with_g = [spec for spec in [*finals, *self.planned[-1].folds] if spec.transformation]
+        if done := [spec for spec in with_g if RunFolder.of(spec.key).read_record()]:
+            sections.append(pages.of_transformation(open_run(done[0].key), self.data))
+        pages.write(path, f"Which model to ship for {self.data.name}", sections)
+
+    def table(self, with_verdict: bool = True) -> Table:
+        rows, names = self._rows(), ", ".join(self.held_out)
+        columns = [
+            *self.sources,
+            "mean",
+            "behind the best",
+            *([f"held out: {names}"] * bool(names)),
+        ]
+        cells = []
+        for place, row in enumerate(rows):
+            gap = f"{percent(rows[self.choice.best]['score'] - row['score'])} ± "
+            gap = "best" if place == self.choice.best else gap + percent(row["noise"])
+            cells.append([*map(percent, [*row["scores"].values(), row["score"]]), gap])
+            cells[-1] += [percent(row[f"target_{self.metric}"])] if names else []
+        caption = (
+            f"{self.metric.replace('_', ' ').capitalize()} (%) on each domain, of a run that did "
+            f"not train on it. {self.data.name}, trial {self.winner.final.trial}, last step."
+        )
+        frame = pd.DataFrame(cells, [row["title"] for row in rows], columns)
+        notes = self._verdict() if with_verdict else []
+        return Table(frame, self.candidates, caption, notes, best={(self.winner.title, "")})
+
+    def __repr__(self) -> str:
+        return repr(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+    def _on_sources(self, candidate: Candidate, metric: str) -> list[float]:
+        scores: dict[str, float] = {}
+        for spec in candidate.folds:
+            last = open_record(spec.key).evaluations[-1]
+            scores |= last.target if metric == "accuracy" else last.balanced.target
+        return [scores[name] for name in self.sources]
+
+    def _errors(self) -> Any:
+        """Binomial. For a balanced accuracy, as if every class had that recall: an upper bound."""
+        counts = [np.array([*self.contents["domains"][name].values()]) for name in self.sources]
+        balanced = self.metric != "accuracy"
+        sizes = [len(n) ** 2 / (1 / n).sum() if balanced else n.sum() for n in counts]
+        return np.sqrt(self.scores[self.metric] * (1 - self.scores[self.metric]) / sizes)
+
+    def _rows(self) -> list[dict[str, Any]]:
+        rows = []
+        for place, candidate in enumerate(self.planned):
+            scores = self.scores[self.metric][place]
+            record = RunFolder.of(candidate.final.key).read_record()
+            row = {
+                "run": candidate.final.key,
+                "title": candidate.title,
+                "score": scores.mean().item(),
+            }
+            row |= {
+                "scores": dict(zip(self.sources, scores.tolist(), strict=True)),
+                "noise": self.choice.noise[place] * (place != self.choice.best),
+                "within_noise": self.choice.within_noise[place],
+                "trained": record is not None,
+            }
+            for name in METRICS if self.held_out else ():
+                row[f"target_{name}"] = getattr(record, f"target_{name}", None)
+            rows.append(row)
+        return rows
+
+    def _verdict(self) -> list[str]:
+        choice, titles = self.choice, [each.title for each in self.planned]
+        near = [t for t, within in zip(titles, choice.within_noise, strict=True) if within]
+        if choice.chosen != choice.best:
+            why = f"It is within noise of the best, {titles[choice.best]}, and it is simpler."
+        elif near[1:]:
+            why = f"It scored best. Within noise of it, and less simple: {'; '.join(near[1:])}."
+        else:
+            why = "It scored best, by more than noise." if titles[1:] else "It had no rival."
+        spans = [
+            f"{name.replace('_', ' ')} about {span['mean']:.0%} ({span['low']:.0%} to "
+            f"{span['high']:.0%})"
+            for name, span in self.expected.items()
+        ]
+        lines = [
+            f"Recommended: {self.winner.title}. {why}",
+            f"Its run is {self.winner.final.key}, trained on {', '.join(self.sources)}.",
+            f"At a new domain, expect {', and '.join(spans)}. The range is that of "
+            f"{len(self.sources)} domains, so one like them falls below it about one time in "
+            f"{len(self.sources) + 1}.",
+        ]
+        if self.held_out:
+            lines.append(f"Held out, with no part in the choice: {', '.join(self.held_out)}.")
+        return lines + [f"Left out: {title}. {cause}" for title, cause in self.left_out.items()]

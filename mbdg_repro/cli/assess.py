@@ -1,0 +1,111 @@
+"""Commands that choose a model, and that probe one."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import mbdg_repro
+from mbdg_repro.cli.options import (
+    Assignments,
+    ClassMap,
+    Data,
+    Device,
+    Executor,
+    Json,
+    Plugins,
+    Report,
+    Selection,
+    Skip,
+    Slurm,
+    Trial,
+    Workers,
+    load_data,
+    load_plugins,
+    names_in,
+    require_a_file_name,
+)
+from mbdg_repro.errors import parse_pairs
+
+if TYPE_CHECKING:
+    from mbdg_repro.assess.comparison import Comparison
+    from mbdg_repro.assess.findings import Audit
+
+
+def compare(
+    data: Data,
+    more: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
+    algorithm: Annotated[list[str] | None, Option(help="Default: erm and mbdg.")] = None,
+    hold_out: Annotated[
+        list[str] | None, Option(help="A domain to report. It has no part in the choice.")
+    ] = None,
+    profile: Annotated[
+        list[str] | None, Option(help="A network to try. Default: foundation, scratch and laptop.")
+    ] = None,
+    trial: Trial = 0,
+    assignments: Assignments = None,
+    report: Report = None,
+    executor: Executor = "local",
+    workers: Workers = None,
+    slurm: Slurm = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the cost, and stop.")] = False,
+    class_map: ClassMap = None,
+    skip_unreadable: Skip = False,
+    device: Device = "auto",
+    plugin: Plugins = None,
+    as_json: Json = False,
+) -> None:
+    """Try a few models on domains that they did not train on, and train the one to ship."""
+    require_a_file_name(report)
+    load_plugins(plugin)
+    result = mbdg_repro.compare(
+        load_data(data, class_map, skip_unreadable),
+        names_in(algorithm, more),
+        hold_out=hold_out,
+        profiles=names_in(profile),
+        trial=trial,
+        settings=parse_pairs("--set", assignments),
+        executor=executor,
+        workers=workers,
+        slurm=parse_pairs("--slurm", slurm),
+        device=device,
+        dry_run=dry_run,
+    )
+    if result is not None:
+        _deliver(result, report, as_json)
+
+
+def audit(
+    model: Annotated[str, Argument(metavar="RUN_OR_MODEL", help="A run, or an exported file.")],
+    data: Data,
+    transformation: Annotated[
+        list[str] | None,
+        Option(help="A G. Default: the run's own, hue, colour, stain, b+c and ra-geom."),
+    ] = None,
+    images: Annotated[int, Option(help="The most to draw from each domain.")] = 200,
+    selection: Selection = None,
+    report: Report = None,
+    class_map: ClassMap = None,
+    skip_unreadable: Skip = False,
+    device: Device = "auto",
+    plugin: Plugins = None,
+    as_json: Json = False,
+) -> None:
+    """Measure how often each transformation G flips a classifier's prediction."""
+    require_a_file_name(report)
+    load_plugins(plugin)
+    result = mbdg_repro.audit(
+        model,
+        load_data(data, class_map, skip_unreadable),
+        names_in(transformation),
+        images=images,
+        selection=selection,
+        device=device,
+    )
+    _deliver(result, report, as_json)
+
+
+def _deliver(result: "Comparison | Audit", report: Report, as_json: bool) -> None:
+    print(json.dumps(result.summary()) if as_json else result, flush=True)
+    if report is not None:
+        result.report(report)

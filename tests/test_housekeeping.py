@@ -1,0 +1,43 @@
+"""Listing and removing runs."""
+
+import json
+
+import pytest
+from helpers import interrupt, small, train
+
+import mbdg_repro
+from mbdg_repro.runs.store import RunFolder
+
+
+def test_runs_are_listed_and_a_needed_one_is_kept(folder, cli):
+    assert cli("runs")[:2] == (0, "Runs: 0, in 0.0 MB.\n")
+    data = mbdg_repro.load(folder)
+    done = train(small(data, "mbdg", transformation="colour"), data)
+    begun = interrupt(small(data, "mbda", transformation="colour"), data, at=3).path.name
+    generator = done.record.spec.generator.key
+    rows = {row["algorithm"]: row for row in json.loads(cli("runs", "--json")[1])}
+    assert {n: r["status"] for n, r in rows.items()} == {
+        "colour": "done",
+        "mbdg": "done",
+        "mbda": "begun",
+    }
+    assert rows["mbdg"]["bytes"] == sum(file.stat().st_size for file in done.path.iterdir())
+
+    code, _, error = cli("runs", "remove", generator, done.path.name)
+    assert code == 2 and f"needed by {begun}" in error and len(mbdg_repro.list_runs()) == 3
+    assert cli("runs", "remove", generator, done.path, begun)[0] == 0
+    assert mbdg_repro.list_runs().empty
+
+
+def test_only_an_idle_run_of_the_store_is_removed(folder, home):
+    run = mbdg_repro.fit(folder, "erm", profile="smoke")
+    for name in ("..", "", "../cache", folder, home / "runs"):
+        with pytest.raises(mbdg_repro.InputError, match="has no run"):
+            mbdg_repro.remove_runs(name)
+    with RunFolder(run.path).locked(), pytest.raises(mbdg_repro.InputError, match="being trained"):
+        mbdg_repro.remove_runs(run.path.name)
+    assert run.weights()
+
+
+def test_the_version(cli):
+    assert cli("--version")[:2] == (0, f"mbdg-repro {mbdg_repro.__version__}\n")
