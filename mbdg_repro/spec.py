@@ -79,7 +79,7 @@ LATER = (
     *("validation_share", "select_by", "keep_every_checkpoint", "plugins", "code"),
 )
 """The fields that the first release lacks."""
-LEARNED_BY = {"learned": "munit", "colour": "colour"}
+LEARNED_BY = {"learned": "munit", "colour": "colour", "colour+zoom": "colour"}
 """For each G that is learned from the training domains: the algorithm that learns it."""
 BACKBONE, FEATURES = "backbone", "features"
 """The two kinds of run behind stored features. Neither learns anything from the images."""

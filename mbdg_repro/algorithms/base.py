@@ -221,7 +221,7 @@ class Algorithm(nn.Module):
 
 def learning_g(role: str, name: str | None, spec: RunSpec) -> Needs:
     """The run that learns the G `name` for `spec`, if that G is learned."""
-    settings = {"pixels": spec.pixels} if name == "colour" else {}
+    settings = {"pixels": spec.pixels} if LEARNED_BY.get(name or "") == "colour" else {}
     return {role: (LEARNED_BY[name], settings)} if name and name in LEARNED_BY else {}
 
 

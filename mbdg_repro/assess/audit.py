@@ -24,6 +24,7 @@ from mbdg_repro.seeding import seeded, stream
 from mbdg_repro.spec import LEARNED_BY, OWN, Settings, validate
 from mbdg_repro.system import PathLike
 from mbdg_repro.transformations import Transformation
+from mbdg_repro.transformations.colour import as_named
 from mbdg_repro.transformations.fixed import FIXED, ImageFunction, OwnTransformation
 from mbdg_repro.transformations.known import KNOWN
 
@@ -133,11 +134,11 @@ def _transformations(
             continue
         require_choice("transformation", name, [*LEARNED_BY, *known, *FIXED])
         if name in LEARNED_BY:
-            options: dict[str, Any] = {"settings": {"pixels": pixels} if name == "colour" else {}}
+            options: dict[str, Any] = {"settings": {"pixels": pixels} if name != "learned" else {}}
             learned = fit(
-                data, LEARNED_BY[name], device=device, progress=name != "colour", **options
+                data, LEARNED_BY[name], device=device, progress=name == "learned", **options
             )
-            chosen[name] = learned.transformation()
+            chosen[name] = as_named(name, learned.transformation())
         else:
             chosen[name] = (
                 KNOWN[data.families[-1]](data.domains) if name == "known" else FIXED[name]

@@ -45,7 +45,8 @@ def _check_g(data: Benchmark, spec: RunSpec, name: str) -> None:
     if not (spec.transformation or "").startswith(OWN):
         known = ["known"] if data.families[-1] in KNOWN else []
         require_choice("transformation", name, [*LEARNED_BY, *known, *FIXED])
-    if spec.strength != 1 and name != "colour" and not isinstance(FIXED.get(name), Batched):
+    has_strength = LEARNED_BY.get(name) == "colour" or isinstance(FIXED.get(name), Batched)
+    if spec.strength != 1 and not has_strength:
         raise InputError(
             f"Only the colour G and the built-in fixed ones have a strength, and not the "
             f"{name.rstrip(':')} G. Leave out strength."

@@ -34,6 +34,7 @@ from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import BACKBONE, FEATURES, OWN, RunSpec
 from mbdg_repro.system import PathLike
 from mbdg_repro.transformations import Transformation
+from mbdg_repro.transformations.colour import as_named
 from mbdg_repro.transformations.fixed import FIXED, ImageFunction, OwnTransformation
 from mbdg_repro.transformations.known import KNOWN
 
@@ -204,7 +205,7 @@ def transformation_of(
     """The G that `spec` names, at its strength. The caller brings a learned or own one."""
     name = str(spec.name_of_g)
     if learned is not None:
-        G = learned
+        G = as_named(name, learned)
     elif name == "known":
         G = KNOWN[spec.dataset.removesuffix(INSTALLED)](sources)
     elif not name.startswith(OWN):

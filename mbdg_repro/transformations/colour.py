@@ -15,6 +15,7 @@ from mbdg_repro.transformations import Transformation
 OPPONENTS = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
 """Orthonormal rows: brightness, red against blue, and purple against green."""
 STATISTICS = 6
+MOST_ZOOM = 1.3
 LEAST_DEVIATION = 0.01
 """So that a grey image has a finite logarithm, and its rounding is not blown up."""
 
@@ -60,6 +61,38 @@ class ColourShift(Transformation):
 
     def at_strength(self, strength: float) -> Self:
         return replace(self, strength=strength)
+
+
+@dataclass
+class Zoomed(Transformation):
+    """`G`, and then a zoom in or out about the centre. A code's last number is the zoom's."""
+
+    G: Transformation
+
+    def __post_init__(self) -> None:
+        self.seen = self.G.seen
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+        matrices = (
+            send(torch.eye(2, 3), images) * MOST_ZOOM ** send(codes, images)[:, -1, None, None]
+        )
+        grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+        changed = self.G(images, codes[:, :-1])
+        return F.grid_sample(changed, grid, padding_mode="reflection", align_corners=False).clamp(
+            0, 1
+        )
+
+    def draw_codes(self, count: int) -> Tensor:
+        return torch.cat([self.G.draw_codes(count), 2 * torch.rand(count, 1) - 1], dim=1)
+
+    def at_strength(self, strength: float) -> Self:
+        """Of the colours alone."""
+        return replace(self, G=self.G.at_strength(strength))
+
+
+def as_named(name: str, learned: Transformation) -> Transformation:
+    return Zoomed(learned) if name == "colour+zoom" else learned
 
 
 class HueTurn(Transformation):
