@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
+  - beautifulsoup4>=4.13
   - filelock>=3.13
   - huggingface_hub>=1.2
   - ipykernel>=6.29

@@ -1,6 +1,7 @@
 """Errors that users are meant to read. The command line prints them without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -27,6 +28,25 @@ def unwritable_home(folder: Path, error: OSError) -> RunError:
         f"Cannot write to {folder}: {error.strerror}. "
         "Set MBDG_HOME to a folder that can be written and has room."
     )
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot read {path}: {error.strerror}. Check its owner and permissions.")
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """torch reports it as a RuntimeError, in other words on each device."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        said = any(words in str(error).lower() for words in ("out of memory", "allocate memory"))
+        if isinstance(error, RunError) or not (said or isinstance(error, MemoryError)):
+            raise
+        raise RunError(
+            "Out of memory. Lower batch_size, pixels or width, choose a smaller backbone, or use "
+            "fewer workers. Everything saved before is kept."
+        ) from error
 
 
 def weights_not_loaded(backbone: str, error: Exception) -> InputError:

@@ -19,6 +19,7 @@ from mbdg_repro.report.recommendation import recommend
 from mbdg_repro.transformations.fixed import FIXED
 
 MARKUP = "<b>x</b>"
+FAILING = "from mbdg_repro import Algorithm\nclass Failing(Algorithm, name='failing'): pass"
 QUICK = {"profiles": "smoke", "workers": 1, "progress": False}
 
 
@@ -69,11 +70,13 @@ def test_compare_scores_unseen_domains_and_never_looks_at_the_held_out_one(folde
     assert again.spec.key != shipped.spec.key and again.weights_sha256 == shipped.weights_sha256
 
 
-def test_compare_trains_only_the_winner_on_everything_and_spares_it_a_failure(folder):
-    result = mbdg_repro.compare(
-        folder, ["coral", "mixup", "erm"], settings={"weight": 1e300}, **QUICK
-    )
-    assert [title.split(",")[0] for title in result.summary()["left_out"]] == ["CORAL"]
+def test_compare_trains_only_the_winner_on_everything_and_spares_it_a_failure(
+    folder, tmp_path, plugins
+):
+    (file := tmp_path / "failing.py").write_text(FAILING)
+    mbdg_repro.load_plugin(file)
+    result = mbdg_repro.compare(folder, ["failing", "mixup", "erm"], **QUICK)
+    assert [title.split(",")[0] for title in result.summary()["left_out"]] == ["failing"]
     rows = result.candidates
     assert rows["title"][0].startswith("ERM") and rows["trained"].sum() == 1
     assert result.run.record.seen == {"day": 10, "dusk": 10, "night": 10}

@@ -106,7 +106,7 @@ def test_a_change_of_equal_size_and_date_changes_the_key(folder):
 
 def test_images_are_decoded_once_and_only_after_the_settings_are_checked(folder, monkeypatch):
     read, paths = cache.read_image, []
-    monkeypatch.setattr(cache, "read_image", lambda path: paths.append(path) or read(path))
+    monkeypatch.setattr(cache, "read_image", lambda *given: paths.append(given) or read(*given))
     with pytest.raises(InputError, match="Unknown setting"):
         small(mbdg_repro.load(folder), "erm", stps=1)
     assert not paths
@@ -129,7 +129,7 @@ def test_a_cut_off_cache_is_rebuilt(folder, home):
         ([], "holds no images"),
         (["a.png", "b.png"], "not in two or more class folders"),
         (["a/cat/1.png", "b/cat/1.png"], "only the class 'cat'"),
-        (["a/train/cat/1.png", "b/train/dog/1.png"], "too deep.*a/train/cat/1.png"),
+        (["a/x/cat/1.png", "b/y/dog/1.png"], "too deep.*a/x/cat"),
     ],
 )
 def test_a_wrong_layout_is_explained(tmp_path, paths, message):

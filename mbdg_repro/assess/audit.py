@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from mbdg_repro.assess.findings import Audit, Example
@@ -17,6 +17,7 @@ from mbdg_repro.devices import CPU
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.primal_dual import prediction_distance
 from mbdg_repro.runs import metrics
+from mbdg_repro.runs.checks import LIMITS
 from mbdg_repro.runs.evaluate import apply_to
 from mbdg_repro.runs.own import fit
 from mbdg_repro.runs.run import Run
@@ -35,7 +36,7 @@ Given = str | Sequence[str] | Mapping[str, ImageFunction | Transformation]
 
 class Sizes(Settings):
     images: PositiveInt
-    pixels: PositiveInt
+    pixels: int = Field(gt=0, le=LIMITS["pixels"])
 
 
 def audit(

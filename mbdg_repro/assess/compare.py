@@ -13,7 +13,8 @@ from mbdg_repro.errors import InputError, RunError, require_choice
 from mbdg_repro.networks.backbones import fetch_pretrained
 from mbdg_repro.report.tables import duration
 from mbdg_repro.runs.plan import held_out_of
-from mbdg_repro.runs.warnings import warn_of
+from mbdg_repro.runs.store import open_record
+from mbdg_repro.runs.warnings import identical_images, warn_of
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.sweeps.jobs import is_finished, unfinished
 from mbdg_repro.sweeps.launch import Execution
@@ -77,6 +78,7 @@ def compare(
     if failures := execution.make([result.winner.final], data, progress):
         raise RunError(str(failures[-1]))
     warn_of([result.run.record])
+    warn_of([open_record(spec.key) for spec in result.winner.folds], [identical_images])
     return result
 
 

@@ -9,16 +9,19 @@ import mbdg_repro
 from mbdg_repro.cli.options import (
     Assignments,
     ClassMap,
+    Columns,
     Data,
     Device,
     Executor,
     Json,
+    Layout,
     Plugins,
     Report,
     Selection,
     Skip,
     Slurm,
     Trial,
+    White,
     Workers,
     load_data,
     load_plugins,
@@ -50,6 +53,9 @@ def compare(
     slurm: Slurm = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the cost, and stop.")] = False,
     class_map: ClassMap = None,
+    column: Columns = None,
+    layout: Layout = None,
+    white: White = None,
     skip_unreadable: Skip = False,
     device: Device = "auto",
     plugin: Plugins = None,
@@ -59,7 +65,7 @@ def compare(
     require_a_file_name(report)
     load_plugins(plugin)
     result = mbdg_repro.compare(
-        load_data(data, class_map, skip_unreadable),
+        load_data(data, class_map, skip_unreadable, column, layout, white),
         names_in(algorithm, more),
         hold_out=hold_out,
         profiles=names_in(profile),
@@ -86,6 +92,9 @@ def audit(
     selection: Selection = None,
     report: Report = None,
     class_map: ClassMap = None,
+    column: Columns = None,
+    layout: Layout = None,
+    white: White = None,
     skip_unreadable: Skip = False,
     device: Device = "auto",
     plugin: Plugins = None,
@@ -96,7 +105,7 @@ def audit(
     load_plugins(plugin)
     result = mbdg_repro.audit(
         model,
-        load_data(data, class_map, skip_unreadable),
+        load_data(data, class_map, skip_unreadable, column, layout, white),
         names_in(transformation),
         images=images,
         selection=selection,

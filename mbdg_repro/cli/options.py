@@ -1,7 +1,7 @@
 """The arguments that several commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Data = Annotated[
     str,
     Argument(
-        help="A folder, a CSV or TSV manifest, or a name: colored-mnist or rotated-mnist (add -5k "
+        help="A folder, a manifest, or a name: colored-mnist or rotated-mnist (add -5k "
         "for the installed digits), pacs, vlcs, camelyon17, camelyon17-wilds, fmow-wilds."
     ),
 ]
@@ -26,6 +26,16 @@ ClassMap = Annotated[
     Option("--map-class", metavar="OLD=NEW", help="Rename a class. OLD may be DOMAIN/CLASS."),
 ]
 Skip = Annotated[bool, Option("--skip-unreadable", help="Leave out images that cannot be read.")]
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", metavar="ROLE=NAME", help="A manifest's column for path, label or domain."),
+]
+Layout = Annotated[
+    str | None, Option(help="What each level of folders is, such as domain/split/class.")
+]
+White = Annotated[
+    str | None, Option(help="The value that is white in 16-bit images, or own for each one's.")
+]
 Trial = Annotated[int, Option(help="Decides the data, the splits and every draw.")]
 Assignments = Annotated[
     list[str] | None,
@@ -63,6 +73,19 @@ def require_a_file_name(path: Path | None) -> None:
         raise InputError(f"{path} is a folder. Name a file to write.")
 
 
-def load_data(data: str, class_map: list[str] | None, skip_unreadable: bool) -> "Benchmark":
-    renames = parse_pairs("--map-class", class_map)
-    return mbdg_repro.load(data, class_map=renames, skip_unreadable=skip_unreadable)
+def load_data(
+    data: str,
+    class_map: ClassMap,
+    skip_unreadable: bool,
+    column: Columns,
+    layout: Layout,
+    white: White,
+) -> "Benchmark":
+    renames, columns = parse_pairs("--map-class", class_map), parse_pairs("--column", column)
+    if class_map and any(text.count("=") > 1 for text in class_map) and Path(data).exists():
+        from mbdg_repro.data.catalog import own_listing
+        from mbdg_repro.data.listing import split_renames
+
+        renames = split_renames(class_map, own_listing(data, columns, layout))
+    how: dict[str, Any] = {"columns": columns, "layout": layout, "white": white}
+    return mbdg_repro.load(data, class_map=renames, skip_unreadable=skip_unreadable, **how)

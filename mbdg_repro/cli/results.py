@@ -10,13 +10,16 @@ import mbdg_repro
 from mbdg_repro.cli.options import (
     Assignments,
     ClassMap,
+    Columns,
     Data,
     Device,
     Executor,
+    Layout,
     Plugins,
     Profile,
     Skip,
     Slurm,
+    White,
     Workers,
     load_data,
     load_plugins,
@@ -56,6 +59,9 @@ def sweep(
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs and their time.")] = False,
     form: Format = "markdown",
     class_map: ClassMap = None,
+    column: Columns = None,
+    layout: Layout = None,
+    white: White = None,
     skip_unreadable: Skip = False,
     device: Device = "auto",
     plugin: Plugins = None,
@@ -64,7 +70,7 @@ def sweep(
     require_choice("format", form, FORMATS)
     load_plugins(plugin)
     result = mbdg_repro.sweep(
-        load_data(data, class_map, skip_unreadable),
+        load_data(data, class_map, skip_unreadable, column, layout, white),
         names_in(algorithm, more),
         selection,
         hold_out=hold_out or (),

@@ -9,15 +9,18 @@ from typer import Argument, Option
 import mbdg_repro
 from mbdg_repro.cli.options import (
     ClassMap,
+    Columns,
     Data,
     Device,
     Json,
+    Layout,
     Plugins,
     Profile,
     RunName,
     Selection,
     Skip,
     Trial,
+    White,
     load_data,
     load_plugins,
     require_a_file_name,
@@ -38,6 +41,9 @@ def train(
         Option("--set", metavar="KEY=VALUE", help="Such as steps=500 or transformation=known."),
     ] = None,
     class_map: ClassMap = None,
+    column: Columns = None,
+    layout: Layout = None,
+    white: White = None,
     skip_unreadable: Skip = False,
     device: Device = "auto",
     plugin: Plugins = None,
@@ -48,7 +54,7 @@ def train(
 
     load_plugins(plugin)
     settings = parse_pairs("--set", assignments)
-    benchmark = load_data(data, class_map, skip_unreadable)
+    benchmark = load_data(data, class_map, skip_unreadable, column, layout, white)
     spec = mbdg_repro.plan(
         benchmark, algorithm, hold_out or (), profile=profile, trial=trial, settings=settings
     )
@@ -64,11 +70,18 @@ def train(
             print(f"{name.replace('_', ' '):<26}{shown}")
 
 
-def inspect(data: Data, class_map: ClassMap = None, as_json: Json = False) -> None:
+def inspect(
+    data: Data,
+    class_map: ClassMap = None,
+    column: Columns = None,
+    layout: Layout = None,
+    white: White = None,
+    as_json: Json = False,
+) -> None:
     """Count a dataset's images, list unreadable and repeated ones, and warn of uneven classes."""
     from mbdg_repro.data import inspection
 
-    report = inspection.inspect(load_data(data, class_map, skip_unreadable=True))
+    report = inspection.inspect(load_data(data, class_map, True, column, layout, white))
     print(json.dumps(report) if as_json else inspection.describe(report))
 
 

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from mbdg_repro.devices import move
@@ -72,6 +73,9 @@ class Origin(Settings):
     data: str
     class_map: dict[str, str]
     skip_unreadable: bool
+    columns: dict[str, str] = Field(default_factory=dict)
+    layout: str | None = None
+    white: PositiveInt | Literal["own"] | None = None
 
 
 class Benchmark(ABC):
@@ -86,6 +90,7 @@ class Benchmark(ABC):
     classes: tuple[str, ...]
     channels: int
     origin: Origin
+    white: int | Literal["own"] | None = None
     official_held_out: tuple[str, ...] = ()
     """If the benchmark's protocol fixes the test domains: those."""
     skipped: Mapping[str, str] = MappingProxyType({})
@@ -98,6 +103,10 @@ class Benchmark(ABC):
 
     def prepare(self, pixels: int) -> None:  # noqa: B027
         """Say which size is coming, so that one pass over the files serves the fingerprint too."""
+
+    def identical(self, held_out: Sequence[str]) -> int:
+        """How many images of those domains have the same pixels as one of a source domain."""
+        return 0
 
     def digests(self, split: Split) -> Tensor:
         """A number for each image, by which it is known in other data. Digits have none."""

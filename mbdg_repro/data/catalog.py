@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 
 from mbdg_repro.data import wilds
 from mbdg_repro.data.benchmark import Benchmark, Origin
+from mbdg_repro.data.decoding import White
 from mbdg_repro.data.digits import (
     ColoredMNIST,
     DigitBenchmark,
@@ -18,12 +19,14 @@ from mbdg_repro.data.digits import (
     installed_digits,
     read_mnist,
 )
+from mbdg_repro.data.files import find_files
 from mbdg_repro.data.folders import list_folder
 from mbdg_repro.data.images import ImageBenchmark
-from mbdg_repro.data.listing import ONLY_DOMAIN, match_classes, tidy
-from mbdg_repro.data.manifest import list_manifest
+from mbdg_repro.data.layouts import list_path
+from mbdg_repro.data.listing import ONLY_DOMAIN, Listing, match_classes, tidy
 from mbdg_repro.data.torch_datasets import write_datasets
 from mbdg_repro.errors import InputError, MissingDataError, require_choice
+from mbdg_repro.spec import validate
 from mbdg_repro.system import PathLike, data_folder
 
 INSTALLED = "-5k"
@@ -42,7 +45,10 @@ OFFICIAL_COUNTS = {
 def _domain_folders(
     name: str, folder: Path, skip_unreadable: bool, class_map: Mapping[str, str] | None = None
 ) -> ImageBenchmark:
-    listing, counts = list_folder(folder, has_domains=True), OFFICIAL_COUNTS[name]
+    listing, counts = (
+        list_folder(folder, find_files(folder), has_domains=True),
+        OFFICIAL_COUNTS[name],
+    )
     spelling = {domain.lower(): domain for domain in counts}
     domains = [spelling.get(domain.lower(), domain) for domain in listing.rows["domain"]]
     if unknown := sorted(set(domains) - set(counts)):
@@ -76,6 +82,9 @@ def load(
     *,
     class_map: Mapping[str, str] | None = None,
     skip_unreadable: bool = False,
+    columns: Mapping[str, str] | None = None,
+    layout: str | None = None,
+    white: White = None,
 ) -> Benchmark:
     """Open a dataset. Its images are read when a run is first planned on it.
 
@@ -85,6 +94,9 @@ def load(
             Or torch Datasets of (image, label) by the names of their domains, or a single one.
         class_map: new names for classes. A key is a class, or DOMAIN/CLASS.
         skip_unreadable: leave out images that cannot be read. Each run records which.
+        columns: a manifest's column for any of the roles "path", "label" and "domain".
+        layout: what each level of folders is, such as "domain/*/class". By default it is inferred.
+        white: the value that is white in 16-bit images, or "own" for each image's brightest.
     """
     if isinstance(data, Mapping | Dataset):
         data = write_datasets(data if isinstance(data, Mapping) else {ONLY_DOMAIN: data})
@@ -93,15 +105,20 @@ def load(
             f"The data must be a name, a path or a dict of Datasets, not {type(data).__name__}."
         )
     name = data if isinstance(data, str) and data in (*DIGITS, *PUBLISHED) else None
-    class_map = dict(class_map or {})
+    options = {"columns": dict(columns or {}), "layout": layout, "white": white}
+    plain = {"data": "", "class_map": {}, "skip_unreadable": bool(skip_unreadable)}
+    where = name or str(Path(data).expanduser().absolute())
+    class_map = {str(old): str(new) for old, new in (class_map or {}).items()}
+    origin = validate(Origin, plain | options).model_copy(
+        update={"data": where, "class_map": class_map}
+    )
     if name is None:
-        benchmark: Benchmark = _own_images(os.fspath(data), class_map, skip_unreadable)
+        benchmark: Benchmark = _own_images(os.fspath(data), origin)
+    elif given := [option for option, value in options.items() if value]:
+        raise InputError(f"{name} has a fixed form. Leave out {given[0]}, or give a path instead.")
     else:
         benchmark = _named(name, class_map, skip_unreadable)
-    where = name or str(Path(data).expanduser().absolute())
-    benchmark.origin = Origin.model_construct(
-        data=where, class_map=class_map, skip_unreadable=skip_unreadable
-    )
+    benchmark.origin = origin
     return benchmark
 
 
@@ -126,15 +143,20 @@ def _named(name: str, class_map: Mapping[str, str], skip_unreadable: bool) -> Be
     return PUBLISHED[name].read(folder, skip_unreadable, *([class_map] if class_map else []))
 
 
-def _own_images(given: str, class_map: Mapping[str, str], skip_unreadable: bool) -> ImageBenchmark:
+def own_listing(given: str, columns: Mapping[str, str], layout: str | None) -> Listing:
     path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100  (keeps a link's name)
     if not (given and path.exists()):
         if os.sep in given or path.suffix:
             raise InputError(f"There is no folder or manifest {given}.")
         require_choice("dataset or path", given, [*DIGITS, *PUBLISHED])
-    listing = list_folder(path) if path.is_dir() else list_manifest(path)
-    name = tidy(path.name if path.is_dir() else path.stem)
+    return list_path(path, columns, layout)
+
+
+def _own_images(given: str, origin: Origin) -> ImageBenchmark:
+    listing = own_listing(given, origin.columns, origin.layout)
+    name = tidy(listing.source.name if listing.source.is_dir() else listing.source.stem)
     # Only a copy whose counts were checked may carry a benchmark's name into a table.
     if name in (*DIGITS, *PUBLISHED):
         name += "-own"
-    return ImageBenchmark(name, match_classes(listing, class_map), skip_unreadable)
+    matched = match_classes(listing, origin.class_map)
+    return ImageBenchmark(name, matched, origin.skip_unreadable, white=origin.white)

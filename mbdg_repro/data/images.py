@@ -11,6 +11,7 @@ import torch
 
 from mbdg_repro.data.benchmark import Benchmark, Domain, Split, split_domain
 from mbdg_repro.data.cache import ImageCache
+from mbdg_repro.data.decoding import DARK, White
 from mbdg_repro.data.listing import Listing, tidy
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.spec import VALIDATION_SHARE
@@ -43,14 +44,15 @@ class ImageBenchmark(Benchmark):
         families: Sequence[str] = (),
         official_counts: Mapping[str, int] | None = None,
         native_pixels: int | None = None,
+        white: White = None,
     ) -> None:
-        self.listing, self.skip_unreadable = listing, skip_unreadable
+        self.listing, self.skip_unreadable, self.white = listing, skip_unreadable, white
         self.families = ("images", *families)
         self.domains = tuple(sorted(listing.rows["domain"].unique()))
         self.classes = tuple(sorted(listing.rows["label"].unique()))
         self.official_counts = dict(official_counts or {})
         self._title, self._native_pixels = name, native_pixels
-        self._cache = ImageCache(listing.source, listing.root, listing.rows["path"].tolist())
+        self._cache = ImageCache(listing.source, listing.root, listing.rows["path"].tolist(), white)
         if len(self.classes) < 2:
             raise InputError(
                 f"{listing.source} has only the class {self.classes[0]!r}. Add another."
@@ -104,9 +106,29 @@ class ImageBenchmark(Benchmark):
             )
         if empty := sorted(set(self.domains) - set(self.readable["domain"].unique())):
             raise InputError(f"The domain {empty[0]!r} has no readable image. Repair or remove it.")
+        if self.too_dark:
+            raise InputError(self.too_dark)
         if self.skipped:
             log.warning("Leaving out %s", describe_files(self.skipped))
         return self.readable
+
+    @cached_property
+    def too_dark(self) -> str | None:
+        """A message, if most of a domain's images of more than 8 bits come out all but black."""
+        peaks = pd.Series(self._cache.survey().peaks, dtype=float)
+        usual = peaks.groupby(self.readable["domain"]).median()
+        if self.white is not None or not (usual < DARK).any():
+            return None
+        return (
+            f"The 16-bit images of {', '.join(usual.index[usual < DARK])} use about "
+            f"{usual.min():.0%} of their range, and would turn black. Say which value is white, "
+            "as in --white 4095 for 12 bits, or take each image's brightest with --white own."
+        )
+
+    def identical(self, held_out: Sequence[str]) -> int:
+        digests, domains = self.readable["digest"], self.readable["domain"]
+        sources = digests[domains.isin(self.sources(held_out))]
+        return int(digests[domains.isin(held_out)].isin(sources).sum())
 
     def prepare(self, pixels: int) -> None:
         self._cache.array(min(pixels, self._native_pixels or pixels))

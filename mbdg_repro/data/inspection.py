@@ -36,6 +36,7 @@ def inspect(data: Benchmark) -> dict[str, Any]:
         )
     report: dict[str, Any] = {
         "name": data.name,
+        "layout": data.listing.reading if isinstance(data, ImageBenchmark) else "",
         "classes": list(data.classes),
         "domains": {
             domain: {name: counts[domain, name] for name in data.classes if counts[domain, name]}
@@ -45,7 +46,8 @@ def inspect(data: Benchmark) -> dict[str, Any]:
         "duplicates": duplicates,
     }
     table = _counts(report)
-    return report | {"warnings": [text for text in (_imbalance(table), _link(table)) if text]}
+    texts = (getattr(data, "too_dark", None), _imbalance(table), _link(table))
+    return report | {"warnings": [text for text in texts if text]}
 
 
 def _counts(report: dict[str, Any]) -> pd.DataFrame:
@@ -86,6 +88,7 @@ def describe(report: dict[str, Any]) -> str:
     counts = _counts(report)
     lines = [
         f"{report['name']}: {counts.to_numpy().sum():,} images",
+        *([f"Read as: {report['layout']}"] if report["layout"] else []),
         "",
         pd.concat([counts, counts.sum().to_frame("(all)").T]).to_string(),
         "",

@@ -1,5 +1,6 @@
 """A list of image files with their labels and domains, before any image is read."""
 
+import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -28,7 +29,9 @@ class Listing:
     rows: pd.DataFrame
     """Text columns path, label and domain. An official benchmark may add part and region."""
     misplaced: dict[str, str] = field(default_factory=dict)
-    """Images that have no label, each with the reason."""
+    """Images that have no label or a format that is not read, each with the reason."""
+    reading: str = ""
+    """How the layout was understood, in a sentence or two."""
 
     def __post_init__(self) -> None:
         if self.rows.empty:
@@ -49,6 +52,18 @@ def tidy(name: str) -> str:
     """One spelling for a name. macOS stores é as two characters, and others as one."""
     text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
     return unicodedata.normalize("NFC", text).strip()
+
+
+def locate(root: Path, path: str) -> Path:
+    """A manifest and the disk may spell an accent in different ways."""
+    forms = [] if path.isascii() else [unicodedata.normalize(f, path) for f in ("NFC", "NFD")]
+    spellings = [root / spelling for spelling in (path, *forms)]
+    return next(filter(os.path.exists, spellings), spellings[0]) if forms else spellings[0]
+
+
+def correspond(first: pd.Series, second: pd.Series) -> bool:
+    """Whether two columns are the same but for their names."""
+    return len(set(zip(first, second, strict=True))) == first.nunique() == second.nunique()
 
 
 def _alike(names: Iterable[str]) -> str | None:
@@ -79,10 +94,41 @@ def match_classes(listing: Listing, class_map: Mapping[str, str]) -> Listing:
             for specific, label in zip(qualified, rows["label"], strict=True)
         ]
         rows = rows.assign(label=labels)
+    else:
+        _require_one_numbering(listing)
     _require_agreement(rows, confirmed=set(renames.values()))
     if alike := _alike(sorted(set(rows["label"].unique()) - set(renames))):
         raise InputError(f"{listing.source} has the classes {alike}. {MAPPING}")
     return replace(listing, rows=rows)
+
+
+def _require_one_numbering(listing: Listing) -> None:
+    """Lists that were made for each domain alone may each number the classes in their own way."""
+    rows = listing.rows
+    if rows["domain"].nunique() < 2 or not all(map(str.isdecimal, rows["label"].unique())):
+        return
+    folders = [path.rpartition("/")[0].rpartition("/")[2] for path in rows["path"]]
+    pairs = rows.assign(folder=folders)[["domain", "folder", "label"]].drop_duplicates()
+    if not all(correspond(own["folder"], own["label"]) for _, own in pairs.groupby("domain")):
+        return
+    for folder, own in pairs.groupby("folder"):
+        if folder and own["label"].nunique() > 1:
+            where = ", ".join(f"{row.label} in {row.domain}" for row in own.itertuples())
+            raise InputError(
+                f"The domains' labels do not line up: the folder {folder} has the label {where}. "
+                "Open the folder itself, or rename labels with --map-class DOMAIN/OLD=NEW."
+            )
+
+
+def split_renames(texts: Iterable[str], listing: Listing) -> dict[str, str]:
+    """OLD=NEW, where either may hold "=": at the first one that has a class before it."""
+    pairs = listing.rows[["domain", "label"]].drop_duplicates()
+    known, renames = {*pairs["label"], *(pairs["domain"] + "/" + pairs["label"])}, {}
+    for text in texts:
+        places = [place for place, character in enumerate(text) if character == "="]
+        place = next((place for place in places if tidy(text[:place]) in known), places[0])
+        renames[text[:place]] = text[place + 1 :]
+    return renames
 
 
 def _require_agreement(rows: pd.DataFrame, confirmed: set[str]) -> None:

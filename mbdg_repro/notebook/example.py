@@ -9,7 +9,7 @@ from PIL import Image
 
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.digits import installed_digits
-from mbdg_repro.data.folders import list_folder
+from mbdg_repro.data.layouts import list_path
 from mbdg_repro.data.wilds import TEST, official_split
 from mbdg_repro.spec import OOD_VALIDATION
 from mbdg_repro.system import home_folder
@@ -40,7 +40,7 @@ def example_folder() -> Path:
 
 def example_with_official_split() -> Benchmark:
     """The same images under WILDS' protocol, with made-up regions as in FMoW."""
-    rows = list_folder(folder := example_folder()).rows.reset_index(drop=True)
+    rows = list_path(folder := example_folder(), {}, None).rows.reset_index(drop=True)
     rows = rows.assign(
         domain=rows["domain"].replace({"ink": OOD_VALIDATION, "neon": TEST}),
         part=np.where(rows.index % 5, "train", "validation"),

@@ -3,6 +3,9 @@
 import json
 import logging
 import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,32 +26,60 @@ DATASETS = {
     "DomainNet": ("DomainNet", "clipart infograph painting quickdraw real sketch"),
 }
 """Our name for each, and its domains in DomainBed's order. Any other's are env0, env1, …"""
-SETTINGS = {"steps": None, "hparams": None, "holdout_fraction": 0.2, "uda_holdout_fraction": 0}
+SETTINGS = {
+    "steps": None,
+    "hparams": None,
+    "holdout_fraction": 0.2,
+    "uda_holdout_fraction": 0,
+    "task": "domain_generalization",
+}
 """The arguments that make runs differ in kind, with their defaults."""
+IDENTITY = ("algorithm", "dataset", "test_envs", "hparams_seed", "trial_seed", "seed")
+UNIMPORTANT = (
+    "data_dir",
+    "output_dir",
+    "checkpoint_freq",
+    "skip_model_save",
+    "save_model_every_checkpoint",
+)
+BOOKKEEPING = re.compile(
+    r"(^|_)(dir|path|root|name|id|gpus?|device|workers|log|wandb|time|timestamp|seed|port)($|_)"
+)
+"""A fork's argument of such a name only separates runs that nothing else does."""
 
 
-def read_run(file: Path) -> Outcome:
-    """Raises `ValueError`, `LookupError` or `TypeError` if `file` is not DomainBed's."""
+def read_runs(file: Path) -> list[Outcome]:
+    """Raises `ValueError`, `LookupError` or `TypeError` if `file` is not DomainBed's.
+
+    DomainBed appends, so runs that shared an output folder share the file. A restarted run appends
+    its steps again, and the later ones replace the earlier.
+    """
     lines = [line for line in file.read_text(encoding="utf-8").splitlines() if line.strip()]
-    # A restarted run appends its steps again. The later ones replace the earlier.
-    steps = {row["step"]: row for row in _rows(lines, file)}
-    if not steps:
+    runs: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
+    for row in _rows(lines, file):
+        own = {name: value for name, value in row["args"].items() if name not in UNIMPORTANT}
+        runs[json.dumps(own, sort_keys=True)][row["step"]] = row
+    if not runs:
         raise ValueError("it has no checkpoint")
+    if not (file.parent / "done").exists():
+        log.warning("%s is not marked done. Its last step may not be the final one.", file.parent)
+    marks = [f"#{n}" for n in range(1, len(runs) + 1)] if len(runs) > 1 else [""]
+    return [_outcome(file.parent.name + m, s) for m, s in zip(marks, runs.values(), strict=True)]
+
+
+def _outcome(name: str, steps: dict[int, dict[str, Any]]) -> Outcome:
     first = steps[min(steps)]
     arguments = first["args"]
-    count = sum(bool(re.fullmatch(r"env\d+_out_acc", name)) for name in first)
+    count = sum(bool(re.fullmatch(r"env\d+_out_acc", key)) for key in first)
     dataset, names = DATASETS.get(arguments["dataset"], (str(arguments["dataset"]), ""))
     domains = names.split() if len(names.split()) == count else [f"env{i}" for i in range(count)]
     held_out = frozenset(domains[index] for index in arguments["test_envs"])
-    if not (file.parent / "done").exists():
-        log.warning("%s is not marked done. Its last step may not be the final one.", file.parent)
-
     changed = [
         f"{n}={arguments[n]}" for n, usual in SETTINGS.items() if arguments.get(n, usual) != usual
     ]
     algorithm = str(arguments["algorithm"])
     return Outcome(
-        run=file.parent.name,
+        run=name,
         experiment=Experiment(dataset, PROFILE),
         method=Method(algorithm.lower().replace("_", "-"), algorithm, ", ".join(changed)),
         domains=tuple(domains),
@@ -56,7 +87,41 @@ def read_run(file: Path) -> Outcome:
         trial=int(arguments["trial_seed"]),
         draw=int(arguments["hparams_seed"]),
         evaluations=[_evaluation(steps[step], domains, held_out) for step in sorted(steps)],
+        arguments={
+            key: str(value)
+            for key, value in arguments.items()
+            if key not in (*IDENTITY, *SETTINGS, *UNIMPORTANT)
+        },
     )
+
+
+def told_apart(outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
+    """With a row for each value of a fork's own arguments."""
+    values: dict[str, set[str | None]] = {name: set() for o in outcomes for name in o.arguments}
+    for name, own in values.items():
+        own.update(outcome.arguments.get(name) for outcome in outcomes)
+    varying = sorted(
+        (name for name in values if len(values[name]) > 1), key=lambda n: len(values[n])
+    )
+
+    def places(names: Sequence[str]) -> int:
+        return len(
+            {
+                (o.method, o.held_out, o.trial, o.draw, *map(o.arguments.get, names))
+                for o in outcomes
+            }
+        )
+
+    used = [name for name in varying if not BOOKKEEPING.search(name)]
+    for name in varying:
+        used += [name] if places([*used, name]) > places(used) else []
+
+    def labelled(outcome: Outcome) -> Outcome:
+        own = [f"{name}={outcome.arguments[name]}" for name in used if name in outcome.arguments]
+        size = ", ".join(filter(None, [outcome.method.size, *own]))
+        return replace(outcome, method=replace(outcome.method, size=size))
+
+    return list(map(labelled, outcomes)) if used else outcomes
 
 
 def _rows(lines: list[str], file: Path) -> list[dict[str, Any]]:

@@ -119,8 +119,17 @@ def _lacks(rule: Rule, target: str, domains: Sequence[str], runs: Runs, place: s
         if run is None or not run.evaluations:
             lacks.append(f"{'a run' if run is None else run.run} without {names} ({place})")
     if not lacks and not any(rule.candidates(own := runs[frozenset([target])], runs)):
-        lacks.append(f"a {rule.name} score in {own.run} ({place})")
+        lacks.append(f"{why_unscored(rule, own)} ({place})")
     return lacks
+
+
+def why_unscored(rule: Rule, run: Outcome) -> str:
+    """What a finished run lacks, if `rule` can take no checkpoint from it."""
+    read = sorted(run.held_out) if rule.name == "oracle" else run.sources
+    empty = [name for name in read if name not in run.evaluations[-1].validation]
+    if len(empty) == len(read) and not rule.uses_pairs:
+        return f"validation images of {', '.join(empty)}, where that split is empty in {run.run}"
+    return f"a score for {rule.name} selection in {run.run}"
 
 
 def tabulate(

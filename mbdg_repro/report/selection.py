@@ -4,7 +4,7 @@ Whatever the rule, the reported accuracy comes from the run that held out the ta
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from pydantic import BaseModel, Field
@@ -77,6 +77,8 @@ class Outcome:
     started: str = ""
     by_balanced: bool = False
     """Whether rules compare balanced accuracies. Tables report the plain one either way."""
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    """Of a run from a fork of DomainBed: those that DomainBed itself lacks."""
 
     def scores(self, evaluation: Evaluation) -> Evaluation | Balanced:
         return evaluation.balanced if self.by_balanced else evaluation

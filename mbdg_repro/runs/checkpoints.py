@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from mbdg_repro.algorithms.base import Algorithm
+from mbdg_repro.errors import unreadable
 from mbdg_repro.runs.record import FORMAT, require_known_format
 from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.system import write_atomically
@@ -44,7 +45,9 @@ def load(path: Path) -> dict[str, Any] | None:
                 return None
         content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         version = int(content["format"])
-    except (PermissionError, MemoryError):
+    except PermissionError as error:
+        raise unreadable(path, error) from None
+    except MemoryError:
         raise
     except Exception:  # Damage surfaces as almost any exception of zipfile, pickle or torch.
         return None

@@ -1,5 +1,7 @@
 """Settings that are each valid, and do not fit together or do not fit the data."""
 
+from collections.abc import Mapping
+
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError, require_choice
@@ -9,8 +11,21 @@ from mbdg_repro.spec import LEARNED_BY, OWN, VALIDATION_SHARE, RunSpec
 from mbdg_repro.transformations.fixed import FIXED, Batched
 from mbdg_repro.transformations.known import KNOWN
 
+LIMITS = {"pixels": 4096, "batch_size": 65_536, "stored_draws": 1000}
+LARGEST_SIZE, LARGEST_NUMBER = 4096, 1e30
+"""Of a hyperparameter: a network's width or size, and any other, which float32 must hold."""
 
-def check_settings(data: Benchmark, spec: RunSpec) -> None:
+
+def require_within_limits(values: Mapping[str, object], prefix: str = "") -> None:
+    for name, value in values.items():
+        sizes = name.endswith(("width", "_size", "_blocks", "_layers", "samplings", "_scales"))
+        limit = LIMITS.get(name, LARGEST_SIZE if sizes else LARGEST_NUMBER)
+        if isinstance(value, int | float) and abs(value) > limit:
+            raise InputError(f"{prefix}{name}={value} is over the limit of {limit:,g}. Lower it.")
+
+
+def check_settings(data: Benchmark, spec: RunSpec, prefix: str) -> None:
+    require_within_limits(dict(spec) | spec.hyperparameters, prefix)
     _check_backbone(spec)
     if data.official_held_out and spec.validation_share != VALIDATION_SHARE:
         raise InputError("This benchmark has an official split. Leave out validation_share.")

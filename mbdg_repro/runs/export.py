@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from mbdg_repro.algorithms import Algorithm
+from mbdg_repro.data.decoding import White
 from mbdg_repro.errors import InputError
 from mbdg_repro.runs.record import FORMAT, require_known_format
 from mbdg_repro.system import write_atomically
@@ -39,7 +40,7 @@ class WithProbabilities(nn.Module):
         return logits, logits.softmax(dim=1)
 
 
-def export(model: Algorithm, step: int, path: Path) -> None:
+def export(model: Algorithm, step: int, white: White, path: Path) -> None:
     """As ONNX if `path` ends in .onnx, and otherwise for `torch.export.load`."""
     channels, pixels = model.task.channels, model.spec.pixels
     about = {
@@ -49,6 +50,7 @@ def export(model: Algorithm, step: int, path: Path) -> None:
         "classes": model.task.classes,
         "channels": channels,
         "pixels": pixels,
+        "white": white,
         "preprocessing": PREPROCESSING.format(pixels, channels),
     }
     if as_onnx := path.suffix.lower() == ONNX:

@@ -12,7 +12,7 @@ from mbdg_repro.algorithms.base import learning_g
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.catalog import opened
 from mbdg_repro.data.listing import tidy
-from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.errors import InputError, explaining_memory, require_choice
 from mbdg_repro.networks.backbones import kind_of
 from mbdg_repro.networks.hub import locate
 from mbdg_repro.plugins import code_fields
@@ -104,7 +104,8 @@ def complete(spec: RunSpec, data: Benchmark, own: Mapping[str, str]) -> RunSpec:
         fields["needs"] = {role: identified(other) for role, other in run.needs.items()}
         return validate(RunSpec, fields | code_fields(run) | {"changed": run.changed | named})
 
-    data.prepare(spec.pixels)
+    with explaining_memory():
+        data.prepare(spec.pixels)
     spec = identified(spec)
     ALGORITHMS[spec.algorithm].check(spec)
     return spec
@@ -175,7 +176,7 @@ def _resolve(
     hyperparameters = validate(algorithm.Hyperparameters, values, prefix)
     fields |= {"algorithm": algorithm.name, "hyperparameters": hyperparameters.model_dump()}
     spec = validate(RunSpec, fields, prefix)
-    check_settings(data, spec)
+    check_settings(data, spec, prefix)
 
     usual = {name: field.default for name, field in RunSpec.model_fields.items()}
     usual |= algorithm.Hyperparameters().model_dump() | _defaults(data, algorithm, shared, {})

@@ -10,8 +10,8 @@ import torch
 
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data.benchmark import from_rgb
-from mbdg_repro.data.decoding import UnreadableImageError, read_image, to_square
-from mbdg_repro.data.folders import image_files
+from mbdg_repro.data.decoding import DARK, UnreadableImageError, White, read_image, to_square
+from mbdg_repro.data.files import find_files
 from mbdg_repro.data.images import describe_files
 from mbdg_repro.data.listing import tidy
 from mbdg_repro.devices import in_precision
@@ -24,15 +24,18 @@ CHUNK = 32
 
 
 def predict_files(
-    model: Algorithm, paths: Iterable[PathLike], skip_unreadable: bool
+    model: Algorithm, paths: Iterable[PathLike], skip_unreadable: bool, white: White
 ) -> pd.DataFrame:
     files, unreadable, classes = list(_files(paths)), {}, model.task.classes
     rows: list[tuple[object, ...]] = []
+    dark = 0
     for start in range(0, len(files), CHUNK):
         images = []
         for file in files[start : start + CHUNK]:
             try:
-                images.append((tidy(str(file)), to_square(read_image(file), model.spec.pixels)))
+                image = read_image(file, white)
+                images.append((tidy(str(file)), to_square(image, model.spec.pixels)))
+                dark += white is None and image.info.get("peak", 1) < DARK
             except UnreadableImageError as error:
                 unreadable[tidy(str(file))] = str(error)
         if images and (skip_unreadable or not unreadable):
@@ -45,6 +48,10 @@ def predict_files(
         raise InputError(
             f"Found {describe_files(unreadable)}\n"
             "Leave them out with --skip-unreadable (skip_unreadable=True in Python)."
+        )
+    if dark:
+        log.warning(
+            "%d of the 16-bit images use so little of their range that they are black.", dark
         )
     if unreadable:
         log.warning("Left out %s", describe_files(unreadable))
@@ -62,7 +69,10 @@ def _files(paths: Iterable[PathLike]) -> Iterator[Path]:
         path = Path(given).expanduser()
         if not path.exists():
             raise InputError(f"There is no image or folder {path}.")
-        inside = list(image_files(path)) if path.is_dir() else [()]
+        found = find_files(path) if path.is_dir() else None
+        inside = found.images if found else [()]
+        if found and found.passed_over:
+            log.warning("Leaving out %s", describe_files(found.passed_over))
         if not inside:
             raise InputError(f"{path} holds no images.")
         yield from (path.joinpath(*parts) for parts in inside)

@@ -1,7 +1,7 @@
 """What a finished run says about itself. Plain data: reading it needs no torch."""
 
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json
@@ -79,6 +79,10 @@ class Record(History):
     """The earlier steps whose weights are kept too, each with their digest."""
     skipped: dict[str, str] = {}
     """The image files that were left out, each with the reason."""
+    identical: int = 0
+    """How many held-out images have the same pixels as an image of a training domain."""
+    white: int | Literal["own"] | None = None
+    """What the data was loaded with, so that new 16-bit images are read alike."""
     architecture: dict[str, Any] | None = None
     """Of a backbone from the Hub or a folder, so that the run opens without either."""
 
@@ -123,6 +127,7 @@ class Record(History):
             "target_balanced_accuracy": self.target_balanced_accuracy,
             "worst_region_accuracy": worst[0] if worst else None,
             "skipped": list(self.skipped) or None,
+            "identical_images": self.identical or None,
             "seconds": round(self.seconds, 1),
             "weights_sha256": self.weights_sha256,
         }

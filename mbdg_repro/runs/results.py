@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.report import domainbed
-from mbdg_repro.report.results import tabulate
+from mbdg_repro.report.results import tabulate, why_unscored
 from mbdg_repro.report.selection import RULES, Evaluation, Experiment, Method, Outcome
 from mbdg_repro.report.tables import Table
 from mbdg_repro.runs.record import Record
@@ -154,7 +154,8 @@ def table(folders: PathLike | Iterable[PathLike], selection: str | None = None) 
 
     tables, objections = [], []
     names = Counter((each.dataset, each.profile) for each in experiments)
-    for experiment, outcomes in sorted(experiments.items()):
+    for experiment, given in sorted(experiments.items()):
+        outcomes = domainbed.told_apart(given)
         for rule in [RULES[selection]] if selection else RULES.values():
             if (objection := rule.objection(outcomes[0].domains)) is not None:
                 objections.append(f"{rule.name} does not fit {experiment.dataset}: {objection}.")
@@ -167,6 +168,9 @@ def table(folders: PathLike | Iterable[PathLike], selection: str | None = None) 
                 tables.append(result)
     if not tables:
         unserved = "No run holds out one domain alone, so there is nothing to report."
+        for run in (o for each in experiments.values() for o in each if len(o.held_out) == 1):
+            lack = why_unscored(RULES["training-domain"], run)
+            unserved = f"No rule can select a checkpoint: the runs lack {lack}."
         raise InputError(" ".join(objections) if selection else unserved)
     return tables
 
@@ -213,7 +217,7 @@ def _record_files(folder: Path) -> Iterator[Path]:
 
 def _read(file: Path) -> list[Outcome]:
     if file.name == domainbed.RESULTS:
-        return [domainbed.read_run(file)]
+        return domainbed.read_runs(file)
     text = file.read_text(encoding="utf-8")
     parts = text.rstrip("\n").split("\n") if file.suffix == ".jsonl" else [text]
     records = [Record.parse(part, file) for part in parts]

@@ -105,7 +105,8 @@ class Run:
         `probabilities` adds a column for each class.
         """
         paths = [images] if isinstance(images, str | os.PathLike) else images
-        rows = predict_files(self.classifier(device, selection), paths, skip_unreadable)
+        model = self.classifier(device, selection)
+        rows = predict_files(model, paths, skip_unreadable, self.record.white)
         return rows if probabilities else rows[["path", "label", "probability"]]
 
     def evaluate(
@@ -126,7 +127,8 @@ class Run:
 
     def export(self, path: PathLike, *, selection: str | None = None) -> None:
         """Write the classifier for ONNX Runtime if `path` ends in .onnx, and else for PyTorch."""
-        export(self.classifier("cpu", selection), self.step(selection), Path(path).expanduser())
+        model, step = self.classifier("cpu", selection), self.step(selection)
+        export(model, step, self.record.white, Path(path).expanduser())
 
     def weights(self) -> dict[str, Tensor]:
         if (weights := verified_weights(RunFolder(self.path), self.record)) is None:

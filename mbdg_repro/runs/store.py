@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mbdg_repro.errors import InputError, unwritable_home
+from mbdg_repro.errors import InputError, unreadable, unwritable_home
 from mbdg_repro.runs.record import Record
 from mbdg_repro.system import PARTIAL, home_folder, write_atomically
 
@@ -50,6 +50,8 @@ class RunFolder:
             return Record.parse(self.record_file.read_text(encoding="utf-8"), self.record_file)
         except InputError:
             raise
+        except PermissionError as error:
+            raise unreadable(self.record_file, error) from None
         except ValueError:
             return None
 

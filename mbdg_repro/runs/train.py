@@ -15,7 +15,7 @@ from mbdg_repro.data import Benchmark, Domain, Sources
 from mbdg_repro.data.augmentation import AUGMENTATIONS
 from mbdg_repro.data.catalog import opened
 from mbdg_repro.devices import choose_device
-from mbdg_repro.errors import InputError, RunError
+from mbdg_repro.errors import InputError, RunError, explaining_memory
 from mbdg_repro.networks.backbones import architecture_of, featurizer_for, load_pretrained
 from mbdg_repro.plugins import load_as_planned
 from mbdg_repro.runs import checkpoints
@@ -78,7 +78,8 @@ class Trainer:
             )
         if (record := _finished(folder)) is None:
             load_as_planned(spec)
-            record = self._make(spec, folder, callback)
+            with explaining_memory():
+                record = self._make(spec, folder, callback)
             if self.device.type == "cuda":  # Other processes may be waiting for the card's memory.
                 gc.collect()
                 torch.cuda.empty_cache()
@@ -87,8 +88,7 @@ class Trainer:
             if record.evaluations and not folder.images_file.exists():
                 with suppress(RunError):  # A store that is only read still serves.
                     self._list_training_images(spec, folder)
-        record = record.model_copy(update={"spec": spec})
-        return Run(record, folder.path, self.backbone, self.function)
+        return Run(as_asked(record, spec, data), folder.path, self.backbone, self.function)
 
     def _make(self, spec: RunSpec, folder: RunFolder, callback: Callback | None) -> Record:
         if spec.algorithm in (BACKBONE, FEATURES):
@@ -219,12 +219,20 @@ class Trainer:
             domains=self.data.domains,
             weights_sha256=checkpoints.digest(weights),
             skipped=dict(self.data.skipped),
+            identical=self.data.identical(spec.held_out) if history.evaluations else 0,
+            white=self.data.white,
         )
         checkpoints.save(folder.weights_file, {"weights": weights})
         folder.write_record(record)
         for checkpoint in folder.checkpoint_files():
             checkpoint.unlink()
         return record
+
+
+def as_asked(record: Record, spec: RunSpec, data: Benchmark) -> Record:
+    """With what its key leaves out, and what an earlier release did not count."""
+    identical = data.identical(spec.held_out) if record.evaluations else 0
+    return record.model_copy(update={"spec": spec, "identical": identical})
 
 
 def _loop(algorithm: Algorithm, G: Transformation | None, domains: Sequence[Domain]) -> Loop:

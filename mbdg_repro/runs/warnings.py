@@ -1,7 +1,7 @@
-"""Signs in a finished run's record that its constraint did harm, or did not do its work."""
+"""Signs in a finished run's record that its scores mislead, or that its constraint failed."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from mbdg_repro.runs.record import Record
@@ -25,17 +25,43 @@ def at_the_end(record: Record, term: str) -> float:
 
 
 def warnings_of(record: Record) -> list[str]:
-    return [text for text in (_unmet_margin(record), _destroyed_class(record)) if text]
+    return [text for sign in SIGNS if (text := sign(record))]
 
 
-def warn_of(records: Sequence[Record]) -> None:
-    """A sweep's runs tend to share a fault, so only the first of them is spelt out."""
-    found = [(record.spec.key, texts) for record in records if (texts := warnings_of(record))]
-    for key, texts in found[:1]:
-        log.warning("Warning about %s. %s", key, " ".join(texts))
-    if found[1:]:
-        others = ", ".join(key for key, _ in found[1:6]) + (", …" if found[6:] else "")
-        log.warning("More runs have such a warning, %d in all: %s.", len(found), others)
+def warn_of(
+    records: Sequence[Record], signs: Sequence[Callable[[Record], str | None]] = ()
+) -> None:
+    """A sweep's runs tend to share a fault, so each kind is spelt out for the first of them."""
+    for sign in signs or SIGNS:
+        found = [(record.spec.key, text) for record in records if (text := sign(record))]
+        for key, text in found[:1]:
+            log.warning("Warning about %s. %s", key, text)
+        if found[1:]:
+            others = ", ".join(key for key, _ in found[1:6]) + (", …" if found[6:] else "")
+            log.warning("More runs have such a warning, %d in all: %s.", len(found), others)
+
+
+def identical_images(record: Record) -> str | None:
+    if not record.identical:
+        return None
+    return (
+        f"Held-out images that are identical to one in a training domain: {record.identical:,}. "
+        f"They flatter the score on {', '.join(record.spec.held_out)}. `mbdg-repro inspect` lists "
+        "them."
+    )
+
+
+def _no_validation(record: Record) -> str | None:
+    if not (record.evaluations and record.spec.validation_share):
+        return None
+    if not (
+        empty := [name for name in record.seen if name not in record.evaluations[-1].validation]
+    ):
+        return None
+    return (
+        f"The validation split of {', '.join(empty)} is empty, so no rule can select by it. "
+        "Add images there, or raise validation_share."
+    )
 
 
 def _unmet_margin(record: Record) -> str | None:
@@ -77,3 +103,6 @@ def _destroyed_class(record: Record) -> str | None:
         f"{after:.0%} after G, where guessing gives {chance:.0%}. Look at run.transformation(), "
         "and try a lower strength or another G. If ERM scores no better, the fault is not G's."
     )
+
+
+SIGNS = (identical_images, _no_validation, _unmet_margin, _destroyed_class)

@@ -11,13 +11,14 @@ from pydantic import Field, PositiveInt
 
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.catalog import opened
-from mbdg_repro.errors import InputError
+from mbdg_repro.errors import InputError, explaining_memory
 from mbdg_repro.networks.backbones import fetch_pretrained
 from mbdg_repro.report.results import tabulate
 from mbdg_repro.report.tables import Table
 from mbdg_repro.runs.record import Record
 from mbdg_repro.runs.results import outcome_of, planned
 from mbdg_repro.runs.store import RunFolder, require_writable_store
+from mbdg_repro.runs.train import as_asked
 from mbdg_repro.runs.warnings import warn_of
 from mbdg_repro.spec import RunSpec, Settings, validate
 from mbdg_repro.sweeps.estimate import estimate_seconds
@@ -108,7 +109,7 @@ def _collect(
         if record is None:
             outcomes.append(planned(spec, data.domains))
         else:
-            records.append(record.model_copy(update={"spec": spec}))
+            records.append(as_asked(record, spec, data))
             outcomes.append(outcome_of(records[-1]))
     runs = pd.DataFrame(rows, columns=RUN_COLUMNS)
     return Sweep(tabulate(outcomes, grid.rule, grid.targets), records, failures, runs)
@@ -132,9 +133,10 @@ class Execution(Settings):
     def estimate(self, specs: Sequence[RunSpec], data: Benchmark) -> dict[str, float]:
         """The seconds of each run that `make` would train, by name, for one worker here."""
         missing = unfinished(specs)
-        seconds = estimate_seconds(
-            missing, data, self.device if self.executor == "local" else "auto"
-        )
+        with explaining_memory():
+            seconds = estimate_seconds(
+                missing, data, self.device if self.executor == "local" else "auto"
+            )
         return {spec.key: each for spec, each in zip(missing, seconds, strict=True)}
 
     def make(self, specs: Sequence[RunSpec], data: Benchmark, progress: bool) -> list[Failure]:
