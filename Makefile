@@ -18,7 +18,7 @@ demo: $(READY)
 	$(BIN)mbdg-repro reproduce 00_quickstart --profile laptop --output outputs/demo
 
 lab: $(READY)
-	$(BIN)jupyter-lab notebooks
+	$(BIN)jupyter-lab --ServerApp.root_dir=. notebooks/index.ipynb
 
 test: lint types unit nbval
 
@@ -56,7 +56,7 @@ nbval: $(READY)
 bench: $(READY)
 	$(BIN)python benchmarks/speed.py $(if $(DOMAINBED),--domainbed "$(DOMAINBED)")
 
-# Train what the store lacks, and rewrite figures/.
+# Train what the records lack, and rewrite figures/.
 figures: $(READY)
 	$(BIN)mbdg-repro reproduce --profile laptop
 

@@ -1,9 +1,12 @@
 """Errors that users are meant to read. The command line prints them without a traceback."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
+
+log = logging.getLogger(__name__)
 
 
 class InputError(ValueError):
@@ -20,6 +23,14 @@ class RunError(RuntimeError):
 
 class DivergedError(RunError):
     """A loss term or a weight became NaN or infinite."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, or a notebook's stop button, after the log has said what is saved."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of the traceback."""
+        return ["Interrupted."]
 
 
 def unwritable_home(folder: Path, error: OSError) -> RunError:
@@ -47,6 +58,18 @@ def explaining_memory() -> Iterator[None]:
             "Out of memory. Lower batch_size, pixels or width, choose a smaller backbone, or use "
             "fewer workers. Everything saved before is kept."
         ) from error
+
+
+@contextmanager
+def explaining_interrupts() -> Iterator[None]:
+    """For work that resumes by itself."""
+    try:
+        yield
+    except Interrupted:
+        raise
+    except KeyboardInterrupt:
+        log.warning("Finished runs and the latest checkpoints are kept. Run it again to go on.")
+        raise Interrupted from None
 
 
 def weights_not_loaded(backbone: str, error: Exception) -> InputError:

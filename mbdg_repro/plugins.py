@@ -79,7 +79,7 @@ def _run_file(file: Path) -> None:
 def note_code(kind: str, name: str, definition: Any) -> None:
     """Call it where a class or a function is registered."""
     definition = definition if hasattr(definition, "__qualname__") else type(definition)
-    module = definition.__module__
+    module = definition.__module__ or "__main__"
     if module.partition(".")[0] == PACKAGE:
         return
     if not (given := getattr(sys.modules.get(module), "__file__", None)) or module == "__main__":

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import signal
 import subprocess
 import sys
 import threading
@@ -50,15 +51,18 @@ def bundled(folder: str) -> Path:
 
 
 def default_outputs(profile: str) -> Path:
-    """Executed notebooks, and the figures of any profile but the laptop's."""
+    """Executed notebooks, and figures."""
     return (checkout() or Path.cwd()) / "outputs" / profile
 
 
 def default_figures(profile: str) -> Path | None:
     """Where a notebook writes unless told otherwise. At the smoke profile it writes nothing."""
-    if profile == "laptop":
-        return (checkout() or Path.cwd()) / "figures"
     return None if profile == "smoke" else default_outputs(profile) / "figures"
+
+
+def committed_figures() -> Path:
+    """Only `reproduce --profile laptop` writes there."""
+    return (checkout() or Path.cwd()) / "figures"
 
 
 def _from_environment(variable: str, default: Path) -> Path:
@@ -91,6 +95,26 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
+@contextmanager
+def deferring_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, and a second one interrupts as usual."""
+    asked, usual = threading.Event(), signal.getsignal(signal.SIGINT)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not (in_main_thread and usual is signal.default_int_handler):
+        yield asked
+        return
+
+    def note(*_: object) -> None:
+        asked.set()
+        signal.signal(signal.SIGINT, usual)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield asked
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
 def progress_bar(
     description: str, total: int | None, done: int, unit: str, show: bool
 ) -> "tqdm[Any]":
@@ -105,9 +129,8 @@ def progress_bar(
         "IPython"
     ].get_ipython()
     if in_a_kernel and not os.environ.get(TO_TERMINAL):
-        from tqdm.notebook import tqdm as widget
-
-        return widget(mininterval=1, smoothing=0.05, **options)
+        # As text, because a widget would reopen as an error in a saved notebook.
+        return tqdm(file=sys.stdout, mininterval=1, smoothing=0.05, ncols=100, **options)
     terminal = sys.__stderr__ if os.environ.get(TO_TERMINAL) else sys.stderr
     interval = 0.5 if terminal is not None and terminal.isatty() else 30
     return tqdm(file=terminal, mininterval=interval, maxinterval=60, smoothing=0.05, **options)

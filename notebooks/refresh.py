@@ -7,18 +7,22 @@ import nbformat
 from nbclient import NotebookClient
 
 from mbdg_repro.notebook.batch import OwnKernel
-from mbdg_repro.notebook.parameters import find_notebooks
+from mbdg_repro.notebook.parameters import PINNED, declared_parameters, find_notebooks
 
 
 def refresh(path: Path) -> None:
     """Timings and the interpreter's version are left out, so that only real changes show."""
     notebook = nbformat.read(path, as_version=4)
-    client = NotebookClient(notebook, kernel_manager_class=OwnKernel, record_timing=False)
-    client.execute(cwd=str(path.parent))
-    notebook.metadata = {
+    notebook.metadata = metadata = {
         "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
         "language_info": {"name": "python"},
+        PINNED: declared_parameters(path),
     }
+    nbformat.write(notebook, path)
+    client = NotebookClient(notebook, kernel_manager_class=OwnKernel, record_timing=False)
+    notebook.metadata = dict(metadata)
+    client.execute(cwd=str(path.parent))
+    notebook.metadata = metadata
     nbformat.write(notebook, path)
 
 

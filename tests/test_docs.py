@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from unittest.mock import patch
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,9 +12,7 @@ from image_sets import write_folder
 
 import mbdg_repro
 from mbdg_repro import cli
-from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.profiles import PROFILES
-from mbdg_repro.transformations.fixed import FIXED
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -24,7 +22,7 @@ def blocks(page, language):
 
 
 @pytest.fixture
-def run_page(tmp_path, monkeypatch):
+def run_page(tmp_path, monkeypatch, plugins):
     """In a folder of photos, with the laptop profile shrunk to the smoke one."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(PROFILES, "laptop", PROFILES["smoke"])
@@ -36,13 +34,12 @@ def run_page(tmp_path, monkeypatch):
             exec(block, given)
         return given
 
-    with patch.dict(ALGORITHMS), patch.dict(FIXED):
-        yield run
+    return run
 
 
 def test_every_page_with_python_is_run_below():
     with_python = {page.name for page in PAGES if blocks(page, "python")}
-    assert with_python == {"README.md", "api.md", "extending.md"}
+    assert with_python == {"README.md", "api.md", "extending.md", "shipping.md"}
 
 
 def test_the_readme_and_the_api_page(run_page):
@@ -64,10 +61,15 @@ def test_the_readme_and_the_api_page(run_page):
         data=readme["data"],
         my_module=torch.nn.Conv2d(3, 4, 3),
         my_function=lambda images: 1 - images,
-        images=(images := torch.rand(5, 3, pixels, pixels)),
+        writer=(writer := Mock()),
     )
     assert api["run"].record.spec.backbone.startswith("own:")
-    torch.testing.assert_close(api["logits"], readme["run"].model().predict(images))
+    assert writer.add_scalar.call_args.args[::2] == ("target/night", 10)
+
+    readme["run"].export("classifier.onnx")
+    shipped = run_page("docs/shipping.md", images=(images := torch.rand(5, 3, pixels, pixels)))
+    assert shipped["classes"] == ["cat", "dog"]
+    torch.testing.assert_close(shipped["logits"], readme["run"].model().predict(images))
 
 
 def test_the_page_on_extending(run_page, home):

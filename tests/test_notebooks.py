@@ -4,20 +4,29 @@ import os
 import re
 import tomllib
 import zipfile
+from itertools import chain
 
-import matplotlib.pyplot as plt
 import nbformat
-import pandas as pd
 import pytest
 from helpers import ROOT, python
+from image_sets import write_folder
 
 from mbdg_repro import InputError, system
-from mbdg_repro.notebook import study
 from mbdg_repro.notebook.parameters import Parameters, declared_parameters, find_notebooks
 from mbdg_repro.notebook.results import ResultsFolder
 from mbdg_repro.notebook.study import Study
 
 RUN = r"[a-z-]+-[0-9a-f]{16}"
+PLUGIN = """
+import mbdg_repro
+
+assert "site" in mbdg_repro.__file__.split("/")
+
+
+class Mine(mbdg_repro.Algorithm, name="mine"):
+    def loss(self, batch):
+        return {"loss": self.classifier(batch.images).square().mean()}
+"""
 
 
 @pytest.mark.parametrize("path", find_notebooks([]), ids=lambda path: path.stem)
@@ -36,11 +45,12 @@ def recorded_runs(notebooks="*"):
 
 def test_recorded_runs_are_real_runs_of_reported_trials():
     records = recorded_runs()
-    own = {"27_paper_size": "paper", "29_foundation": "foundation", "30_blood_cells": "scratch"}
+    own = {"27": {"paper"}, "29": {"foundation"}, "30": {"scratch"}}
+    own["31"] = {"foundation", "scratch", "laptop"}
     for folder in ROOT.glob("figures/*"):
-        assert {r.spec.profile for r in recorded_runs(folder.name)} <= {
-            own.get(folder.name, "laptop")
-        }
+        assert {r.spec.profile for r in recorded_runs(folder.name)} <= own.get(
+            folder.name[:2], {"laptop"}
+        )
     full_size = [r for r in records if r.spec.profile == "paper" and r.spec.algorithm != "munit"]
     sizes = [(r.step, r.spec.pixels, r.spec.hyperparameters["width"]) for r in full_size]
     assert sizes == [(5001, 28, 64)] * 2
@@ -60,31 +70,12 @@ def test_changed_parameters_never_overwrite_the_recorded_results(tmp_path):
     Study("00_quickstart", given | {"profile": "laptop", "held_out": 75}).keep_runs("runs", [])
     assert (tmp_path / "00_quickstart/held_out=75/records/runs.jsonl").is_file()
     assert system.default_figures("smoke") is None
+    assert system.default_figures("laptop").is_relative_to(ROOT / "outputs")
     with pytest.raises(InputError, match="trial='first'"):
         Study("00_quickstart", given | {"trial": "first"})
 
 
-@pytest.mark.parametrize("name", ["14", "15", "18", "19"])
-def test_sliders_still_redraw_after_every_cell_has_run(name, monkeypatch):
-    shown = []
-    monkeypatch.setattr(study, "has_a_reader", lambda: True)
-    monkeypatch.setattr(study, "show_sliders", lambda *call: shown.append(call))
-    monkeypatch.setattr(plt, "show", plt.close)
-    namespace = {}
-    for cell in nbformat.read(*find_notebooks([name]), 4).cells:
-        exec(cell.source if cell.cell_type == "code" else "", namespace)
-
-    captions = []
-    monkeypatch.setattr(
-        plt, "show", lambda: captions.append(plt.gcf().get_supxlabel()) or plt.close()
-    )
-    for redraw, sliders in shown:
-        redraw(**{key: slider.values[-1] for key, slider in sliders.items()})
-        assert all(f"{s.label} = {s.values[-1]:g}" in captions[-1] for s in sliders.values())
-    assert captions
-
-
-def test_the_wheel_reproduces_outside_the_checkout(tmp_path):
+def test_the_wheel_reproduces_and_takes_a_plug_in_outside_the_checkout(tmp_path):
     built = python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     assert built.returncode == 0, built.stderr
     zipfile.ZipFile(*tmp_path.glob("*.whl")).extractall(tmp_path / "site")
@@ -95,20 +86,21 @@ def test_the_wheel_reproduces_outside_the_checkout(tmp_path):
     redrawn = tmp_path / "outputs/smoke/figures/00_quickstart/accuracy.csv"
     assert redrawn.read_text() == (ROOT / "figures/00_quickstart/accuracy.csv").read_text()
 
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    sweep = ["sweep", write_folder(tmp_path / "pets"), "--plugin=mine.py", "--algorithm=mine"]
+    sweep += ["--selection=oracle", "--profile=smoke", "--draws=1", "--trials=1", "--workers=2"]
+    child = python("-m", "mbdg_repro", *sweep, cwd=tmp_path, env=environment)
+    assert child.returncode == 0 and "| mine |" in child.stdout, child.stderr
+
 
 def test_the_conda_environment_has_every_dependency():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     conda = (ROOT / "environment.yml").read_text()
     conda = conda.replace("pytorch", "torch").replace("matplotlib-base", "matplotlib")
-    wanted = {*project["dependencies"], *project["optional-dependencies"]["test"]}
+    wanted = {*project["dependencies"], *chain(*project["optional-dependencies"].values())} - {
+        "mbdg-repro[onnx]"
+    }
     assert wanted <= set(re.findall(r"- (\S+)", conda))
-
-
-def test_the_map_names_files_that_exist():
-    for row in pd.read_csv(ROOT / "figures/28_claims/map.csv").dropna().itertuples():
-        for name in row.files.split():
-            stem = ROOT / "figures" / row.notebook / name
-            assert name.startswith("samples/") or any(stem.parent.glob(f"{name}.*")), stem
 
 
 def test_every_run_that_a_table_names_is_recorded():

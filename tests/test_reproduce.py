@@ -2,9 +2,10 @@
 
 import pytest
 
+import mbdg_repro
 from mbdg_repro import RunError
 from mbdg_repro.notebook.grids import Rows, plan_rows, searched
-from mbdg_repro.notebook.parameters import declared_parameters, find_notebooks
+from mbdg_repro.notebook.parameters import RETRAIN, declared_parameters, find_notebooks
 from mbdg_repro.notebook.study import Study
 from mbdg_repro.profiles import PROFILES
 from mbdg_repro.system import bundled
@@ -48,6 +49,25 @@ def test_smoke_checks_at_once_redraw_the_recorded_tables_and_report_in_order(
         assert (tmp_path / "figures" / name).read_bytes() == (
             bundled("figures") / name
         ).read_bytes()
+
+
+def test_the_laptop_batch_trains_only_what_the_records_lack(
+    colored, tmp_path, new_home, monkeypatch
+):
+    monkeypatch.setitem(PROFILES, "laptop", PROFILES["smoke"])
+    given = declared_parameters(*find_notebooks(["04"]))
+    given |= {"profile": "laptop", "output": str(tmp_path), "held_out": "-90%", "trials": 1}
+
+    def trained(*rows):
+        new_home()
+        study = Study("04_colored_mnist", given)
+        assert len(study.keep_runs("classifiers", study.sweep(colored, rows))) == len(rows)
+        return sorted(mbdg_repro.list_runs()["algorithm"])
+
+    assert trained(Rows(["erm"]), Rows(["irm"])) == ["erm", "irm"]
+    assert trained(Rows(["erm"]), Rows(["irm"], settings={"weight": 3})) == ["irm"]
+    monkeypatch.setenv(RETRAIN, "1")
+    assert trained(Rows(["erm"])) == ["erm"]
 
 
 def test_a_failed_draw_is_left_out_and_a_failed_default_stops_the_notebook(

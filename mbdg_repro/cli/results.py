@@ -124,13 +124,16 @@ def reproduce(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Train nothing, and print what the missing runs will cost.")
     ] = False,
+    retrain: Annotated[
+        bool, Option("--retrain", help="Take no run from the records. The store still serves.")
+    ] = False,
 ) -> None:
-    """Run notebooks through papermill. smoke redraws the recorded results; the others train."""
+    """Run notebooks. smoke redraws the records. laptop trains what they lack, into figures/."""
     from mbdg_repro.notebook.batch import reproduce_all
 
     parameters = {"profile": profile, "device": device} | parse_pairs("--set", assignments)
     parameters |= {"dry_run": "true"} if dry_run else {}
-    if not reproduce_all(notebooks or [], parameters, output):
+    if not reproduce_all(notebooks or [], parameters, output, retrain):
         raise typer.Exit(1)
 
 

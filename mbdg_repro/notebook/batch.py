@@ -15,13 +15,30 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
 from mbdg_repro.errors import InputError, RunError, require_choice
-from mbdg_repro.notebook.parameters import COST, Parameters, declared_parameters, find_notebooks
+from mbdg_repro.notebook.parameters import (
+    COST,
+    RETRAIN,
+    YOURS,
+    Parameters,
+    declared_parameters,
+    find_notebooks,
+)
 from mbdg_repro.spec import validate
-from mbdg_repro.system import TO_TERMINAL, capacity, default_figures, default_outputs
+from mbdg_repro.system import (
+    TO_TERMINAL,
+    bundled,
+    capacity,
+    committed_figures,
+    default_outputs,
+    write_atomically,
+)
 
 Tables = list[dict[str, Any]]
 MOST_AT_ONCE = 8
 NO_DATA = "MissingDataError"
+UNFINISHED = "unfinished"
+"""A file in a notebook's folder while it trains. Its records may then not all be of one batch."""
+WHERE_IT_RUNS = {"profile", "device", "output", "executor", "slurm"}
 
 
 class OwnKernel(AsyncKernelManager):
@@ -51,7 +68,13 @@ class SharingKernel(OwnKernel):
     environment = OwnKernel.environment | {"OMP_NUM_THREADS": "1"}
 
 
-def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: Path | None) -> bool:
+class RetrainingKernel(OwnKernel):
+    environment = OwnKernel.environment | {RETRAIN: "1"}
+
+
+def reproduce_all(
+    names: Sequence[str], parameters: Mapping[str, Any], output: Path | None, retrain: bool = False
+) -> bool:
     """Run the notebooks and print their tables. Returns whether none of them failed.
 
     One that lacks its data is reported as skipped and the others go on, unless it was named.
@@ -63,7 +86,7 @@ def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: P
     given = validate(Parameters, {"output": "", **parameters})
     profile = given.profile
     folder = output.expanduser().absolute() if output else default_outputs(profile)
-    figures = (None if output else default_figures(profile)) or folder / "figures"
+    figures = committed_figures() if profile == "laptop" and not output else folder / "figures"
     figures = Path(given.output).expanduser() if given.output else figures
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -72,7 +95,10 @@ def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: P
 
     # Real training and a dry run's timings need the whole machine, so only smoke checks share it.
     workers = min(capacity(), MOST_AT_ONCE) if profile == "smoke" and not given.dry_run else 1
-    kernel = SharingKernel if workers > 1 else OwnKernel
+    kernel = SharingKernel if workers > 1 else RetrainingKernel if retrain else OwnKernel
+    rewrites = profile == "laptop" and figures == bundled("figures") and not given.dry_run
+    if rewrites:
+        sys.stderr.write(f"Writing to {figures}. To leave it alone, give --output.\n")
     executed = {
         notebook: folder / ("dry-run.ipynb" if given.dry_run else notebook.name)
         for notebook, declared in notebooks.items()
@@ -82,8 +108,11 @@ def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: P
     def attempt(notebook: Path) -> Tables | papermill.PapermillExecutionError:
         sys.stderr.write(f"Running {notebook.stem} at the {profile} profile\n")
         own = {name: value for name, value in parameters.items() if name in notebooks[notebook]}
+        own = {"output": str(figures)} | own
         try:
-            return _execute(notebook, executed[notebook], {"output": str(figures)} | own, kernel)
+            if rewrites and "dry_run" in notebooks[notebook] and set(own) <= WHERE_IT_RUNS:
+                return _bring_up_to_date(notebook, executed[notebook], own, kernel)
+            return _execute(notebook, executed[notebook], own, kernel)
         except papermill.PapermillExecutionError as error:
             return error
 
@@ -108,6 +137,26 @@ def reproduce_all(names: Sequence[str], parameters: Mapping[str, Any], output: P
             "skipped notebooks do not count."
         )
     return succeeded
+
+
+def _bring_up_to_date(notebook: Path, executed: Path, own: dict[str, Any], kernel: type) -> Tables:
+    """If every run that it asks for is recorded, it is only redrawn, as a smoke check does."""
+    mark = Path(own["output"], notebook.stem, UNFINISHED)
+    if kernel is not RetrainingKernel and not mark.exists():
+        costs = _execute(notebook, executed, own | {"dry_run": True}, kernel)
+        missing = {run for table in costs for run in table["metadata"].get(COST, {})}
+        sys.stderr.write(f"Runs that its records lack: {len(missing)}\n")
+        if not missing:
+            return _execute(notebook, executed, own | {"profile": "smoke"}, kernel)
+    write_atomically(mark, b"")
+    try:
+        tables = _execute(notebook, executed, own, kernel)
+    except papermill.PapermillExecutionError as error:
+        if error.ename == NO_DATA:
+            mark.unlink()
+        raise
+    mark.unlink()
+    return tables
 
 
 @contextmanager
@@ -144,4 +193,5 @@ def _execute(notebook: Path, executed: Path, parameters: dict[str, Any], kernel:
         kernel_manager_class=f"{kernel.__module__}.{kernel.__name__}",
     )
     shown = (item for cell in result.cells for item in cell.get("outputs", []))
-    return [item for item in shown if "<table>" in item.get("data", {}).get("text/html", "")]
+    tables = [item for item in shown if "<table>" in item.get("data", {}).get("text/html", "")]
+    return [table for table in tables if not table["metadata"].get(YOURS)]

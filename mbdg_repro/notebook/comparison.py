@@ -11,7 +11,7 @@ from mbdg_repro.algorithms.base import ALGORITHMS
 from mbdg_repro.report.published import published_row, row_number
 from mbdg_repro.report.results import tabulate
 from mbdg_repro.report.selection import LAST_STEP, RULES, Rule
-from mbdg_repro.report.tables import NOT_RUN, Table, count_range, estimate, side_by_side
+from mbdg_repro.report.tables import MISSING, NOT_RUN, Table, count_range, estimate, side_by_side
 from mbdg_repro.runs.record import Record
 from mbdg_repro.runs.results import outcome_of, title_of
 
@@ -68,7 +68,17 @@ def compare(records: Sequence[Record], rule: Rule, layout: Layout) -> Table:
         caption += f" Published: {layout.paper}, at full size, {RULES[layout.selection].title}."
     if _incomplete(numbers).any():
         notes.append("* Some of this cell's runs are missing. The CSV lists them.")
-    return Table(_cells(numbers), numbers, caption, notes, ours.traces, ours.best)
+    if outcomes and numbers.eval("kind == 'domain' and n == 0").any():
+        profile = records[0].spec.profile
+        notes.append(f"{MISSING} The {profile} profile leaves out this cell of ours, for its cost.")
+    return Table(
+        _cells(numbers, MISSING if outcomes else NOT_RUN),
+        numbers,
+        caption,
+        notes,
+        ours.traces,
+        ours.best,
+    )
 
 
 def beside_paper(records: Sequence[Record], layout: Layout) -> Table:
@@ -110,10 +120,10 @@ def _incomplete(numbers: pd.DataFrame) -> pd.Series:
     return numbers["missing"].str.len().gt(0) & numbers["n"].gt(0)
 
 
-def _cells(numbers: pd.DataFrame) -> pd.DataFrame:
+def _cells(numbers: pd.DataFrame, without_runs: str) -> pd.DataFrame:
     def text(row: Any, star: bool) -> str | None:
         if row.kind == "domain" and not row.n:
-            return NOT_RUN
+            return without_runs
         if row.kind == "published":
             return None
         return estimate(row.mean, row.stderr) + ("*" if star else "")

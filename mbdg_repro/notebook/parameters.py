@@ -2,13 +2,14 @@
 
 import ast
 import json
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, NonNegativeInt
+from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from mbdg_repro.errors import require_choice
+from mbdg_repro.errors import parse_pairs, require_choice
 from mbdg_repro.spec import Settings, validate
 from mbdg_repro.system import bundled
 
@@ -16,6 +17,12 @@ INJECTED = "# Parameters\n"
 """How the cell that papermill inserts begins."""
 COST = "mbdg_repro_seconds"
 """In the metadata of a dry run's table: the estimate for each missing run."""
+PINNED = "mbdg_repro_defaults"
+"""In a notebook's metadata: the parameters of its records. A reader's edits leave these alone."""
+RETRAIN = "MBDG_RETRAIN"
+"""Set for the kernels of `reproduce --retrain`, which take no result from the records."""
+YOURS = "mbdg_repro_yours"
+"""In the metadata of the table of a smoke check, which a batch does not print."""
 
 
 Name = Annotated[str, BeforeValidator(str)]
@@ -39,6 +46,17 @@ class Parameters(Settings):
     """Options of sbatch, such as "partition=gpu gpus=1"."""
     dry_run: bool = False
     """Print what the missing runs will cost, and stop."""
+    steps: PositiveInt | None = None
+    margin: NonNegativeFloat | None = None
+    dual_step: NonNegativeFloat | Literal["auto"] | None = None
+    """For these three, None leaves the value to the notebook and the profile."""
+    settings: str = ""
+    """Any others, such as "learning_rate=0.01 width=32". Each run takes those that it has."""
+
+    @property
+    def run_settings(self) -> dict[str, Any]:
+        named = self.model_dump(include={"steps", "margin", "dual_step"}, exclude_none=True)
+        return parse_pairs("settings", shlex.split(self.settings)) | named
 
 
 def read_parameters(namespace: Mapping[str, Any], declared: Sequence[str]) -> Parameters:
@@ -62,7 +80,7 @@ def _assigned_names(source: str) -> list[str]:
 
 def find_notebooks(names: Sequence[str]) -> list[Path]:
     """By name, number or file name, such as 00_quickstart, 00 or quickstart. No names gives all."""
-    known = {path.stem: path for path in sorted(bundled("notebooks").glob("*.ipynb"))}
+    known = {path.stem: path for path in sorted(bundled("notebooks").glob("[0-9]*.ipynb"))}
     short = {part: stem for stem in known for part in stem.split("_", 1)}
     stems = [short.get(Path(name).stem, Path(name).stem) for name in names]
     for stem in stems:
@@ -77,3 +95,8 @@ def declared_parameters(notebook: Path) -> dict[str, Any]:
     statements = ast.parse("".join(cell["source"])).body
     assignments = [statement for statement in statements if isinstance(statement, ast.Assign)]
     return {ast.unparse(line.targets[0]): ast.literal_eval(line.value) for line in assignments}
+
+
+def recorded_parameters(notebook: Path) -> dict[str, Any]:
+    pinned = json.loads(notebook.read_text(encoding="utf-8"))["metadata"].get(PINNED, {})
+    return declared_parameters(notebook) | pinned

@@ -34,6 +34,18 @@ class ResultsFolder:
     def runs_if_any(self, name: str) -> list[Record]:
         return self.read_runs(name) if (self.records / f"{name}.jsonl").exists() else []
 
+    def all_runs(self) -> list[Record]:
+        files = sorted(self.records.glob("*.jsonl"))
+        return [record for file in files for record in self.read_runs(file.stem)]
+
+    def frame_if_any(self, name: str) -> pd.DataFrame:
+        return self.read_frame(name) if (self.records / f"{name}.json").exists() else pd.DataFrame()
+
+    def measured_runs(self) -> set[str]:
+        """The names of the runs that its frames are about."""
+        frames = (self.read_frame(file.stem) for file in self.records.glob("*.json"))
+        return {run for frame in frames for run in frame.get("run", [])}
+
     def write_frame(self, name: str, frame: pd.DataFrame) -> None:
         """JSON, because CSV would read the domain "15" back as a number."""
         rows = json.loads(frame.to_json(orient="records", double_precision=6))

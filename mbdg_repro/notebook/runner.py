@@ -1,7 +1,8 @@
 """Loading and training as a notebook's parameters ask."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,60 +10,108 @@ from IPython.display import display
 
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark, load
-from mbdg_repro.data.catalog import DIGITS, INSTALLED, PUBLISHED
+from mbdg_repro.data.catalog import DIGITS, INSTALLED
 from mbdg_repro.devices import choose_device
-from mbdg_repro.errors import RunError, parse_pairs
+from mbdg_repro.errors import MissingDataError, RunError, parse_pairs
 from mbdg_repro.notebook.example import EXAMPLE, example_folder, example_with_official_split
 from mbdg_repro.notebook.grids import Rows, cost_table, plan_rows
 from mbdg_repro.notebook.parameters import COST, Parameters
 from mbdg_repro.profiles import profile_settings
-from mbdg_repro.runs.plan import plan
+from mbdg_repro.runs.plan import GENERATOR, plan, setting_names
 from mbdg_repro.runs.record import Record
 from mbdg_repro.runs.run import Run
 from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.runs.train import Trainer
-from mbdg_repro.spec import RunSpec
+from mbdg_repro.spec import LEARNED_BY, RunSpec
+from mbdg_repro.sweeps.grid import fully_scored
 from mbdg_repro.sweeps.launch import Execution
+from mbdg_repro.system import data_folder
+
+BLOOD_CELLS = "blood-cells"
 
 
 class Runner:
-    """The smoke profile trains on an installed stand-in. A dry run prints its cost and stops."""
+    """A smoke check trains on an installed stand-in, unless the reader names the data.
 
-    def __init__(self, parameters: Parameters) -> None:
-        self.parameters = parameters
-        # With Slurm, the device is the jobs'. This process may be on a login node without a card.
-        here = "auto" if parameters.executor == "slurm" else parameters.device
-        self.device = str(choose_device(here))
-        self.is_smoke = parameters.profile == "smoke"
+    A dry run prints its cost and stops.
+    """
+
+    parameters: Parameters
+    changed: Mapping[str, Any]
+    """The parameters that differ from the notebook's own, and that change the experiment."""
+    known: Mapping[str, Record]
+    """By name: recorded runs, which need no training unless their weights are wanted."""
+    measured: Collection[str]
+    """Further runs, of which a recorded frame holds all that is wanted."""
+
+    def follow_parameters(self) -> None:
+        """Called before they are used, since a reader may have run their cell again."""
+
+    def notice(self, specs: Sequence[RunSpec]) -> None:
+        """Called with the runs that the notebook asks for."""
+
+    @property
+    def is_smoke(self) -> bool:
+        return self.parameters.profile == "smoke"
+
+    @property
+    def shows_progress(self) -> bool:
+        return not self.is_smoke or bool(self.changed)
+
+    @property
+    def device(self) -> str:
+        """With Slurm, the device is the jobs'. This process may be on a node without a card."""
+        given = self.parameters
+        return str(choose_device("auto" if given.executor == "slurm" else given.device))
 
     @property
     def trials(self) -> range:
         """The trials to run. A smoke check needs only one."""
+        self.follow_parameters()
         usual = profile_settings(self.parameters.profile, ["all"], ["sweep"])["trials"]
-        return range(1 if self.is_smoke else self.parameters.trials or usual)
+        asked = self.changed.get("trials") if self.is_smoke else self.parameters.trials or usual
+        return range(asked or 1)
 
     def load(self, dataset: str | None = None) -> Benchmark:
-        """The notebook's dataset. The smoke profile uses an installed stand-in, and says so."""
+        """The notebook's dataset, or for a smoke check of its usual one, a stand-in."""
+        self.follow_parameters()
         name = dataset or self.parameters.dataset
         if name == EXAMPLE:
             return load(example_folder())
-        if not self.is_smoke:
-            return load(name)
-        if name not in (*DIGITS, *PUBLISHED):
-            load(name)
+        if not self.is_smoke or "dataset" in self.changed or name.endswith(INSTALLED):
+            return _load(name)
+        if "held_out" in self.changed and name not in DIGITS:
+            with suppress(MissingDataError):
+                return _load(name)
         if name in DIGITS:
-            data = load(name.removesuffix(INSTALLED) + INSTALLED)
-        elif name in PUBLISHED and name.endswith("-wilds"):
-            data = example_with_official_split()
+            data = load(name + INSTALLED)
         else:
-            data = load(example_folder())
-        print(f"Smoke check on {data.name}. Any results shown are from recorded runs.")
+            data = (
+                example_with_official_split() if name.endswith("-wilds") else load(example_folder())
+            )
+        print(f"At the smoke profile, {data.name} stands in for {name}.")
         return data
 
     def domain(self, data: Benchmark, name: str) -> str:
-        """`name`, or the last domain of the folder that stands in for the dataset that has it."""
+        """`name`, or the last domain of other data than that name was written for."""
         stands_in = data.name.startswith(EXAMPLE) and self.parameters.dataset != EXAMPLE
-        return data.domains[-1] if stands_in and self.is_smoke else str(name)
+        left_behind = "dataset" in self.changed and "held_out" not in self.changed
+        if str(name) in data.domains or not (stands_in or left_behind):
+            return str(name)
+        return (data.official_held_out or data.domains)[-1]
+
+    def settings(self, *algorithms: str, **own: Any) -> dict[str, Any]:
+        """The notebook's `own` settings, under those of the reader that the algorithms have."""
+        self.follow_parameters()
+        classes = [ALGORITHMS[name] for name in algorithms if name in ALGORITHMS]
+        names = {name for each in classes for name in setting_names(each)}
+        given = own | self.parameters.run_settings
+        learns = "transformation" in names and given.get("transformation", "learned") in LEARNED_BY
+        return {
+            name: value
+            for name, value in given.items()
+            if name in own or name in names or (learns and name.startswith(GENERATOR))
+        }
 
     def plan(
         self,
@@ -75,25 +124,29 @@ class Runner:
         """`mbdg_repro.plan` at the notebook's profile. Notebooks draw the target's curve."""
         if algorithm in ALGORITHMS and ALGORITHMS[algorithm].classifies:
             settings.setdefault("score_target", "always")
-        profile = self.parameters.profile
+        settings, profile = self.settings(algorithm, **settings), self.parameters.profile
         hold_out = self.domain(data, hold_out) if isinstance(hold_out, str | int) else hold_out
         return plan(data, algorithm, hold_out, profile=profile, trial=trial, settings=settings)
 
-    def train(self, specs: Sequence[RunSpec], data: Benchmark) -> list[Run]:
-        """One after another, in this process. Finished runs are only opened."""
-        if self.parameters.dry_run:
-            self._show_cost(specs, data)
-            raise SystemExit(0)
-        trainer = Trainer(data, choose_device(self.device), progress=not self.is_smoke)
-        return [trainer.train(spec) for spec in specs]
-
-    def make(self, specs: Sequence[RunSpec], data: Benchmark, *, more: bool = False) -> None:
-        """With the notebook's executor. A dry run stops here, unless `more` runs follow."""
+    def stop_if_dry(self, specs: Sequence[RunSpec], data: Benchmark, more: bool = False) -> None:
+        self.notice(specs)
         if self.parameters.dry_run:
             self._show_cost(specs, data)
             if not more:
                 raise SystemExit(0)
-        elif self.is_smoke:
+
+    def train(self, specs: Sequence[RunSpec], data: Benchmark) -> list[Run]:
+        """One after another, in this process. Finished runs are only opened."""
+        self.stop_if_dry(specs, data)
+        trainer = Trainer(data, choose_device(self.device), self.shows_progress)
+        return [trainer.train(spec) for spec in specs]
+
+    def make(self, specs: Sequence[RunSpec], data: Benchmark, *, more: bool = False) -> None:
+        """With the notebook's executor. A dry run stops here, unless `more` runs follow."""
+        self.stop_if_dry(specs, data, more)
+        if self.parameters.dry_run:
+            return
+        if self.is_smoke:
             self.train(specs, data)
         else:
             # A random draw may diverge for good. Its cell says that it is missing.
@@ -114,24 +167,35 @@ class Runner:
 
         A smoke check takes the laptop's rows, for one domain and one trial.
         """
+        self.follow_parameters()
         given = self.parameters
         grid = paper if paper is not None and given.profile == "paper" else laptop
         specs = plan_rows(data, [self._sized(rows, data) for rows in grid], given.profile)
-        self.make(specs, data, more=more)
+        self.notice(specs)
+        specs = [fuller if (fuller := fully_scored(s)).key in self.known else s for s in specs]
+        self.make(
+            specs if given.dry_run else [s for s in specs if s.key not in self.known],
+            data,
+            more=more,
+        )
         # A key leaves out `changed`, which labels a row, and a record may lack its domains.
         return [
             record.model_copy(update={"spec": spec, "domains": data.domains})
             for spec in specs
-            if (record := RunFolder.of(spec.key).read_record()) is not None
+            if (record := self.known.get(spec.key) or RunFolder.of(spec.key).read_record())
         ]
 
     def _sized(self, rows: Rows, data: Benchmark) -> Rows:
         """`rows`, after the notebook's parameters."""
         given = self.parameters
         hold_out = [self.domain(data, given.held_out)] if given.held_out else rows.hold_out
+        rows = replace(rows, settings=self.settings(*rows.algorithms, **rows.settings))
         if self.is_smoke:
             last = hold_out[-1:] or data.official_held_out or data.domains[-1:]
-            return replace(rows, hold_out=last, draws=1, trials=1, profile=None)
+            size: dict[str, Any] = {
+                name: self.changed.get(name) or 1 for name in ("draws", "trials")
+            }
+            return replace(rows, hold_out=last, profile=None, **size)
         draws, trials = given.draws or rows.draws, given.trials or rows.trials
         return replace(rows, hold_out=hold_out, draws=draws, trials=trials)
 
@@ -141,5 +205,14 @@ class Runner:
         return Execution.of(given.executor, None, options, given.device)
 
     def _show_cost(self, specs: Sequence[RunSpec], data: Benchmark) -> None:
-        seconds = self._execution().estimate(specs, data)
+        missing = [s for s in specs if s.key not in self.known and s.key not in self.measured]
+        seconds = {s.key: 0.0 for s in missing} | self._execution().estimate(missing, data)
         display(cost_table(specs, seconds), metadata={COST: seconds})
+
+
+def _load(name: str) -> Benchmark:
+    if name != BLOOD_CELLS:
+        return load(name)
+    if not (folder := data_folder() / name).is_dir():
+        raise MissingDataError(f"There is no {folder}. docs/data.md says what it holds.")
+    return load(folder)

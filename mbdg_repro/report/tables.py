@@ -13,6 +13,15 @@ import pandas as pd
 
 MISSING = "–"
 NOT_RUN = "not run"
+PUBLISHED = "published, "
+"""How the name of a column of published numbers begins."""
+MARKS = {
+    "reproduced": ("✔", "#029e73"),
+    "not reproduced": ("✘", "#d55e00"),
+    "inconclusive": ("?", "#0173b2"),
+}
+"""A sign and a colour for each verdict, in HTML."""
+LONGEST_UNBROKEN = 22
 GREEK = (
     "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
     "upsilon varphi chi psi omega"
@@ -87,7 +96,7 @@ def side_by_side(
             ours[row.kind, row.domain][row.label] = text
         if not pd.isna(row.published):
             printed = estimate(row.published, row.published_stderr)
-            theirs["", f"published, {row.domain}"][row.label] = printed
+            theirs["", PUBLISHED + row.domain][row.label] = printed
     columns = ours | ({("", "n"): dict(counts)} if counts else {}) | theirs
     cells = pd.DataFrame(list(columns.values()), [name for _, name in columns]).T
     return cells.reindex(numbers["label"].unique())
@@ -125,7 +134,20 @@ class Table:
         return "\n".join([self.caption, *lines, *self.notes])
 
     def _repr_html_(self) -> str:
-        return self._render("table.html")
+        """Published columns go below ours, so that a window of 1280 pixels shows them all."""
+        header, *body = self._rows()
+        theirs = [n for n, name in enumerate(header) if name.startswith(PUBLISHED)]
+        theirs += [n for n, name in enumerate(header) if name == "published in" and theirs]
+        parts = [([n for n in range(1, len(header)) if n not in theirs or len(theirs) < 3], "")]
+        parts += [(theirs, "Published")] if len(theirs) >= 3 else []
+        blocks = []
+        for columns, title in parts:
+            rows = [[row[0], *(row[n] for n in columns)] for row in body]
+            names = [header[n].removeprefix(PUBLISHED if title else "") for n in columns]
+            shown = [row for row in rows if len(parts) == 1 or set(row[1:]) != {MISSING}]
+            blocks.append({"header": [title, *names], "body": shown})
+        given = {"blocks": blocks, "marks": MARKS, "longest": LONGEST_UNBROKEN}
+        return templates().get_template("table.html").render(vars(self) | given)
 
     def _render(self, template: str) -> str:
         header, *body = self._rows()

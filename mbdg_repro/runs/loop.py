@@ -1,5 +1,6 @@
 """The resumable loop."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -13,14 +14,16 @@ from mbdg_repro.algorithms.base import Algorithm, Terms
 from mbdg_repro.data import Batch, Sources
 from mbdg_repro.data.batches import feed
 from mbdg_repro.devices import in_precision
-from mbdg_repro.errors import DivergedError
+from mbdg_repro.errors import DivergedError, Interrupted
 from mbdg_repro.runs import checkpoints
 from mbdg_repro.runs.acceleration import accelerate, choose_acceleration, compiling, room_for_images
 from mbdg_repro.runs.evaluate import Scorer
 from mbdg_repro.runs.record import Environment, History
 from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.seeding import seeded
-from mbdg_repro.system import describe_machine, progress_bar
+from mbdg_repro.system import deferring_interrupt, describe_machine, progress_bar
+
+log = logging.getLogger(__name__)
 
 CURVE_POINTS = 100
 LONGEST_STRETCH = 50
@@ -61,12 +64,15 @@ class Loop:
             closing(self.saver),
             in_precision(spec.precision),
             compiling(self.algorithm, how),
+            deferring_interrupt() as interrupt,
         ):
             while history.step < spec.steps:
                 started = time.monotonic()
                 self._train_stretch(batches, bar.update)
                 self._evaluate_if_due()
                 history.seconds += time.monotonic() - started
+                if interrupt.is_set():
+                    self._stop(bar.close)
                 if history.step < spec.steps and self.saver.is_due():
                     self._save()
                 if callback is not None:
@@ -86,11 +92,21 @@ class Loop:
         if (checkpoint := checkpoints.newest_checkpoint(self.folder)) is not None:
             checkpoints.restore(self.algorithm, checkpoint)
             self.history = History.model_validate(checkpoint["history"])
+            where = (self.spec.key, self.history.step, self.spec.steps)
+            log.warning("Resuming %s at step %d of %d.", *where)
             if self.scorer is not None:
                 self.scorer.candidates = checkpoint.get("candidates", {})
         environment = environment_of(self.algorithm.device, self.history.step)
         environment.acceleration = self.acceleration.names
         self.history.environments.append(environment)
+
+    def _stop(self, close_bar: Callable[[], None]) -> None:
+        self._save()
+        self.saver.wait()
+        close_bar()
+        where = (self.spec.key, self.history.step, self.spec.steps)
+        log.warning("%s is saved at step %d of %d. Run it again to go on.", *where)
+        raise Interrupted
 
     def _save(self) -> None:
         content = checkpoints.state_of(self.algorithm) | {

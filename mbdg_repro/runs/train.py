@@ -15,7 +15,7 @@ from mbdg_repro.data import Benchmark, Domain, Sources
 from mbdg_repro.data.augmentation import AUGMENTATIONS
 from mbdg_repro.data.catalog import opened
 from mbdg_repro.devices import choose_device
-from mbdg_repro.errors import InputError, RunError, explaining_memory
+from mbdg_repro.errors import InputError, RunError, explaining_interrupts, explaining_memory
 from mbdg_repro.networks.backbones import architecture_of, featurizer_for, load_pretrained
 from mbdg_repro.plugins import load_as_planned
 from mbdg_repro.runs import checkpoints
@@ -78,7 +78,7 @@ class Trainer:
             )
         if (record := _finished(folder)) is None:
             load_as_planned(spec)
-            with explaining_memory():
+            with explaining_memory(), explaining_interrupts():
                 record = self._make(spec, folder, callback)
             if self.device.type == "cuda":  # Other processes may be waiting for the card's memory.
                 gc.collect()

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.catalog import opened
-from mbdg_repro.errors import InputError, explaining_memory
+from mbdg_repro.errors import InputError, explaining_interrupts, explaining_memory
 from mbdg_repro.networks.backbones import fetch_pretrained
 from mbdg_repro.report.results import tabulate
 from mbdg_repro.report.tables import Table
@@ -147,6 +147,9 @@ class Execution(Settings):
         devices = [] if cluster else slots(missing, self.device, self.workers)
         if missing:
             require_writable_store()
+        for spec in missing if progress else ():
+            for file in RunFolder.of(spec.key).checkpoint_files()[:1]:
+                log.warning("Resuming %s at step %d.", spec.key, int(file.stem.split("-")[1]))
         # Once, here: compute nodes are often offline, and one clear error beats one for each run.
         loading = {(s.backbone, s.backbone_weights): s for s in missing if not s.stored_features}
         for spec in loading.values():
@@ -162,5 +165,6 @@ class Execution(Settings):
             if cluster:
                 cluster.run(missing, report)
             else:
-                run_locally(missing, data.origin, devices, report)
+                with explaining_interrupts():
+                    run_locally(missing, data.origin, devices, report)
         return failures

@@ -1,0 +1,58 @@
+"""What a notebook shows besides results: the library's source, and sliders."""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ipywidgets
+import matplotlib.pyplot as plt
+from IPython.core.getipython import get_ipython
+from IPython.display import display
+from matplotlib.figure import Figure
+
+
+def show_source(*definitions: Any) -> None:
+    """The code that really runs, so that a notebook and the library cannot drift apart."""
+    for each in definitions:
+        file = f"{each.__module__.replace('.', '/')}.py"
+        code = textwrap.dedent(inspect.getsource(each))
+        text = f"`{each.__qualname__}`, from [{file}](../{file}):\n\n```python\n{code}```"
+        display({"text/markdown": text, "text/plain": code}, raw=True)
+
+
+@dataclass(frozen=True)
+class Slider:
+    label: str
+    values: Sequence[float]
+    start: float
+
+
+def has_a_reader() -> bool:
+    """JupyterLab offers to answer `input()`. papermill, nbclient and nbval do not."""
+    request = getattr(get_ipython(), "parent_header", {})
+    return bool(request.get("content", {}).get("allow_stdin"))
+
+
+def show_sliders(draw: Callable[..., Figure], sliders: Mapping[str, Slider]) -> None:
+    """The picture is an ordinary output that they update, so a saved notebook keeps it."""
+    controls = {
+        name: ipywidgets.SelectionSlider(
+            options=[(f"{value:g}", value) for value in slider.values],
+            value=slider.start,
+            description=slider.label,
+            continuous_update=False,
+        )
+        for name, slider in sliders.items()
+    }
+
+    def drawn() -> Figure:
+        plt.close(figure := draw(**{name: control.value for name, control in controls.items()}))
+        return figure
+
+    row = ipywidgets.HBox(list(controls.values()))._repr_mimebundle_()
+    display(row | {"text/plain": "Run this cell for its sliders."}, raw=True)
+    picture = display(drawn(), display_id=True)
+    for control in controls.values():
+        control.observe(lambda _: picture.update(drawn()), "value")
