@@ -107,7 +107,7 @@ def of_scores(scores: pd.DataFrame, about: str) -> Section:
         "A class's recall is the share of its images that are read rightly. Balanced accuracy is "
         "the mean of the recalls, so a small class counts as much as a large one."
     )
-    more = [f"So is most of a class in {len(missed) - 8} more cases."] if missed[8:] else []
+    more = [f"In {len(missed) - 8} more cases, most of a class is missed."] if missed[8:] else []
     return Section("Errors", [f"{about} {meaning}"], tables, warnings=missed[:8] + more)
 
 

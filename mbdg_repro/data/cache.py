@@ -61,7 +61,7 @@ class ImageCache:
     def _signature(self) -> str:
         sha = hashlib.sha256(f"{FORMAT} {self.white}".encode())
         for path in self.paths:
-            sha.update(os.fsencode(path) + b"\0")
+            sha.update(path.encode(errors="surrogateescape") + b"\0")
             with suppress(OSError):
                 s = locate(self.root, path).stat()
                 sha.update(f"{s.st_size} {s.st_mtime_ns} {s.st_ctime_ns} {s.st_ino}".encode())

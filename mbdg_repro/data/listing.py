@@ -55,10 +55,12 @@ def tidy(name: str) -> str:
 
 
 def locate(root: Path, path: str) -> Path:
-    """A manifest and the disk may spell an accent in different ways."""
-    forms = [] if path.isascii() else [unicodedata.normalize(f, path) for f in ("NFC", "NFD")]
-    spellings = [root / spelling for spelling in (path, *forms)]
-    return next(filter(os.path.exists, spellings), spellings[0]) if forms else spellings[0]
+    """A manifest and the disk may spell an accent in different ways. Names on disk are UTF-8."""
+    if path.isascii():
+        return root / path
+    forms = [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
+    spellings = [root / os.fsdecode(form.encode(errors="surrogateescape")) for form in forms]
+    return next(filter(os.path.exists, [root / path, *spellings]), spellings[0])
 
 
 def correspond(first: pd.Series, second: pd.Series) -> bool:
