@@ -124,6 +124,7 @@ RUNS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "G known, rotation": ("rotated", "mbdg", {"transformation": "known"}),
     **{f"G {name}": ("images", "mbda", {"transformation": name}) for name in FIXED},
     "G colour": ("images", "mbdg", {"transformation": "colour", "dual_step": "auto"}),
+    "G colour and zoom": ("images", "mbdg", {"transformation": "colour+zoom"}),
     "stored features": (
         "images",
         "mbdg",

@@ -39,8 +39,8 @@ def with_noise_in(data, where):
         array = draws.integers(256, size=split.array.shape, dtype=np.uint8)
         return replace(split, array=array, labels=labels)
 
-    def domain(name, trial, pixels):
-        real = data.domain(name, trial, pixels)
+    def domain(name, *split):
+        real = data.domain(name, *split)
         parts = [part for part in ("train", "validation") if where(name, part)]
         return replace(real, **{part: noise(getattr(real, part)) for part in parts})
 

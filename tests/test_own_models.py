@@ -37,7 +37,7 @@ def test_own_backbone_and_g_learn_and_leave_the_module_alone(folder):
     run = fit(folder, backbone=module, transformation=flip)
     assert torch.equal(module[0].weight, network()[0].weight)
     assert module.training
-    assert run.evaluate(mbdg_repro.load(folder)).to_numpy().tolist() == [
+    assert run.evaluate(mbdg_repro.load(folder)).iloc[:, :4].to_numpy().tolist() == [
         ["day", "validation", 2, 1.0],
         ["dusk", "validation", 2, 1.0],
         ["night", "held out", 8, 1.0],
@@ -50,8 +50,8 @@ def test_new_data_is_scored_whole_with_classes_matched_by_name(folder, tmp_path)
     for path in folder.glob("*/ant/0.png"):
         path.write_bytes((folder / "day/dog/0.png").read_bytes())
     run = fit(folder, "erm", backbone=network())
-    scores = run.evaluate(mbdg_repro.load(write_folder(tmp_path / "new", ["dawn"], count=4)))
-    assert scores.to_numpy().tolist() == [["all", "all", 8, 1.0]]
+    scores = run.evaluate(write_folder(tmp_path / "new", "abcd", count=4) / "d")
+    assert scores.iloc[:, :4].to_numpy().tolist() == [["all", "all", 8, 1.0]]
 
 
 def test_the_key_follows_the_weights_and_the_function(folder):

@@ -99,4 +99,6 @@ def test_a_login_node_needs_no_card_to_send_runs_to_one(submit, cli, monkeypatch
         assert cli(*command.split(), "--executor=slurm", "--device=cuda", *extra)[0] == 0
     assert sent == ["cuda"]
     given = Parameters(profile="paper", output="", executor="slurm", device="cuda")
-    assert Runner(given)._execution().device == "cuda"
+    runner = Runner()
+    runner.parameters = given
+    assert (runner._execution().device, runner.device[:4] != "cuda") == ("cuda", True)
