@@ -18,6 +18,7 @@ from mbdg_repro.errors import InputError, RunError, require_choice
 from mbdg_repro.notebook.parameters import (
     COST,
     RETRAIN,
+    UNRECORDED,
     YOURS,
     Parameters,
     declared_parameters,
@@ -144,7 +145,7 @@ def _bring_up_to_date(notebook: Path, executed: Path, own: dict[str, Any], kerne
     mark = Path(own["output"], notebook.stem, UNFINISHED)
     if kernel is not RetrainingKernel and not mark.exists():
         costs = _execute(notebook, executed, own | {"dry_run": True}, kernel)
-        missing = {run for table in costs for run in table["metadata"].get(COST, {})}
+        missing = {run for table in costs for run in table["metadata"].get(UNRECORDED, [])}
         sys.stderr.write(f"Runs that its records lack: {len(missing)}\n")
         if not missing:
             return _execute(notebook, executed, own | {"profile": "smoke"}, kernel)

@@ -42,9 +42,10 @@ class ResultsFolder:
         return self.read_frame(name) if (self.records / f"{name}.json").exists() else pd.DataFrame()
 
     def measured_runs(self) -> set[str]:
-        """The names of the runs that its frames are about."""
+        """The names of the runs that it holds, or that its frames are about."""
         frames = (self.read_frame(file.stem) for file in self.records.glob("*.json"))
-        return {run for frame in frames for run in frame.get("run", [])}
+        named = {run for frame in frames for run in frame.get("run", [])}
+        return named | {record.spec.key for record in self.all_runs()}
 
     def write_frame(self, name: str, frame: pd.DataFrame) -> None:
         """JSON, because CSV would read the domain "15" back as a number."""

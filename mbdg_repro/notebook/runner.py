@@ -15,7 +15,7 @@ from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import MissingDataError, RunError, parse_pairs
 from mbdg_repro.notebook.example import EXAMPLE, example_folder, example_with_official_split
 from mbdg_repro.notebook.grids import Rows, cost_table, plan_rows
-from mbdg_repro.notebook.parameters import COST, Parameters
+from mbdg_repro.notebook.parameters import COST, UNRECORDED, Parameters
 from mbdg_repro.profiles import profile_settings
 from mbdg_repro.runs.plan import GENERATOR, plan, setting_names
 from mbdg_repro.runs.record import Record
@@ -42,7 +42,7 @@ class Runner:
     known: Mapping[str, Record]
     """By name: recorded runs, which need no training unless their weights are wanted."""
     measured: Collection[str]
-    """Further runs, of which a recorded frame holds all that is wanted."""
+    """The runs that this notebook's own records and frames are about."""
 
     def follow_parameters(self) -> None:
         """Called before they are used, since a reader may have run their cell again."""
@@ -206,8 +206,9 @@ class Runner:
 
     def _show_cost(self, specs: Sequence[RunSpec], data: Benchmark) -> None:
         missing = [s for s in specs if s.key not in self.known and s.key not in self.measured]
-        seconds = {s.key: 0.0 for s in missing} | self._execution().estimate(missing, data)
-        display(cost_table(specs, seconds), metadata={COST: seconds})
+        seconds = self._execution().estimate(missing, data)
+        unrecorded = [spec.key for spec in specs if spec.key not in self.measured]
+        display(cost_table(specs, seconds), metadata={COST: seconds, UNRECORDED: unrecorded})
 
 
 def _load(name: str) -> Benchmark:

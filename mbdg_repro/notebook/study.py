@@ -114,6 +114,8 @@ class Study(Runner):
         self.follow_parameters()
         self._reused |= any(spec.key in self.known for spec in specs)
         self._edited |= self.is_smoke and any(is_an_edit(s, self._recorded_runs) for s in specs)
+        if self._edited and self.is_smoke and self._root == committed_figures():
+            self._destination = None
 
     @cached_property
     def _recorded_runs(self) -> list[Record]:
