@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import nbformat
 import pytest
 from helpers import ROOT, first_steps, outcome, small, train
+from jupyter_server.services.contents.filemanager import FileContentsManager
 
 from mbdg_repro import InputError
 from mbdg_repro.notebook import display, study
@@ -160,3 +161,17 @@ def test_an_interrupt_saves_a_checkpoint_and_the_next_run_says_where_it_resumes(
     resumed = train(spec, colored)
     assert first_steps(resumed) == [0, 4] and "at step 4 of 6." in caplog.records[-1].message
     assert outcome(resumed) == outcome(unbroken)
+
+
+def test_a_notebook_is_saved_without_its_sliders_and_with_their_picture(tmp_path):
+    sliders = display.ipywidgets.HBox()._repr_mimebundle_()
+    outputs = [
+        nbformat.v4.new_output("display_data", data) for data in (sliders, {"image/png": "AA=="})
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(outputs=outputs)])
+    (hook,) = re.findall(r"pre_save_hook=(\S+)", (ROOT / "Makefile").read_text())
+    manager = FileContentsManager(root_dir=str(tmp_path), pre_save_hook=hook)
+    manager.notary.db_file = ":memory:"
+    manager.save({"type": "notebook", "content": notebook}, "a.ipynb")
+    saved = nbformat.read(tmp_path / "a.ipynb", 4).cells[0].outputs
+    assert [list(output.data) for output in saved] == [["text/plain"], ["image/png"]]

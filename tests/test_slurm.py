@@ -14,6 +14,14 @@ import mbdg_repro
 from mbdg_repro import RunError
 
 SETTINGS = {"steps": 400, "evaluate_every": 100, "generator.steps": 200}
+DIVERGING = """
+import mbdg_repro
+
+
+class Diverging(mbdg_repro.Algorithm, name="diverging"):
+    def loss(self, batch):
+        return {"loss": self.classifier(batch.images).abs().mean() / 0}
+"""
 COMMAND = [
     *(sys.executable, "-m", "mbdg_repro", "sweep", "colored-mnist-5k", "--algorithm", "mbdg"),
     *("--selection", "training-domain", "--profile", "smoke", "--hold-out=-90%", "--trials=1"),
@@ -99,13 +107,24 @@ def test_ctrl_c_cancels_the_jobs(home):
     assert not list(home.glob("runs/mbdg-*/log.txt"))
 
 
-def test_a_failed_job_and_a_refused_one_give_their_causes(colored):
+def test_a_failed_job_and_a_refused_one_give_their_causes(colored, tmp_path, plugins):
+    (file := tmp_path / "mine.py").write_text(DIVERGING)
+    mbdg_repro.load_plugin(file)
     options = {"profile": "smoke", "hold_out": "-90%", "trials": 1, "draws": 1, "executor": "slurm"}
-    result = mbdg_repro.sweep(
-        colored, ["irm", "erm"], "oracle", settings={"weight": 1e60, "anneal_steps": 0}, **options
-    )
+    result = mbdg_repro.sweep(colored, ["diverging", "erm"], "oracle", **options)
     (failure,) = result.failures
     assert "became" in failure.cause and "DivergedError" in failure.log.read_text()
     assert [record.spec.algorithm for record in result.records] == ["erm"]
     with pytest.raises(RunError, match="invalid partition"):
         mbdg_repro.sweep(colored, "irm", "oracle", slurm={"partition": "none"}, **options)
+
+
+def test_compare_runs_a_plug_in_on_the_cluster(folder, tmp_path, home, plugins):
+    (file := tmp_path / "mine.py").write_text(
+        "import mbdg_repro\nmbdg_repro.register_transformation('dim')(lambda images: images / 2)"
+    )
+    mbdg_repro.load_plugin(file)
+    options = {"profiles": "smoke", "settings": {"transformation": "dim"}, "executor": "slurm"}
+    result = mbdg_repro.compare(folder, "mbdg", hold_out="night", **options)
+    assert result.run.record.spec.code.keys() == {"G"}
+    assert len(list(home.glob("runs/mbdg-*/slurm.json"))) == 3
