@@ -40,9 +40,6 @@ dependencies:
   - hypothesis>=6.100
   - mypy>=1.11
   - nbval>=0.11
-  - onnx>=1.18
-  - onnxruntime>=1.22
-  - onnxscript>=0.5.7
   - psutil>=5.9
   - pytest>=8
   - pytest-xdist>=3.5
@@ -50,3 +47,7 @@ dependencies:
   - pip
   - pip:
       - --editable .
+      # The extra for ONNX. conda-forge's onnxscript is older than we allow.
+      - onnx>=1.18
+      - onnxruntime>=1.22
+      - onnxscript>=0.5.7
