@@ -90,6 +90,8 @@ def test_compare_refuses_before_it_trains(folder):
         mbdg_repro.compare(folder, hold_out=["day", "night"], **QUICK)
     with pytest.raises(InputError, match="Did you mean 'margin'"):
         mbdg_repro.compare(folder, settings={"margn": 1}, **QUICK)
+    with pytest.raises(InputError, match=r"leave out generator\.steps"):
+        mbdg_repro.compare(folder, "erm", settings={"generator.steps": 1}, **QUICK)
     assert mbdg_repro.compare(folder, dry_run=True, **QUICK) is None
     assert mbdg_repro.list_runs().empty
 

@@ -1,6 +1,7 @@
 """Listing and removing runs."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 from helpers import interrupt, small, train
@@ -41,3 +42,19 @@ def test_only_an_idle_run_of_the_store_is_removed(folder, home):
 
 def test_the_version(cli):
     assert cli("--version")[:2] == (0, f"mbdg-repro {mbdg_repro.__version__}\n")
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_run_that_cannot_be_opened_is_listed_with_the_reason(folder, monkeypatch, finished):
+    data = mbdg_repro.load(folder)
+    spec = small(data, "erm")
+    train(spec, data) if finished else interrupt(spec, data, at=3)
+
+    def statuses(target, value):
+        with monkeypatch.context() as patch:
+            patch.setattr(target, value)
+            return mbdg_repro.list_runs()["status"].tolist()
+
+    assert statuses("mbdg_repro.runs.record.FORMAT", 0) == ["of a later format"]
+    refusal = Mock(side_effect=PermissionError(13, "Permission denied"))
+    assert statuses("io.open", refusal) == ["unreadable"]

@@ -153,6 +153,20 @@ def test_inspect_says_how_it_read_the_folders(tmp_path, cli):
     assert "DOMAIN/CLASS/IMAGE. The splits train, val are pooled" in cli("inspect", root)[1]
 
 
+@pytest.mark.parametrize("splits", [["train"], ["train", "test"]])
+@pytest.mark.parametrize("with_metadata", [False, True])
+def test_training_says_that_it_pools_splits(tmp_path, caplog, splits, with_metadata):
+    for split in splits:
+        if with_metadata:
+            made(tmp_path / "set" / split, "1.png", "2.png")
+            rows = [("1.png", "oak"), ("2.png", "pine")]
+            write_csv(tmp_path / "set" / split / "metadata.csv", ["file_name", "label"], rows)
+        else:
+            made(tmp_path / "set" / split, "oak/1.png", "pine/1.png")
+    mbdg_repro.plan(mbdg_repro.load(tmp_path / "set"), "erm", profile="smoke")
+    assert ("are pooled" in caplog.text) == (len(splits) > 1)
+
+
 def test_metadata_beside_class_folders_must_agree_with_them(folder):
     fingerprint = mbdg_repro.load(folder).fingerprint
     paths = sorted(str(path.relative_to(folder)) for path in folder.rglob("*.png"))

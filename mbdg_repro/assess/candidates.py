@@ -1,6 +1,6 @@
 """The short list that `compare` tries, and the runs behind each entry."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -63,7 +63,7 @@ def plan_candidates(
 
 def _requests(
     data: Benchmark, algorithms: Sequence[str], profiles: Sequence[str], given: Mapping[str, Any]
-) -> Iterator[tuple[str, str, dict[str, Any]]]:
+) -> list[tuple[str, str, dict[str, Any]]]:
     images = data.families[0] == "images"
     for name in algorithms:
         require_choice("algorithm", name, sorted(n for n, a in ALGORITHMS.items() if a.classifies))
@@ -79,6 +79,8 @@ def _requests(
     for setting in (each for each in given if not each.startswith(GENERATOR)):
         choices = dict.fromkeys(each for own in known.values() for each in own)
         require_choice(f"setting of {', '.join(names)}", setting, choices)
+    unused = [key for key in given if key.startswith(GENERATOR)]
+    requests = []
     for name, profile in pairs:
         usual: dict[str, Any] = FOR_ALL | (FOR_IMAGES if images else {})
         usual |= FINE_TUNED if images and profile == "laptop" and "backbone" not in given else {}
@@ -86,7 +88,11 @@ def _requests(
         own.pop("select_by", None)  # It scores the candidates, and changes no run.
         if draft(data, name, (), profile, 0, own).generator:
             own |= {key: value for key, value in given.items() if key.startswith(GENERATOR)}
-        yield name, profile, own
+            unused = []
+        requests.append((name, profile, own))
+    if unused:
+        raise InputError(f"No candidate learns a generator, so leave out {unused[0]}.")
+    return requests
 
 
 def _title(spec: RunSpec) -> str:

@@ -54,8 +54,8 @@ def compare(
     execution = Execution.of(executor, workers, slurm or {}, device)
     require_choice("select_by", metric := settings.get("select_by", METRICS[0]), METRICS)
     held_out = held_out_of(data, hold_out)
-    lists = ([names] if isinstance(names, str) else names for names in (algorithms, profiles))
-    planned = plan_candidates(data, next(lists), next(lists), held_out, trial, settings)
+    algorithms, profiles = ([n] if isinstance(n, str) else n for n in (algorithms, profiles))
+    planned = plan_candidates(data, algorithms, profiles, held_out, trial, settings)
     left_out = {each.title: cause for each in planned if (cause := _lacks_weights(each))}
     planned = _without(planned, left_out)
 
@@ -73,8 +73,7 @@ def compare(
     failed = {c.title: causes[s.key] for c in planned for s in c.folds if s.key in causes}
     planned = _without(planned, failed)
 
-    here = device if executor == "local" else "auto"  # A login node may have no card.
-    result = Comparison(data, planned, metric, left_out | failed, here)
+    result = Comparison(data, planned, metric, left_out | failed, execution.device_here)
     if failures := execution.make([result.winner.final], data, progress):
         raise RunError(str(failures[-1]))
     warn_of([result.run.record])

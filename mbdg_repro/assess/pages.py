@@ -16,6 +16,7 @@ from torchvision.transforms.functional import to_pil_image
 from mbdg_repro import __version__
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.benchmark import to_rgb
+from mbdg_repro.data.inspection import class_counts
 from mbdg_repro.report.tables import Table, percent, templates
 from mbdg_repro.runs.record import Record
 from mbdg_repro.runs.run import Run
@@ -69,7 +70,7 @@ def write(path: PathLike, title: str, sections: Sequence[Section]) -> None:
 
 def of_data(contents: Mapping[str, Any]) -> Section:
     """From what `inspect` gives."""
-    counts = pd.DataFrame(contents["domains"], index=contents["classes"]).fillna(0).astype(int)
+    counts = class_counts(contents)
     table = Table(counts.map("{:,}".format), counts, "Images of each class in each domain.")
     return Section("The data", tables=[table], warnings=contents["warnings"])
 

@@ -13,7 +13,7 @@ from mbdg_repro.data import Benchmark
 from mbdg_repro.devices import CPU, choose_device, in_precision
 from mbdg_repro.errors import InputError
 from mbdg_repro.runs.export import open_exported
-from mbdg_repro.runs.run import Run, open_run
+from mbdg_repro.runs.run import Run, classifier_of, open_run
 from mbdg_repro.system import PathLike
 
 Logits = Callable[[Tensor], Tensor]
@@ -61,7 +61,7 @@ def subject_of(
     if isinstance(model, str | os.PathLike) and not Path(model).expanduser().is_file():
         model = open_run(os.fspath(model))
     if isinstance(model, Run):
-        network, spec = model.classifier(device, selection), model.record.spec
+        network, spec = classifier_of(model, device, selection), model.record.spec
         known = (network.task.classes, network.task.channels, spec.pixels)
         return Subject(spec.key, network.predict, *known, network.device, model)
     if selection is not None:

@@ -60,7 +60,7 @@ def list_folder(
             "images. If they are domains, say so with --layout domain/class."
         )
     table = pd.DataFrame(rows, columns=["path", "label", "domain"], dtype=object)
-    return Listing(folder, folder, table, misplaced, reading)
+    return Listing(folder, folder, table, misplaced, reading, len(pooled) > 1)
 
 
 def _given(layout: str) -> Levels:

@@ -108,6 +108,8 @@ class ImageBenchmark(Benchmark):
             raise InputError(f"The domain {empty[0]!r} has no readable image. Repair or remove it.")
         if self.too_dark:
             raise InputError(self.too_dark)
+        if self.listing.pools_splits:
+            log.warning("Read as: %s", self.listing.reading)
         if self.skipped:
             log.warning("Leaving out %s", describe_files(self.skipped))
         return self.readable

@@ -1,6 +1,7 @@
 """What a dataset holds, and what about it could mislead a classifier or its scores."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -45,12 +46,12 @@ def inspect(data: Benchmark) -> dict[str, Any]:
         "skipped": [{"path": path, "reason": reason} for path, reason in data.skipped.items()],
         "duplicates": duplicates,
     }
-    table = _counts(report)
+    table = class_counts(report)
     texts = (getattr(data, "too_dark", None), _imbalance(table), _link(table))
     return report | {"warnings": [text for text in texts if text]}
 
 
-def _counts(report: dict[str, Any]) -> pd.DataFrame:
+def class_counts(report: Mapping[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(report["domains"], index=report["classes"]).fillna(0).astype(int)
 
 
@@ -85,7 +86,7 @@ def _link(counts: pd.DataFrame) -> str | None:
 
 def describe(report: dict[str, Any]) -> str:
     """The report of `inspect`, for reading."""
-    counts = _counts(report)
+    counts = class_counts(report)
     lines = [
         f"{report['name']}: {counts.to_numpy().sum():,} images",
         *([f"Read as: {report['layout']}"] if report["layout"] else []),

@@ -91,4 +91,5 @@ def _by_metadata(folder: Path, found: Found, columns: Mapping[str, str]) -> List
     unlisted = {path: "no metadata file gives its label" for path in paths if path not in listed}
     passed_over = {path: why for path, why in found.passed_over.items() if path not in listed}
     reading += f" {len(frames)} such files are pooled." if frames[1:] else ""
-    return Listing(folder, folder, rows, passed_over | unlisted, reading)
+    pooled = len(frames) > of_folder.nunique()
+    return Listing(folder, folder, rows, passed_over | unlisted, reading, pooled)

@@ -32,6 +32,8 @@ class Listing:
     """Images that have no label or a format that is not read, each with the reason."""
     reading: str = ""
     """How the layout was understood, in a sentence or two."""
+    pools_splits: bool = False
+    """Whether it trains on what the user may have meant to keep for testing."""
 
     def __post_init__(self) -> None:
         if self.rows.empty:

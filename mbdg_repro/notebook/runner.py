@@ -60,9 +60,7 @@ class Runner:
 
     @property
     def device(self) -> str:
-        """With Slurm, the device is the jobs'. This process may be on a node without a card."""
-        given = self.parameters
-        return str(choose_device("auto" if given.executor == "slurm" else given.device))
+        return str(choose_device(self._execution().device_here))
 
     @property
     def trials(self) -> range:

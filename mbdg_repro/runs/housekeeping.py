@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from mbdg_repro.errors import InputError, unwritable_home
+from mbdg_repro.runs.record import LaterFormatError
 from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.system import PathLike, home_folder
@@ -22,7 +23,7 @@ def list_runs() -> pd.DataFrame:
     for folder in _folders():
         status, spec = _read(folder)
         name, size = folder.path.name, 0
-        for file in folder.path.iterdir():
+        for file in folder.path.glob("*"):
             with suppress(FileNotFoundError):  # A running run drops its older checkpoints.
                 size += file.stat().st_size
         about = [spec.dataset, ", ".join(spec.held_out), spec.profile, spec.trial] if spec else []
@@ -65,11 +66,17 @@ def _folders() -> list[RunFolder]:
 
 
 def _read(folder: RunFolder) -> tuple[str, RunSpec | None]:
+    """One run that cannot be opened must not hide the others."""
     try:
-        record = folder.read_record()
-    except InputError:
+        return _status_and_spec(folder)
+    except LaterFormatError:
         return "of a later format", None
-    if record is not None:
+    except (InputError, PermissionError):
+        return "unreadable", None
+
+
+def _status_and_spec(folder: RunFolder) -> tuple[str, RunSpec | None]:
+    if (record := folder.read_record()) is not None:
         return "done", record.spec
     status, spec = folder.state(), None
     if status != "running" and folder.record_file.exists():

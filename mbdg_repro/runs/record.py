@@ -14,9 +14,13 @@ FORMAT = 1
 """The version of every stored file. docs/store.md describes it."""
 
 
+class LaterFormatError(InputError):
+    """A stored file that a later release wrote."""
+
+
 def require_known_format(version: int, what: object) -> None:
     if version > FORMAT:
-        raise InputError(
+        raise LaterFormatError(
             f"{what} has format {version}, and this release reads up to {FORMAT}. "
             "Upgrade mbdg-repro to open it."
         )
@@ -134,7 +138,7 @@ class Record(History):
 
     @classmethod
     def parse(cls, text: str, source: object) -> Self:
-        """Raises `InputError` for a later format, and a plain `ValueError` for damage."""
+        """Raises `LaterFormatError` for a later format, and a plain `ValueError` for damage."""
         fields = from_json(text)
         if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
             raise ValueError("it has no format version")

@@ -105,7 +105,7 @@ class Run:
         `probabilities` adds a column for each class.
         """
         paths = [images] if isinstance(images, str | os.PathLike) else images
-        model = self.classifier(device, selection)
+        model = classifier_of(self, device, selection)
         rows = predict_files(model, paths, skip_unreadable, self.record.white)
         return rows if probabilities else rows[["path", "label", "probability"]]
 
@@ -113,7 +113,7 @@ class Run:
         self, data: Benchmark | PathLike, *, device: str = "auto", selection: str | None = None
     ) -> pd.DataFrame:
         """Accuracies, recalls and confusions in each domain, of images that it never trained on."""
-        data, model = opened(data), self.classifier(device, selection)
+        data, model = opened(data), classifier_of(self, device, selection)
         spec, classes = model.spec, model.task.classes
         positions = metrics.class_positions(data, classes, model.task.channels, spec.key)
         parts = metrics.unseen_parts(spec, RunFolder(self.path), data)
@@ -127,7 +127,7 @@ class Run:
 
     def export(self, path: PathLike, *, selection: str | None = None) -> None:
         """Write the classifier for ONNX Runtime if `path` ends in .onnx, and else for PyTorch."""
-        model, step = self.classifier("cpu", selection), self.step(selection)
+        model, step = classifier_of(self, "cpu", selection), self.step(selection)
         export(model, step, self.record.white, Path(path).expanduser())
 
     def weights(self) -> dict[str, Tensor]:
@@ -167,11 +167,12 @@ class Run:
             "or train the run again to rebuild it."
         )
 
-    def classifier(self, device: str, selection: str | None) -> Algorithm:
-        model = self.model(device, selection=selection)
-        if not model.classifies:
-            raise InputError(f"{self.record.spec.key} trained no classifier.")
-        return model
+
+def classifier_of(run: Run, device: str, selection: str | None) -> Algorithm:
+    model = run.model(device, selection=selection)
+    if not model.classifies:
+        raise InputError(f"{run.record.spec.key} trained no classifier.")
+    return model
 
 
 def open_run(run: str | Path, *, backbone: nn.Module | None = None) -> Run:

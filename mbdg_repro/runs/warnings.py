@@ -12,7 +12,7 @@ END_SHARE = 0.1
 """The end of training is its last tenth."""
 UNMET = 1.25
 """In margins. A distance that has settled on its margin wanders less than this."""
-STEPS_TO_SETTLE, STEPS_TO_LEARN = 25, 50
+STEPS_TO_SETTLE, STEPS_TO_LEARN = 20, 50
 """Shorter runs are not judged on their margin, and on their accuracy."""
 DESTROYED = 0.7
 """Of the lead over guessing: keeping less than this share after G is not a change of style."""

@@ -130,13 +130,16 @@ class Execution(Settings):
         options = check_options(({"array_parallelism": workers} if workers else {}) | dict(slurm))
         return checked.model_copy(update={"options": options})
 
+    @property
+    def device_here(self) -> str:
+        """With Slurm, `device` is the jobs'. This process may be on a node without a card."""
+        return self.device if self.executor == "local" else "auto"
+
     def estimate(self, specs: Sequence[RunSpec], data: Benchmark) -> dict[str, float]:
         """The seconds of each run that `make` would train, by name, for one worker here."""
         missing = unfinished(specs)
         with explaining_memory():
-            seconds = estimate_seconds(
-                missing, data, self.device if self.executor == "local" else "auto"
-            )
+            seconds = estimate_seconds(missing, data, self.device_here)
         return {spec.key: each for spec, each in zip(missing, seconds, strict=True)}
 
     def make(self, specs: Sequence[RunSpec], data: Benchmark, progress: bool) -> list[Failure]:
