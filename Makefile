@@ -31,7 +31,7 @@ types: $(READY)
 	$(BIN)mypy
 
 unit: $(READY)
-	$(BIN)pytest -n 2 tests
+	$(BIN)pytest -p warm -n 2 tests
 
 # Needs Debian's slurmctld, slurmd, slurm-client and munge. The cluster is private, and on loopback.
 test-slurm: $(READY)
@@ -51,7 +51,7 @@ gpu-check: $(READY)
 	PYTHONPATH="$(CURDIR)" $(BIN)python benchmarks/gpu_check.py --device $(DEVICE)
 
 nbval: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)pytest -n 2 --dist loadscope --nbval --nbval-current-env notebooks
+	OMP_NUM_THREADS=1 $(BIN)pytest -p warm -n 2 --dist loadscope --nbval --nbval-current-env notebooks
 
 # Add DOMAINBED=path/to/a/checkout to time that too.
 bench: $(READY)

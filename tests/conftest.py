@@ -1,16 +1,21 @@
+import gc
 import os
+import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
+import warm
 from hypothesis import settings
 from image_sets import write_folder
 
 import mbdg_repro
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.cli import main
+from mbdg_repro.data.digits import ColoredMNIST, Digits, RotatedMNIST, installed_digits
 from mbdg_repro.networks.backbones import REGISTERED
 from mbdg_repro.plugins import CODE
 from mbdg_repro.transformations.fixed import FIXED
@@ -25,6 +30,24 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--slurm", action="store_true", help="start a private Slurm cluster")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would search all that has been imported.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def forked_workers():
+    forking = SimpleNamespace(Popen=warm.Popen, PIPE=subprocess.PIPE)
+    with patch("mbdg_repro.sweeps.local.subprocess", forking):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def brief_probes():
+    """No test reads how long an estimate says that a run takes."""
+    with patch("mbdg_repro.sweeps.estimate.PROBE_SECONDS", 0):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +71,17 @@ def colored():
 @pytest.fixture(scope="session")
 def rotated():
     return mbdg_repro.load("rotated-mnist-5k")
+
+
+@pytest.fixture(scope="session")
+def few():
+    """Both benchmarks from every eighth digit, for tests whose time would go to scoring."""
+    digits = installed_digits()
+    digits = Digits(digits.images[::8], digits.labels[::8])
+    return {
+        "colored": ColoredMNIST("colored-mnist-5k", digits),
+        "rotated": RotatedMNIST("rotated-mnist-5k", digits),
+    }
 
 
 @pytest.fixture(scope="session")

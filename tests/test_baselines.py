@@ -260,7 +260,8 @@ def test_rsc_silences_the_strongest_features_of_the_most_reliant_images(rotated)
 
 
 @pytest.mark.parametrize("algorithm", CLASSIFIERS)
-def test_every_algorithm_learns_from_one_domain_under_a_drawn_setting(colored, algorithm):
+def test_every_algorithm_learns_from_one_domain_under_a_drawn_setting(few, algorithm):
+    colored = few["colored"]
     settings = {"transformation": "known"} if ALGORITHMS[algorithm].uses_transformation else {}
     spec = small(colored, algorithm, ["+80%", "-90%"], draw=1, steps=16, **settings)
     run = train(spec, colored)

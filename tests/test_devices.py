@@ -106,8 +106,9 @@ def test_a_card_is_chosen_only_if_it_is_usable(monkeypatch, usable):
     [*((name, {}) for name in ALGORITHMS), ("erm", {"width": 64, "precision": "float32"})],
 )
 def test_a_finished_model_is_freed_without_the_garbage_collector(
-    colored, monkeypatch, algorithm, settings
+    few, monkeypatch, algorithm, settings
 ):
+    colored = few["colored"]
     spec, untrained, alive = small(colored, algorithm, steps=1, **settings), Trainer.untrained, []
 
     def watched(trainer, spec):

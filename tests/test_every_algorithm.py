@@ -55,10 +55,12 @@ def digests(spec, data):
 
 @pytest.mark.parametrize(("dataset", "algorithm", "settings"), CASES)
 def test_resume_is_exact_and_only_training_images_reach_the_weights(
-    request, new_home, dataset, algorithm, settings
+    few, new_home, dataset, algorithm, settings
 ):
-    data = request.getfixturevalue(dataset)
+    data = few[dataset]
     spec = small(data, algorithm, evaluate_every=3, **settings)
+    if spec.prerequisites:
+        spec = small(data, algorithm, evaluate_every=3, generator__steps=3, **settings)
     unbroken, clean = train(spec, data), digests(spec, data)
 
     new_home()

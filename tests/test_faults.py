@@ -11,7 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import first_steps, interrupt, outcome, python, small, train
+from helpers import first_steps, interrupt, outcome, small, train
+from warm import python
 
 import mbdg_repro
 from mbdg_repro import DivergedError, InputError, RunError

@@ -8,8 +8,9 @@ from itertools import chain
 
 import nbformat
 import pytest
-from helpers import ROOT, python
+from helpers import ROOT
 from image_sets import write_folder
+from warm import python
 
 from mbdg_repro import InputError, system
 from mbdg_repro.notebook.parameters import Parameters, declared_parameters, find_notebooks

@@ -4,7 +4,8 @@ import json
 import os
 
 import pytest
-from helpers import python, small, train
+from helpers import small, train
+from warm import python
 
 import mbdg_repro
 from mbdg_repro import InputError

@@ -157,7 +157,8 @@ def test_scoring_only_selected_checkpoints_gives_the_same_tables(colored, new_ho
 
 
 @pytest.mark.parametrize("algorithm", ["mbdg", "arm"])
-def test_keeping_the_transformed_images_changes_no_score(colored, new_home, monkeypatch, algorithm):
+def test_keeping_the_transformed_images_changes_no_score(few, new_home, monkeypatch, algorithm):
+    colored = few["colored"]
     g = {"transformation" if algorithm == "mbdg" else "validate_under": "known"}
     spec = small(colored, algorithm, steps=30, evaluate_every=10, learning_rate=0.02, **g)
     shown, sample = [], Recolouring.sample
