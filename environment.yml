@@ -24,6 +24,7 @@ dependencies:
   - pyarrow>=15
   - pydantic>=2.7,<3
   - pytorch>=2.11,<3
+  - pygments>=2.17
   - requests>=2.31
   - scikit-learn>=1.4
   - scipy>=1.12

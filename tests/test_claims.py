@@ -1,10 +1,11 @@
 """Verdicts against arithmetic by hand, and the papers' tables with cells that were not run."""
 
 import math
+import re
 
 import pandas as pd
 import pytest
-from helpers import defined_in, small, train
+from helpers import ROOT, defined_in, small, train
 
 from mbdg_repro.notebook import frames
 from mbdg_repro.notebook.claims import Effect, verdict
@@ -49,7 +50,7 @@ def test_verdicts(values, needed, published, expected):
     assert verdict(effect(*values), needed, published) == expected
 
 
-def test_a_lead_is_paired_by_trial_over_the_best_rival_and_needs_every_run():
+def test_a_lead_is_paired_by_trial_over_the_best_rival_and_needs_every_domain():
     table = scores(
         new=[(0, "a", 10), (0, "b", 20), (1, "b", 60), (1, "a", 50), (2, "a", 99)],
         weak=[(t, d, 1) for t in (0, 1, 2) for d in "ab"],
@@ -58,8 +59,25 @@ def test_a_lead_is_paired_by_trial_over_the_best_rival_and_needs_every_run():
     lead = table.lead("new", ["weak", "strong"], ["a", "b"])
     assert (lead.values.to_dict(), lead.rival) == ({0: 1, 1: 3}, "strong")
     assert table.negated().lead("new", ["weak", "strong"], ["a", "b"]).rival == "weak"
-    assert verdict(table.lead("new", ["weak", "absent"], ["a"])) == "not run"
+    assert verdict(table.lead("new", ["absent"], ["a"])) == "not run"
     assert verdict(table.lead("new", ["weak"], ["a", "c"])) == "not run"
+
+
+def test_a_rival_that_was_not_run_lets_a_claim_fail_and_never_pass():
+    table = scores(
+        high=[(0, "a", 9), (1, "a", 9.1), (2, "a", 9.2)], low=[(t, "a", 1) for t in (0, 1, 2)]
+    )
+    assert verdict(table.lead("high", ["low"], ["a"])) == "reproduced"
+    assert verdict(table.lead("high", ["low", "absent"], ["a"])) == "inconclusive"
+    behind = table.lead("low", ["high", "absent"], ["a"])
+    assert verdict(behind) == "not reproduced"
+    shown = NOTEBOOK.tabulate([NOTEBOOK.claim("Table 1", "<i>low</i> wins", behind)], "")
+    assert re.search(r"&gt; wins<br><small>Table 1 · .*1 rival not run", shown._repr_html_())
+
+
+def test_a_recorded_claim_is_not_run_only_for_want_of_its_dataset():
+    claims = pd.read_csv(ROOT / "figures/28_claims/verdicts.csv").query("verdict == 'not run'")
+    assert claims["claim"].str.contains("VLCS|Camelyon17|FMoW").tolist() == [True] * 7
 
 
 def test_published_leads_are_those_that_the_papers_state():

@@ -23,6 +23,8 @@ class Effect:
     scale: str = ""
     rival: str = ""
     """The best of several methods that it was measured against."""
+    absent: int = 0
+    """How many of the claim's rivals were not run. They could only have lowered the effect."""
 
     @property
     def mean(self) -> float:
@@ -49,6 +51,6 @@ def verdict(ours: Effect, needed: float = 0.0, published: float = math.nan) -> s
         return NOT_RUN
     low, high = ours.interval
     if low > needed:
-        return REPRODUCED
+        return INCONCLUSIVE if ours.absent else REPRODUCED
     claimed = needed if math.isnan(published) else max(needed, published)
     return NOT_REPRODUCED if high <= claimed else INCONCLUSIVE

@@ -11,15 +11,23 @@ import matplotlib.pyplot as plt
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 from matplotlib.figure import Figure
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
 
 
 def show_source(*definitions: Any) -> None:
-    """The code that really runs, so that a notebook and the library cannot drift apart."""
+    """The code that really runs, so that a notebook and the library cannot drift apart.
+
+    JupyterLab colours it to suit its theme. As Markdown, a full line would not fit 1280 pixels.
+    """
+    formatter = HtmlFormatter(prestyles="margin: 0; font-size: 12px; white-space: pre")
     for each in definitions:
         file = f"{each.__module__.replace('.', '/')}.py"
         code = textwrap.dedent(inspect.getsource(each))
-        text = f"`{each.__qualname__}`, from [{file}](../{file}):\n\n```python\n{code}```"
-        display({"text/markdown": text, "text/plain": code}, raw=True)
+        title = f'<p><code>{each.__qualname__}</code>, from <a href="../{file}">{file}</a>:</p>'
+        html = title + highlight(code, PythonLexer(), formatter)
+        display({"text/html": html, "text/plain": code}, raw=True)
 
 
 @dataclass(frozen=True)

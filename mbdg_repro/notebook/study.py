@@ -31,7 +31,7 @@ from mbdg_repro.notebook.parameters import (
 from mbdg_repro.notebook.plots import plain, use_theme
 from mbdg_repro.notebook.results import Images, ResultsFolder
 from mbdg_repro.notebook.runner import Runner
-from mbdg_repro.report.tables import Table
+from mbdg_repro.report.tables import Table, counted
 from mbdg_repro.runs.plan import GENERATOR, setting_names
 from mbdg_repro.runs.record import Record
 from mbdg_repro.runs.run import Run
@@ -149,7 +149,8 @@ class Study(Runner):
         table = side_by_side(records, self._recorded_runs, self.parameters.run_settings)
         html = table._repr_html_()
         if self.shows_records:
-            title = "Your run was a smoke check, too short to learn. Open this to see it."
+            runs = counted(len(records), "run")
+            title = f"Your own {runs} at the smoke profile, too short to learn. Open this to see."
             html = f"<details><summary>{title}</summary>{html}</details>"
         shown = {"text/html": html, "text/plain": repr(table)}
         display(shown, raw=True, metadata={YOURS: self.shows_records})

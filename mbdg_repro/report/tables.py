@@ -114,6 +114,8 @@ class Table:
     """By row and column: the runs behind a cell, which a notebook shows under the pointer."""
     best: Collection[tuple[str, str]] = ()
     """The cells that a notebook sets in bold."""
+    asides: Collection[str] = ()
+    """The columns that a notebook sets in small print under each row's name, to save width."""
 
     def _rows(self) -> list[list[str]]:
         body = self.cells.fillna(MISSING).itertuples()
@@ -138,7 +140,9 @@ class Table:
         header, *body = self._rows()
         theirs = [n for n, name in enumerate(header) if name.startswith(PUBLISHED)]
         theirs += [n for n, name in enumerate(header) if name == "published in" and theirs]
-        parts = [([n for n in range(1, len(header)) if n not in theirs or len(theirs) < 3], "")]
+        asides = [n for n, name in enumerate(header) if name in self.asides]
+        ours = [n for n in range(1, len(header)) if n not in asides]
+        parts = [([n for n in ours if n not in theirs or len(theirs) < 3], "")]
         parts += [(theirs, "Published")] if len(theirs) >= 3 else []
         blocks = []
         for columns, title in parts:
@@ -147,6 +151,7 @@ class Table:
             shown = [row for row in rows if len(parts) == 1 or set(row[1:]) != {MISSING}]
             blocks.append({"header": [title, *names], "body": shown})
         given = {"blocks": blocks, "marks": MARKS, "longest": LONGEST_UNBROKEN}
+        given["small_print"] = {r[0]: [r[n] for n in asides if r[n] != MISSING] for r in body}
         return templates().get_template("table.html").render(vars(self) | given)
 
     def _render(self, template: str) -> str:
