@@ -18,7 +18,7 @@ PUBLISHED = "published, "
 MARKS = {
     "reproduced": ("✔", "#029e73"),
     "not reproduced": ("✘", "#d55e00"),
-    "inconclusive": ("?", "#0173b2"),
+    "inconclusive": ("?", "#2b8fd4"),
 }
 """A sign and a colour for each verdict, in HTML."""
 LONGEST_UNBROKEN = 22
