@@ -43,7 +43,7 @@ test-lowest:
 	.venv-lowest/bin/python -m pip install uv
 	.venv-lowest/bin/uv pip install --python .venv-lowest --resolution lowest-direct \
 		--only-binary :all: --no-binary mbdg-repro --editable '.[test]'
-	.venv-lowest/bin/pytest -n 2 tests
+	.venv-lowest/bin/pytest -p warm -n 2 tests
 
 # Does the package work on this machine's card? It needs no network, and not the package installed.
 DEVICE ?= cuda
