@@ -42,7 +42,7 @@ dependencies:
   - mypy>=1.11
   - nbval>=0.11
   - psutil>=5.9
-  - pytest>=8
+  - pytest>=8.4
   - pytest-xdist>=3.5
   - ruff>=0.8
   - pip
