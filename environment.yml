@@ -51,4 +51,4 @@ dependencies:
       # The extra for ONNX. conda-forge's onnxscript is older than we allow.
       - onnx>=1.18
       - onnxruntime>=1.22
-      - onnxscript>=0.5.7
+      - onnxscript>=0.6

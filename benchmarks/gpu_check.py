@@ -105,7 +105,7 @@ def report(results: Sequence[Result], device: torch.device, seconds: float) -> s
     about, counts = environment_of(device), Counter(result.outcome for result in results)
     versions = ", ".join(f"{name} {version}" for name, version in about.versions.items())
     lines = [f"{about.device}, beside {about.processor} on {about.system}. {versions}.", ""]
-    lines += [f"{each.outcome:8}{each.name:28}{each.note}".rstrip() for each in results]
+    lines += [f"{each.outcome:8}{each.name:30} {each.note}".rstrip() for each in results]
     lines += [f"\n{each.name}:\n{each.trace}" for each in results if each.trace]
     tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
     return "\n".join([*lines, "", f"{tally}, in {seconds:.0f} s.", ""])

@@ -114,6 +114,8 @@ def mirror(images: torch.Tensor) -> torch.Tensor:
 TIMM = {"backbone": "test_resnet", "backbone_weights": "random"}
 RUNS: dict[str, tuple[str, str, dict[str, Any]]] = {
     **{name: ("colored", name, {}) for name in ALGORITHMS},
+    # A third of 16 features puts the cut exactly on one, which rounding then keeps or drops.
+    "rsc": ("colored", "rsc", {"feature_drop": 0.3}),
     "mbdg, per domain": ("colored", "mbdg-da", {"constraint": "per-domain"}),
     "ddg, as printed": ("rotated", "ddg", {"additions": False, "reading": "printed"}),
     "ddg, AdaIN": ("images", "ddg-aug", {"decoder": "adain"}),
