@@ -6,7 +6,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -85,11 +85,11 @@ def _as_onnx(program: torch.export.ExportedProgram, about: dict[str, Any]) -> by
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The converter warns of torch's own internals, which a user can do nothing about."""
+    """The converter tells of torch's own internals, which a user can do nothing about."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
             yield
     finally:
         logging.disable(before)
