@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN ?= .venv/bin/
 READY := $(if $(BIN),$(BIN)installed)
 
-.PHONY: install demo lab test test-slurm test-lowest gpu-check bench lint types unit nbval figures notebooks
+.PHONY: install demo lab test test-slurm test-lowest gpu-check bench lint types suite unit nbval figures notebooks
 
 install: $(READY)
 
@@ -21,7 +21,8 @@ lab: $(READY)
 	$(BIN)jupyter-lab --ServerApp.root_dir=. notebooks/index.ipynb \
 		--ContentsManager.pre_save_hook=mbdg_repro.notebook.display.drop_sliders
 
-test: lint types unit nbval
+test: lint
+	$(MAKE) -j 2 types suite
 
 lint: $(READY)
 	$(BIN)ruff check .
@@ -29,6 +30,11 @@ lint: $(READY)
 
 types: $(READY)
 	$(BIN)mypy
+
+# `unit` and `nbval` in one go. The notebooks are short and come last, so no core waits at the end.
+suite: $(READY)
+	$(BIN)pytest -p warm -n 2 --dist loadscope --no-loadscope-reorder \
+		--nbval --nbval-current-env tests notebooks
 
 unit: $(READY)
 	$(BIN)pytest -p warm -n 2 tests

@@ -43,7 +43,7 @@ dependencies:
   - nbval>=0.11
   - psutil>=5.9
   - pytest>=8.4
-  - pytest-xdist>=3.5
+  - pytest-xdist>=3.8
   - ruff>=0.8
   - pip
   - pip:

@@ -7,7 +7,8 @@ import time
 import gpu_check
 import pytest
 from gpu_checks import CHECKS
-from helpers import ROOT, python
+from helpers import ROOT
+from warm import python
 
 from mbdg_repro.devices import CPU
 
@@ -20,14 +21,13 @@ socket.socket.connect = socket.getaddrinfo = None
 
 @pytest.fixture
 def check(tmp_path):
-    """Run it on a copy of the package, with no papermill, no submitit and no network."""
+    """Run it on a copy of the package. The checks have no papermill, submitit or network."""
     shutil.copytree(ROOT / "mbdg_repro", tmp_path / "mbdg_repro")
     (tmp_path / "sitecustomize.py").write_text(SITE)
 
     def run(*names):
-        script, path = ROOT / "benchmarks" / "gpu_check.py", {"PYTHONPATH": str(tmp_path)}
-        options = {"cwd": tmp_path, "env": os.environ | path, "timeout": 1800}
-        child = python(script, "--device=cpu", "--minutes=30", *names, **options)
+        options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
+        child = python("-m", "gpu_check", "--device=cpu", "--minutes=30", *names, **options)
         return child.returncode, (tmp_path / "outputs" / "gpu-check.txt").read_text()
 
     return run
