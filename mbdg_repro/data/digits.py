@@ -7,7 +7,7 @@ import struct
 import zlib
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from importlib.resources import as_file, files
 from pathlib import Path
 
@@ -143,9 +143,11 @@ class RotatedMNIST(DigitBenchmark):
     def render(
         self, images: Tensor, digits: Tensor, domain: str, noise: torch.Generator
     ) -> tuple[Tensor, Tensor]:
-        # Bicubic, as in the DomainBed version behind the published tables.
-        turned = [
-            np.asarray(Image.fromarray(image).rotate(int(domain), Image.Resampling.BICUBIC))
-            for image in images.numpy()
-        ]
-        return torch.from_numpy(np.stack(turned))[:, None], digits
+        return torch.tensor(_turned(images.numpy().tobytes(), int(domain)))[:, None], digits
+
+
+@lru_cache(len(RotatedMNIST.domains))
+def _turned(pixels: bytes, angle: int) -> NDArray[np.uint8]:
+    """Bicubic, as in the DomainBed version behind the published tables. A trial's runs share it."""
+    images = map(Image.fromarray, np.frombuffer(pixels, np.uint8).reshape(-1, 28, 28))
+    return np.stack([np.asarray(each.rotate(angle, Image.Resampling.BICUBIC)) for each in images])

@@ -1,7 +1,7 @@
 """Records as tidy data frames: their scores and curves, and summaries over trials."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -16,18 +16,23 @@ from mbdg_repro.runs.warnings import at_the_end
 def scores(records: Sequence[Record]) -> pd.DataFrame:
     """One row for each run, evaluation and held-out domain. Accuracies are in percent."""
     return pd.DataFrame(
-        _identity(record)
+        identity
         | {
             "domain": domain,
             "step": evaluation.step,
             "last": evaluation.step == record.step,
             "accuracy": 100 * accuracy,
-            "validation": 100 * pd.Series(evaluation.validation).reindex(list(record.seen)).mean(),
+            "validation": 100 * _mean_over(record.seen, evaluation.validation),
         }
-        for record in records
+        for record, identity in zip(records, map(_identity, records), strict=True)
         for evaluation in record.evaluations
         for domain, accuracy in evaluation.target.items()
     )
+
+
+def _mean_over(domains: Iterable[str], accuracy: Mapping[str, float]) -> float:
+    scored = [accuracy[name] for name in domains if name in accuracy]
+    return float(np.mean(scored)) if scored else np.nan
 
 
 def curves(records: Sequence[Record]) -> pd.DataFrame:
