@@ -51,6 +51,12 @@ def brief_probes():
 
 
 @pytest.fixture(autouse=True)
+def same_draws():
+    """A test's random networks and images do not depend on the tests before it."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """An empty run store for every test."""
     monkeypatch.setenv("MBDG_HOME", str(tmp_path / "home"))

@@ -80,7 +80,7 @@ def test_a_folder_is_named_by_its_content_and_works_in_a_sweep(folder, tmp_path)
         train(spec, data)
 
     options = {"profile": "foundation", "trials": 1, "workers": 1, "hold_out": "day"}
-    settings = {"backbone": str(second), "pixels": 24, "steps": 30}
+    settings = {"backbone": str(second), "pixels": 24, "steps": 300}
     result = mbdg_repro.sweep(data, "erm", "training-domain", settings=settings, **options)
     assert not result.failures and result.records[0].target_accuracy == 1
 
