@@ -7,6 +7,7 @@ import zipfile
 from itertools import chain
 
 import nbformat
+import papermill
 import pytest
 from helpers import ROOT
 from image_sets import write_folder
@@ -60,9 +61,8 @@ def test_recorded_runs_are_real_runs_of_reported_trials():
 
 def test_a_misspelt_parameter_given_to_papermill_stops_it_before_training(tmp_path, home):
     (notebook,) = find_notebooks(["00"])
-    child = python("-m", "papermill", notebook, tmp_path / "out.ipynb", "-p", "profle", "laptop")
-    assert child.returncode == 1
-    assert "Did you mean 'profile'" in child.stderr
+    with pytest.raises(papermill.PapermillExecutionError, match="Did you mean 'profile'"):
+        papermill.execute_notebook(notebook, tmp_path / "out.ipynb", {"profle": "laptop"})
     assert not (home / "runs").exists()
 
 
