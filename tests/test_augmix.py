@@ -21,7 +21,6 @@ def test_one_step_equals_hand_arithmetic(rotated):
 
 @pytest.mark.parametrize("channels", [1, 2, 3])
 def test_each_image_gets_its_own_draw(channels):
-    torch.manual_seed(0)
     copies = torch.rand(1, channels, 16, 16).expand(6, -1, -1, -1)
     mixed = augmix(copies)
     assert mixed.shape == copies.shape
@@ -29,7 +28,6 @@ def test_each_image_gets_its_own_draw(channels):
 
 
 def test_images_that_share_a_draw_keep_their_places():
-    torch.manual_seed(0)
     images = torch.zeros(8, 1, 16, 16)
     images[[1, 6], :, 4:12, 4:12] = 0.4
     assert augmix(images, images_per_draw=3).flatten(1).amax(dim=1).nonzero().tolist() == [[1], [6]]

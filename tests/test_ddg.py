@@ -189,7 +189,6 @@ def test_no_image_is_its_own_variation_donor(count):
 
 
 def test_with_a_tint_a_swap_takes_the_variation_donors_colour_from_the_first_step():
-    torch.manual_seed(0)
     generator = ConcatGenerator((3, 8), 5, 4, 1, 2, 1, warps=False, tints=True)
     primaries = torch.eye(3)[:, :, None, None].expand(3, 3, 8, 8)
     swaps = generator.decode(torch.randn(3, 5), generator.encode(primaries))

@@ -145,7 +145,6 @@ def test_float32_forbids_tf32_while_training_scoring_and_predicting(folder, requ
 
 def test_the_warp_pads_with_the_border_without_asking_for_it():
     """MPS lacks that mode before torch 2.13."""
-    torch.manual_seed(0)
     images = torch.rand(2, 1, 6, 6, dtype=torch.float64)
     grid = torch.randn(2, 6, 6, 2, dtype=torch.float64, requires_grad=True)
     ours = F.grid_sample(images, within_border(grid), align_corners=False)

@@ -18,7 +18,6 @@ IMAGE = torch.randint(30, 220, (1, 3, 24, 24), generator=torch.Generator().manua
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_each_image_gets_its_own_draw(name):
-    torch.manual_seed(0)
     changed = DRAWS[name](IMAGE.expand(40, -1, -1, -1))
     assert len(changed.unique(dim=0)) > 30
 
@@ -26,7 +25,6 @@ def test_each_image_gets_its_own_draw(name):
 @pytest.mark.parametrize("channels", [1, 2, 3])
 @pytest.mark.parametrize("name", DRAWS)
 def test_blank_images_stay_in_range(name, channels):
-    torch.manual_seed(0)
     images = torch.tensor([0.0, 1.0]).repeat(30).view(-1, 1, 1, 1).expand(-1, channels, 8, 8)
     changed = DRAWS[name](images)
     assert changed.shape == images.shape

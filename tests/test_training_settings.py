@@ -46,7 +46,6 @@ def test_balanced_batches_hold_each_class_equally_often_and_reach_every_image(lo
 
 
 def test_turns_are_the_eight_symmetries_of_a_square():
-    torch.manual_seed(0)
     image = torch.arange(4.0).view(1, 1, 2, 2)
     symmetries = [each.rot90(k, (2, 3)) for each in (image, image.flip(3)) for k in range(4)]
     found, counts = turns(image.expand(4000, 1, 2, 2)).unique(dim=0, return_counts=True)
