@@ -7,11 +7,13 @@ from unittest.mock import Mock
 import matplotlib.pyplot as plt
 import nbformat
 import pytest
-from helpers import ROOT, first_steps, outcome, small, train
+from helpers import ROOT, first_steps, interrupt, outcome, small, train
+from jupyter_core.utils import run_sync
 from jupyter_server.services.contents.filemanager import FileContentsManager
 
 from mbdg_repro import InputError
 from mbdg_repro.notebook import display, study
+from mbdg_repro.notebook.batch import OwnKernel
 from mbdg_repro.notebook.parameters import find_notebooks
 from mbdg_repro.runs import loop
 
@@ -161,6 +163,52 @@ def test_an_interrupt_saves_a_checkpoint_and_the_next_run_says_where_it_resumes(
     resumed = train(spec, colored)
     assert first_steps(resumed) == [0, 4] and "at step 4 of 6." in caplog.records[-1].message
     assert outcome(resumed) == outcome(unbroken)
+
+
+@pytest.fixture
+def kernel(home):
+    run_sync((manager := OwnKernel()).start_kernel)()
+    (client := manager.blocking_client()).start_channels()
+    client.wait_for_ready(timeout=120)
+    yield client
+    client.stop_channels()
+    run_sync(manager.shutdown_kernel)(now=True)
+
+
+AFTER_ANOTHER_PROCESS = """
+from unittest.mock import patch
+from filelock import FileLock, Timeout
+from mbdg_repro import load, train
+from mbdg_repro.notebook.study import Study
+from mbdg_repro.spec import RunSpec
+
+study, data = Study("00_quickstart", globals()), load(dataset)
+with patch.object(FileLock, "acquire", side_effect=[Timeout("lock"), None]):
+    train(RunSpec.model_validate_json({spec!r}), data, device="cpu", progress=False)
+"""
+
+
+def test_what_the_store_holds_is_told_to_a_reader_and_a_batch_but_not_to_a_check(
+    colored, kernel, monkeypatch
+):
+    def printed(trial, edit="", reader=False):
+        folder = interrupt(spec := small(colored, "erm", trial=trial), colored, at=3)
+        folder.checkpoint_file(5).write_bytes(b"cut off")
+        folder.record_file.write_text("{")
+        training, messages = AFTER_ANOTHER_PROCESS.format(spec=spec.model_dump_json()), []
+        code = "\n".join([Reader("00", monkeypatch).cells[0], edit, training])
+        reply = kernel.execute_interactive(code, allow_stdin=reader, output_hook=messages.append)
+        assert reply["content"]["status"] == "ok" and folder.read_record().step == 6
+        return "".join(each["content"].get("text", "") for each in messages)
+
+    assert printed(0) == ""
+    for text in (
+        printed(1, reader=True),
+        printed(2, "profile = 'laptop'"),
+        printed(3, "steps = 9"),
+    ):
+        for notice in ("Waiting for it", "Training the run again", "earlier step", "step 3 of 6"):
+            assert notice in text
 
 
 def test_a_notebook_is_saved_without_its_sliders_and_with_their_picture(tmp_path):

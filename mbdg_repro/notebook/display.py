@@ -39,8 +39,17 @@ class Slider:
 
 def has_a_reader() -> bool:
     """JupyterLab offers to answer `input()`. papermill, nbclient and nbval do not."""
-    request = getattr(get_ipython(), "parent_header", {})
-    return bool(request.get("content", {}).get("allow_stdin"))
+    return bool(_request().get("allow_stdin"))
+
+
+def is_unattended() -> bool:
+    """Whether this is a kernel that has no reader."""
+    return bool(_request()) and not has_a_reader()
+
+
+def _request() -> Mapping[str, Any]:
+    """What the kernel was asked to run. It is empty outside a kernel."""
+    return dict(getattr(get_ipython(), "parent_header", {}).get("content", {}))
 
 
 def show_sliders(draw: Callable[..., Figure], sliders: Mapping[str, Slider]) -> None:

@@ -18,7 +18,7 @@ from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.notebook.beside import is_an_edit, side_by_side
-from mbdg_repro.notebook.display import Slider, has_a_reader, show_sliders
+from mbdg_repro.notebook.display import Slider, has_a_reader, is_unattended, show_sliders
 from mbdg_repro.notebook.parameters import (
     RETRAIN,
     YOURS,
@@ -35,6 +35,7 @@ from mbdg_repro.report.tables import Table, counted
 from mbdg_repro.runs.plan import GENERATOR, setting_names
 from mbdg_repro.runs.record import Record
 from mbdg_repro.runs.run import Run
+from mbdg_repro.runs.store import store_log
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.system import bundled, committed_figures, default_figures
 
@@ -94,6 +95,8 @@ class Study(Runner):
         )
         self.changed = {n: value for n, value in own.items() if value != getattr(self._standard, n)}
         self._edited, self._has_results, self._reused = bool(self.changed), False, False
+        # nbval compares a cell's output, so a check must print the same whatever the store holds.
+        store_log.disabled = is_unattended() and not self.shows_progress
         # A subfolder for changed parameters, so that they never overwrite the usual results.
         readable = "_".join(f"{name}={value}" for name, value in self.changed.items())
         variant = re.sub(r"[^\w=+.-]+", "-", readable).strip("-")[:200]

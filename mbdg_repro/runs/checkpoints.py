@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import logging
 import math
 import time
 import zipfile
@@ -18,11 +17,8 @@ from torch.utils._pytree import tree_map_only
 from mbdg_repro.algorithms.base import Algorithm
 from mbdg_repro.errors import unreadable
 from mbdg_repro.runs.record import FORMAT, require_known_format
-from mbdg_repro.runs.store import RunFolder
+from mbdg_repro.runs.store import RunFolder, store_log
 from mbdg_repro.system import write_atomically
-
-log = logging.getLogger(__name__)
-
 
 CHECKPOINTS_KEPT = 2
 """The newest, and one to fall back on if that is damaged."""
@@ -123,7 +119,7 @@ def newest_checkpoint(folder: RunFolder) -> dict[str, Any] | None:
     for path in folder.checkpoint_files():
         if (content := load(path)) is not None:
             return content
-        log.warning("%s is damaged. Going on from an earlier step.", path)
+        store_log.warning("%s is damaged. Going on from an earlier step.", path)
         path.replace(path.with_suffix(".damaged"))
     return None
 

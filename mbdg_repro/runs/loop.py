@@ -19,7 +19,7 @@ from mbdg_repro.runs import checkpoints
 from mbdg_repro.runs.acceleration import accelerate, choose_acceleration, compiling, room_for_images
 from mbdg_repro.runs.evaluate import Scorer
 from mbdg_repro.runs.record import Environment, History
-from mbdg_repro.runs.store import RunFolder
+from mbdg_repro.runs.store import RunFolder, store_log
 from mbdg_repro.seeding import seeded
 from mbdg_repro.system import deferring_interrupt, describe_machine, progress_bar
 
@@ -93,7 +93,7 @@ class Loop:
             checkpoints.restore(self.algorithm, checkpoint)
             self.history = History.model_validate(checkpoint["history"])
             where = (self.spec.key, self.history.step, self.spec.steps)
-            log.warning("Resuming %s at step %d of %d.", *where)
+            store_log.warning("Resuming %s at step %d of %d.", *where)
             if self.scorer is not None:
                 self.scorer.candidates = checkpoint.get("candidates", {})
         environment = environment_of(self.algorithm.device, self.history.step)

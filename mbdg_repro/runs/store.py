@@ -12,7 +12,8 @@ from mbdg_repro.errors import InputError, unreadable, unwritable_home
 from mbdg_repro.runs.record import Record
 from mbdg_repro.system import PARTIAL, home_folder, write_atomically
 
-log = logging.getLogger(__name__)
+store_log = logging.getLogger(__name__)
+"""For what training finds in the store: a run that is begun, damaged, or another process's."""
 
 
 class RunFolder:
@@ -90,7 +91,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except Timeout:
-            log.warning("Another process is training %s. Waiting for it.", self.path.name)
+            store_log.warning("Another process is training %s. Waiting for it.", self.path.name)
             lock.acquire()
         except OSError as error:
             raise unwritable_home(self.path, error) from error

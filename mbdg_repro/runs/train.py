@@ -25,7 +25,7 @@ from mbdg_repro.runs.loop import Callback, Loop, environment_of, replay
 from mbdg_repro.runs.metrics import trained_on
 from mbdg_repro.runs.record import History, Record
 from mbdg_repro.runs.run import Run, build, on_device, transformation_of, verified_weights
-from mbdg_repro.runs.store import RunFolder
+from mbdg_repro.runs.store import RunFolder, store_log
 from mbdg_repro.runs.warnings import warn_of
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import BACKBONE, FEATURES, RunSpec
@@ -250,7 +250,7 @@ def _loop(algorithm: Algorithm, G: Transformation | None, domains: Sequence[Doma
 
 def _say_if_damaged(folder: RunFolder) -> None:
     if folder.record_file.exists():
-        log.warning("The files in %s are damaged. Training the run again.", folder.path)
+        store_log.warning("The files in %s are damaged. Training the run again.", folder.path)
 
 
 def _finished(folder: RunFolder) -> Record | None:
