@@ -45,7 +45,8 @@ def test_every_check_passes_that_needs_no_cuda(check):
     assert f"{len(CHECKS) - 2} passed, 2 skipped" in report and "waiting for data" in report
 
 
-def test_a_device_mismatch_a_wrong_loss_and_a_crash_each_fail_alone(check, tmp_path):
+def test_a_device_mismatch_a_wrong_loss_and_a_crash_each_fail_alone(check, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", str(os.cpu_count()))  # So all four are in one queue.
     algorithms = tmp_path / "mbdg_repro" / "algorithms"
     risk = "F.cross_entropy(logits[0], batch.labels)"
     plant(algorithms / "augmix.py", risk, f"{risk[:-1]}, torch.ones(2))")

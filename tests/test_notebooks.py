@@ -89,7 +89,7 @@ def test_the_wheel_reproduces_and_takes_a_plug_in_outside_the_checkout(tmp_path)
 
     (tmp_path / "mine.py").write_text(PLUGIN)
     sweep = ["sweep", write_folder(tmp_path / "pets"), "--plugin=mine.py", "--algorithm=mine"]
-    sweep += ["--selection=oracle", "--profile=smoke", "--draws=1", "--trials=1", "--workers=2"]
+    sweep += ["--selection=oracle", "--profile=smoke", "--draws=1", "--trials=1", "--workers=1"]
     child = python("-m", "mbdg_repro", *sweep, cwd=tmp_path, env=environment)
     assert child.returncode == 0 and "| mine |" in child.stdout, child.stderr
 

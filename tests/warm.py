@@ -30,6 +30,8 @@ INLINE = "module://matplotlib_inline.backend_inline"
 SEARCHED = list(sys.path)
 """Before any test has added to it. A child must find a plug-in by itself."""
 
+gc.set_threshold(50_000)  # Importing and tracing make millions of objects, and few are garbage.
+
 
 class Forked:
     """`Popen` of `python -m` or `python -c`, in a session of its own."""
