@@ -59,6 +59,7 @@ NETWORK_SETTINGS = (
     "backbone_weights",
     "freeze_batch_norm",
     "frozen_stages",
+    "head_rate",
     "dropout",
     "augmentation",
     "balance_classes",
@@ -77,6 +78,7 @@ LATER = (
     *("needs", "plugin", "cuda_graphs", "backbone_folder", "strength"),
     *("balance_classes", "weight_averaging", "stored_features", "stored_draws"),
     *("validation_share", "select_by", "keep_every_checkpoint", "plugins", "code"),
+    "head_rate",
 )
 """The fields that the first release lacks."""
 LEARNED_BY = {"learned": "munit", "colour": "colour", "colour+zoom": "colour"}
@@ -135,6 +137,8 @@ class RunSpec(Settings):
     freeze_batch_norm: bool = False
     frozen_stages: NonNegativeInt = 0
     """How many of a timm backbone's first stages are not trained. The stem counts as one."""
+    head_rate: PositiveFloat = 1.0
+    """The learning rate of the classifier's last layer, as a multiple of the other layers'."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """On the features."""
     stored_features: bool = False

@@ -20,6 +20,8 @@ CASES = [
     ("colored", "mbdg", {"transformation": "colour", "strength": 2, "dual_step": "auto"}),
     ("colored", "mbdg", {"transformation": "colour", "constraint": "per-domain"}),
     ("colored", "erm", {"weight_averaging": 0.7, "balance_classes": True, "augmentation": "turns"}),
+    ("colored", "sagnet", {"head_rate": 10, "schedule": "warm-cosine"}),
+    ("colored", "dann", {"head_rate": 10}),
     ("colored", "cdann", {"gradient_penalty": 1, "discriminator_dropout": 0.5}),
     ("colored", "mbdg-da", {"dual_step": 5.0, "constraint": "per-domain"}),
     ("rotated", "mbdg-da", {"transformation": "known", "constraint": "per-domain"}),

@@ -4,6 +4,7 @@ import copy
 from functools import partial
 
 import pytest
+import timm
 import torch
 from helpers import assert_same_steps, interrupt, outcome, python, ready, small, train
 
@@ -57,6 +58,22 @@ def test_winograd_changes_no_step(colored, monkeypatch, algorithm):
     accelerate(fast, Acceleration(channels_last=True, winograd=True))
     assert_same_steps(plain, fast, batch)
     assert calls
+
+
+def test_winograd_serves_a_resnets_middle_stages(monkeypatch):
+    network = timm.create_model("resnet10t", num_classes=0).eval()
+    images = torch.rand(16, 3, 112, 112)
+    torch.nn.init.ones_(network.layer2[0].bn2.weight)
+    torch.nn.init.ones_(network.layer3[0].bn2.weight)
+    sides, convolve = [], winograd.convolve
+    monkeypatch.setattr(
+        winograd, "convolve", lambda maps, w: sides.append(maps.shape[2]) or convolve(maps, w)
+    )
+    with torch.no_grad():
+        expected = network(images)
+        winograd.use_winograd(network)
+        assert (network(images) - expected).norm() < 1e-4 * expected.norm()
+    assert sides == [14, 7]
 
 
 def test_live_batch_norm_keeps_the_passes_apart(colored):

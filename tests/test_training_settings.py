@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import small, train
+from helpers import learner_and_batch, small, train
 from image_sets import picture, save
 from sklearn.metrics import balanced_accuracy_score
 
@@ -61,3 +61,18 @@ def test_balanced_accuracy_is_scikit_learns(lopsided, cli):
     assert printed["target_balanced_accuracy"] == pytest.approx(expected)
     assert abs(printed["target_accuracy"] - expected) > 0.05
     assert run.evaluate(data)["balanced_accuracy"][0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("algorithm", ["erm", "dann", "sagnet"])
+def test_the_head_learns_faster_and_the_rate_warms_up(colored, algorithm):
+    """Adam's first step moves a weight by its learning rate."""
+    settings = {"steps": 40, "learning_rate": 0.01, "head_rate": 10, "schedule": "warm-cosine"}
+    learner, batch = learner_and_batch(colored, algorithm, **settings)
+    layers = (learner.classifier.featurizer[0], learner.classifier.head)
+    before = [layer.weight.detach().clone() for layer in layers]
+    loss = learner.loss(batch)["risk"]
+    names = [name for name in learner.optimizers if name in ("classifier", "featurizer", "head")]
+    learner.descend_together(dict.fromkeys(names, loss), step=0)
+    moves = [(now.weight - old).abs().max().item() for now, old in zip(layers, before, strict=True)]
+    assert moves == pytest.approx([0.01 / 4, 0.1 / 4], rel=1e-3)
+    assert learner.rate_factor(20) == pytest.approx(0.5)

@@ -28,6 +28,8 @@ Needs = dict[str, tuple[str, dict[str, Any]]]
 """For each role, such as "generator": the algorithm of a run, and its settings."""
 
 ALGORITHMS: dict[str, type["Algorithm"]] = {}
+WARM_SHARE = 0.1
+"""Of the steps: those over which the learning rate rises, under "warm-cosine"."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Algorithm(nn.Module):
     class Hyperparameters(Settings):
         learning_rate: PositiveFloat = 1e-3
         weight_decay: NonNegativeFloat = 0.0
-        schedule: Literal["constant", "cosine"] = "constant"
+        schedule: Literal["constant", "cosine", "warm-cosine"] = "constant"
         width: int = Field(default=64, gt=0, multiple_of=NORM_GROUPS)
         """Channels of a small network's first layer, of the adapter, and of ARM's context."""
 
@@ -191,17 +193,31 @@ class Algorithm(nn.Module):
     ) -> None:
         rate = learning_rate or self.hyperparameters.learning_rate
         self.optimizers[name] = torch.optim.Adam(
-            [{"params": list(parameters), "initial_lr": rate}],
+            self._groups_by_rate(parameters, rate),
             lr=rate,
             betas=betas,
             weight_decay=self.hyperparameters.weight_decay if decay is None else decay,
         )
 
+    def _groups_by_rate(
+        self, parameters: Iterable[nn.Parameter], rate: float
+    ) -> list[dict[str, Any]]:
+        head = set(self.classifier.head.parameters()) if self.classifies else set()
+        groups: dict[float, list[nn.Parameter]] = {}
+        for weight in parameters:
+            factor = self.spec.head_rate if weight in head else 1
+            groups.setdefault(factor * rate, []).append(weight)
+        return [{"params": weights, "initial_lr": lr} for lr, weights in groups.items()]
+
     def rate_factor(self, step: int) -> float:
         """The share of the initial learning rate that `step` uses."""
-        if self.hyperparameters.schedule == "cosine":
-            return (1 + math.cos(math.pi * step / self.spec.steps)) / 2
-        return 1.0
+        schedule = self.hyperparameters.schedule
+        if schedule == "constant":
+            return 1.0
+        factor = (1 + math.cos(math.pi * step / self.spec.steps)) / 2
+        if schedule == "warm-cosine":
+            factor *= min(1, (step + 1) / (WARM_SHARE * self.spec.steps))
+        return factor
 
     def descend(self, name: str, loss: Tensor, step: int) -> None:
         """One step of the optimizer `name` on `loss`. No other parameter gets a gradient."""
@@ -210,10 +226,12 @@ class Algorithm(nn.Module):
     def descend_together(self, losses: Mapping[str, Tensor], step: int) -> None:
         """`descend` on losses that share a graph. Every gradient is taken before any step."""
         for position, (name, loss) in enumerate(losses.items(), start=1):
-            (group,) = self.optimizers[name].param_groups
-            group["lr"] = group["initial_lr"] * self.rate_factor(step)
+            trainable = []
+            for group in self.optimizers[name].param_groups:
+                group["lr"] = group["initial_lr"] * self.rate_factor(step)
+                trainable += [weight for weight in group["params"] if weight.requires_grad]
             self.optimizers[name].zero_grad()
-            if trainable := [weight for weight in group["params"] if weight.requires_grad]:
+            if trainable:
                 loss.backward(inputs=trainable, retain_graph=position < len(losses))
         for name in losses:
             self.optimizers[name].step()

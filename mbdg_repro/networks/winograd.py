@@ -15,6 +15,8 @@ TILE = 7
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5, 4)
 """With ∞, these leave an error of about 4e-5 of the output's size in float32."""
 SPAN = len(POINTS) + 1
+GAINING_SIDES = {TILE: range(128, 257), 2 * TILE: range(1, 513)}
+"""For each side of a map: the numbers of channels at which this beats torch's own convolution."""
 FEWEST_IMAGES = 16
 """A smaller batch does not repay transforming the filters."""
 
@@ -29,17 +31,19 @@ def use_winograd(network: nn.Module) -> None:
 def _suits(layer: nn.Conv2d) -> bool:
     plain = (layer.stride, layer.padding, layer.dilation) == ((1, 1),) * 3 and layer.groups == 1
     square = layer.kernel_size == (3, 3) and layer.in_channels == layer.out_channels
-    return plain and square and layer.padding_mode == "zeros" and layer.bias is not None
+    return plain and square and layer.padding_mode == "zeros"
 
 
 class WinogradConv2d(nn.Conv2d):
-    """Only maps of two tiles a side, as 28-pixel digits give, are known to gain."""
+    """Only the maps of `GAINING_SIDES` take the other way."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        if len(maps) < FEWEST_IMAGES or maps.shape[2:] != (2 * TILE, 2 * TILE):
+        count, channels, height, width = maps.shape
+        gains = height == width and channels in GAINING_SIDES.get(height, ())
+        if count < FEWEST_IMAGES or not gains:
             return super().forward(maps)
-        assert self.bias is not None
-        return convolve(maps, self.weight) + self.bias[:, None, None]
+        result = convolve(maps, self.weight)
+        return result if self.bias is None else result + self.bias[:, None, None]
 
 
 def convolve(maps: Tensor, filters: Tensor) -> Tensor:

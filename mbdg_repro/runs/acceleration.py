@@ -49,7 +49,9 @@ def has_bfloat16(device: torch.device) -> bool:
 
 def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
     cuda, own = device.type == "cuda", kind_of(spec.backbone) == "own"
-    convnet, width = spec.backbone == "convnet", float(spec.hyperparameters.get("width") or 0)
+    width = float(spec.hyperparameters.get("width") or 0)
+    wide_convnet = spec.backbone == "convnet" and width >= WIDE_FOR_WINOGRAD
+    suits_winograd = wide_convnet or (spec.backbone.startswith("resnet") and spec.pixels % 112 == 0)
     large = kind_of(spec.backbone) != "small" or width >= WIDE
     if spec.stored_features:  # An adapter's step is too small for any of the others to pay.
         return Acceleration(compiled=bool(spec.compile), resident=cuda)
@@ -71,14 +73,15 @@ def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
         cuda_graphs=compiled and graphs,
         resident=cuda,
         prefetch=device.type != "cpu",
-        winograd=plain_cpu and classifies and convnet and width >= WIDE_FOR_WINOGRAD,
+        winograd=plain_cpu and classifies and suits_winograd,
     )
 
 
 def accelerate(algorithm: Algorithm, how: Acceleration) -> None:
     """Change `algorithm` in place, but for `compiling`. Its state keeps its names and types."""
     for optimizer in algorithm.optimizers.values():
-        optimizer.param_groups[0]["fused"] = how.fused or None
+        for group in optimizer.param_groups:
+            group["fused"] = how.fused or None
     if algorithm.classifies:
         for module in algorithm.classifier.modules():
             if isinstance(module, ConvNet | Backbone):
