@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from gpu_checks import ALONE, CHECKS, SLOW, Skipped, record_first_losses
+from gpu_checks import ALONE, CHECKS, SLOW, Skipped
 
 from mbdg_repro import InputError
 from mbdg_repro.devices import choose_device
@@ -117,12 +117,8 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--minutes", type=float, default=8, help="the time allowed")
     parser.add_argument("--report", type=Path, default=Path("outputs", "gpu-check.txt"))
-    parser.add_argument("--record", action="store_true", help="rewrite first_losses.json")
     parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     given, started = parser.parse_args(), time.monotonic()
-    if given.record:
-        with tempfile.TemporaryDirectory() as os.environ["MBDG_HOME"]:
-            return record_first_losses()
     if unknown := [name for name in given.checks if name not in CHECKS]:
         parser.error(f"There is no check {unknown[0]!r}. Choose from: {', '.join(CHECKS)}.")
     try:

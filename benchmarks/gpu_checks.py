@@ -2,10 +2,9 @@
 
 With the CPU as the device they still have something to compare: the CPU takes a card's faster
 paths, the meta device looks for tensors in the wrong place, and first_losses.json has the losses
-to expect. After a deliberate change to a loss, rewrite that with `gpu_check.py --record`.
+to expect.
 """
 
-import json
 import multiprocessing
 import os
 import shutil
@@ -13,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
@@ -21,59 +20,26 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from behaviour import RECORDED, RUNS, SMALL, TIMM, Curves, curves_of, dataset, fit, recorded
 from one_device import rehearse
-from PIL import Image
-from torch import nn
 
 import mbdg_repro
-from mbdg_repro import Run
 from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.data import Batch, Benchmark
+from mbdg_repro.data import Batch
 from mbdg_repro.data.batches import feed
 from mbdg_repro.devices import CPU, in_precision
 from mbdg_repro.notebook.example import example_folder
 from mbdg_repro.runs import loop
 from mbdg_repro.runs.acceleration import choose_acceleration
 from mbdg_repro.runs.train import Trainer
-from mbdg_repro.seeding import seeded
 from mbdg_repro.system import home_folder
-from mbdg_repro.transformations.fixed import FIXED
 
-FIRST_LOSSES = Path(__file__).with_name("first_losses.json")
-SMALL = {"steps": 3, "batch_size": 4, "precision": "float32", "compile": False}
 FIRST_STEP, LATER_STEPS, BFLOAT16 = 0.002, 0.03, 0.05
 """The differences allowed, as a share of 0.1 + a term's size. Adam magnifies rounding."""
-
-Curves = dict[str, list[float]]
 
 
 class Skipped(Exception):
     pass
-
-
-@cache
-def dataset(name: str) -> Benchmark:
-    if name == "noise":  # As many domains and classes as PACS has.
-        folder, draws = home_folder() / name, np.random.default_rng(0)
-        for number in range(4 * 7 * 6):
-            path = folder / f"domain-{number % 4}" / f"class-{number % 7}" / f"{number}.jpg"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(draws.integers(256, size=(224, 224, 3), dtype=np.uint8)).save(path)
-        return mbdg_repro.load(folder)
-    return mbdg_repro.load(example_folder() if name == "images" else f"{name}-mnist-5k")
-
-
-def fit(device: torch.device, data: str, algorithm: str, **settings: Any) -> Run:
-    given = dataset(data)
-    options = {"profile": "smoke", "device": str(device), "progress": False}
-    return mbdg_repro.fit(given, algorithm, given.domains[-1], settings=SMALL | settings, **options)
-
-
-def curves_of(device: torch.device, data: str, algorithm: str, **settings: Any) -> Curves:
-    """The run is then forgotten, but not its G. So the other device opens that and uses it."""
-    run = fit(device, data, algorithm, **settings)
-    shutil.rmtree(run.path)
-    return run.record.curves
 
 
 @contextmanager
@@ -102,46 +68,6 @@ def compare(found: Curves, expected: Curves, source: str, first: float = FIRST_S
     return f"within {worst:.0e} of the terms {source}"
 
 
-def own_module() -> nn.Module:
-    with seeded("own G"):
-        return nn.Sequential(nn.Conv2d(3, 3, 1), nn.Sigmoid())
-
-
-def mirror(images: torch.Tensor) -> torch.Tensor:
-    return images.flip(-1)
-
-
-TIMM = {"backbone": "test_resnet", "backbone_weights": "random"}
-RUNS: dict[str, tuple[str, str, dict[str, Any]]] = {
-    **{name: ("colored", name, {}) for name in ALGORITHMS},
-    # A third of 16 features puts the cut exactly on one, which rounding then keeps or drops.
-    "rsc": ("colored", "rsc", {"feature_drop": 0.3}),
-    "mbdg, per domain": ("colored", "mbdg-da", {"constraint": "per-domain"}),
-    "ddg, as printed": ("rotated", "ddg", {"additions": False, "reading": "printed"}),
-    "ddg, AdaIN": ("images", "ddg-aug", {"decoder": "adain"}),
-    "ddg, pretrained": ("rotated", "ddg-aug", {"pretrained": True, "keep_detail": True}),
-    "timm backbone": ("images", "erm", TIMM),
-    "G learned, resized": ("images", "mbdg", {}),
-    "G known, colour": ("colored", "mbdg", {"transformation": "known"}),
-    "G known, rotation": ("rotated", "mbdg", {"transformation": "known"}),
-    **{f"G {name}": ("images", "mbda", {"transformation": name}) for name in FIXED},
-    "G colour": ("images", "mbdg", {"transformation": "colour", "dual_step": "auto"}),
-    "G colour and zoom": ("images", "mbdg", {"transformation": "colour+zoom"}),
-    "stored features": (
-        "images",
-        "mbdg",
-        {"stored_features": True, "augmentation": "none", "transformation": "colour"},
-    ),
-    "averaged, balanced and turned": (
-        "images",
-        "erm",
-        {"weight_averaging": 0.5, "balance_classes": True, "augmentation": "turns"},
-    ),
-    "G own function": ("images", "mbda", {"transformation": mirror}),
-    "G own module": ("images", "mbda", {"transformation": own_module()}),
-}
-
-
 def first_losses(name: str, device: torch.device) -> str:
     data, algorithm, settings = RUNS[name]
     plain = fit(CPU, data, algorithm, **settings)
@@ -151,17 +77,8 @@ def first_losses(name: str, device: torch.device) -> str:
         rehearse(plain.record.spec, dataset(data))
     with like_a_card(device):
         found = curves_of(device, data, algorithm, **settings)
-    recorded = json.loads(FIRST_LOSSES.read_text(encoding="utf-8"))[name]
-    compare(plain.record.curves, recorded, f"in {FIRST_LOSSES.name}")
+    compare(plain.record.curves, recorded()[name]["curves"], f"in {RECORDED.name}")
     return compare(found, plain.record.curves, "on the CPU")
-
-
-def record_first_losses() -> None:
-    rows = (
-        f"{json.dumps(name)}: {json.dumps(curves_of(CPU, data, algorithm, **settings))}"
-        for name, (data, algorithm, settings) in RUNS.items()
-    )
-    FIRST_LOSSES.write_text("{\n" + ",\n".join(rows) + "\n}\n", encoding="utf-8")
 
 
 def faster_path(path: str, name: str, changed: dict[str, Any], device: torch.device) -> str:

@@ -96,3 +96,9 @@ def parse_pairs(option: str, given: list[str] | None) -> dict[str, str]:
             raise InputError(f"{option} takes NAME=VALUE, not {text!r}.")
     pairs = (text.split("=", 1) for text in given or [])
     return {name.strip(): value.strip() for name, value in pairs}
+
+
+def parse_flags(given: list[str] | None) -> dict[str, str | bool]:
+    """Options of sbatch. One without a value, such as exclusive, is True."""
+    pairs = (text.partition("=") for text in given or [])
+    return {name.strip(): value.strip() or True for name, _, value in pairs}

@@ -7,6 +7,7 @@ import os
 import sys
 import sysconfig
 import traceback
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module, invalidate_caches, util
@@ -29,6 +30,8 @@ class Code:
 
 CODE: dict[tuple[str, str], Code] = {}
 """By kind and name, as it was when it was defined."""
+BUILT_IN: dict[str, set[str]] = defaultdict(set)
+"""The names that the package itself registers, by kind."""
 FOLDERS: set[Path] = set()
 """Of the files that were loaded."""
 
@@ -81,6 +84,7 @@ def note_code(kind: str, name: str, definition: Any) -> None:
     definition = definition if hasattr(definition, "__qualname__") else type(definition)
     module = definition.__module__ or "__main__"
     if module.partition(".")[0] == PACKAGE:
+        BUILT_IN[kind].add(name)
         return
     if not (given := getattr(sys.modules.get(module), "__file__", None)) or module == "__main__":
         CODE[kind, name] = Code(_digest([_source_of(definition).encode()]), None)
@@ -148,6 +152,16 @@ def require_loaded(spec: RunSpec) -> None:
                 f"The {kind} {name} of {spec.key} is defined in {where}. Load it first, with "
                 "--plugin, or load_plugin in Python."
             )
+        if kind not in spec.code and (kind, name) in CODE and name in BUILT_IN[kind]:
+            raise InputError(
+                f"A plug-in replaces the {kind} {name}, but {spec.key} has the package's own. "
+                "Leave the plug-in out."
+            )
+        if kind in spec.code and CODE[kind, name].digest != spec.code[kind]:
+            raise InputError(
+                f"The code of the {kind} {name} was edited after {spec.key} was planned, so it "
+                "would not be that run. Restore the code, or train a new run with it."
+            )
 
 
 def load_as_planned(spec: RunSpec) -> None:
@@ -156,5 +170,3 @@ def load_as_planned(spec: RunSpec) -> None:
         for plugin in spec.plugins:
             load_plugin(plugin)
     require_loaded(spec)
-    if code_fields(spec)["code"] != spec.code:
-        raise InputError(f"The code of {spec.key} was edited after it was planned. Launch again.")

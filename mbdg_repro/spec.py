@@ -48,9 +48,6 @@ def _describe(problem: Mapping[str, Any], prefix: str) -> str:
     return f"{name}={problem['input']!r} is not valid: {message[0].lower()}{message[1:]}."
 
 
-REVISION = 1
-"""Raised whenever the same spec would train to another result, so no stale run is reused."""
-
 Value = bool | int | float | str | None
 OOD_VALIDATION = "ood-validation"
 """WILDS' domain for choosing a model. It is scored, and never trained on."""
@@ -60,6 +57,7 @@ NETWORK_SETTINGS = (
     "freeze_batch_norm",
     "frozen_stages",
     "head_rate",
+    "head_scale",
     "dropout",
     "augmentation",
     "balance_classes",
@@ -78,7 +76,7 @@ LATER = (
     *("needs", "plugin", "cuda_graphs", "backbone_folder", "strength"),
     *("balance_classes", "weight_averaging", "stored_features", "stored_draws"),
     *("validation_share", "select_by", "keep_every_checkpoint", "plugins", "code"),
-    "head_rate",
+    *("head_rate", "head_scale"),
 )
 """The fields that the first release lacks."""
 LEARNED_BY = {"learned": "munit", "colour": "colour", "colour+zoom": "colour"}
@@ -102,6 +100,7 @@ class RunSpec(Settings):
     """
 
     revision: int
+    """Rises whenever the same request would train to another result. See revisions.py."""
     dataset: str
     fingerprint: str
     held_out: tuple[str, ...]
@@ -139,6 +138,8 @@ class RunSpec(Settings):
     """How many of a timm backbone's first stages are not trained. The stem counts as one."""
     head_rate: PositiveFloat = 1.0
     """The learning rate of the classifier's last layer, as a multiple of the other layers'."""
+    head_scale: PositiveFloat = 1.0
+    """Of that layer's first weights. Small ones send no noise back into a pretrained network."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """On the features."""
     stored_features: bool = False

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import kl
-from image_sets import picture, save, write_folder
+from image_sets import picture, save
 from PIL import Image
 
 import mbdg_repro
@@ -160,7 +160,8 @@ def test_a_run_and_its_exports_are_audited_alike(painted, tmp_path, cli):
 
 def test_inspect_warns_of_uneven_classes(folder):
     assert inspect(mbdg_repro.load(folder))["warnings"] == []
-    write_folder(folder, ["night"], ["cat"], 60)
+    for number in range(55):
+        save(picture(number), folder / f"night/cat/more-{number}.png")
     imbalance, link = inspect(mbdg_repro.load(folder))["warnings"]
     assert "night has 60 images of cat and 5 of dog" in imbalance
     assert link.startswith("Classes go with domains: dog is 50% of day, and 13% of the others")

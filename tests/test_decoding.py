@@ -3,10 +3,12 @@ import zlib
 
 import numpy as np
 import pytest
-from image_sets import picture, save
-from PIL import Image
+from image_sets import picture, save, write_folder
+from PIL import Image, ImageFile
 
+import mbdg_repro
 from mbdg_repro.data.decoding import UnreadableImageError, read_image
+from mbdg_repro.data.inspection import inspect
 
 RGB = picture(0)
 GREY = RGB.convert("L")
@@ -32,7 +34,7 @@ DEEP = 257 * np.asarray(GREY).astype(np.uint16)
     ],
 )
 def test_formats_and_modes_give_the_same_pixels(tmp_path, image, name, options, expected):
-    read = read_image(save(image, tmp_path / name, **options))
+    read = read_image(save(image, tmp_path / name, **options)).image
     np.testing.assert_array_equal(read, expected.convert("RGB"))
 
 
@@ -41,7 +43,70 @@ def test_exif_orientation_is_applied_once(tmp_path, name):
     exif = Image.Exif()
     exif[0x0112] = 6
     on_its_side = Image.fromarray(np.rot90(RGB))
-    np.testing.assert_array_equal(read_image(save(on_its_side, tmp_path / name, exif=exif)), RGB)
+    np.testing.assert_array_equal(
+        read_image(save(on_its_side, tmp_path / name, exif=exif)).image, RGB
+    )
+
+
+STORED_AS = {
+    2: np.fliplr,
+    3: lambda pixels: np.rot90(pixels, 2),
+    4: np.flipud,
+    5: np.transpose,
+    6: np.rot90,
+    7: lambda pixels: np.rot90(pixels, 2).T,
+    8: lambda pixels: np.rot90(pixels, -1),
+}
+
+
+@pytest.mark.parametrize("orientation", STORED_AS)
+@pytest.mark.parametrize("pixels", [np.asarray(GREY), DEEP], ids=["8 bits", "16 bits"])
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.png", {}), ("a.tif", {}), ("a.tif", {"compression": "tiff_lzw"})]
+)
+def test_every_orientation_comes_out_upright(tmp_path, orientation, pixels, name, options):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    stored = Image.fromarray(np.ascontiguousarray(STORED_AS[orientation](pixels)))
+    file = save(stored, tmp_path / name, exif=exif, **options)
+    np.testing.assert_array_equal(read_image(file).image, GREY.convert("RGB"))
+
+
+@pytest.mark.parametrize("pixels", [np.asarray(GREY), DEEP], ids=["8 bits", "16 bits"])
+def test_a_tiff_in_which_zero_is_white(tmp_path, pixels):
+    file = save(Image.fromarray(~pixels), tmp_path / "a.tif")
+    zero_is_black, zero_is_white = (struct.pack("<HHII", 262, 3, 1, value) for value in (1, 0))
+    file.write_bytes(file.read_bytes().replace(zero_is_black, zero_is_white))
+    np.testing.assert_array_equal(read_image(file).image, GREY.convert("RGB"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp"])
+@pytest.mark.parametrize("block", [b"nonsense", b"II*\0\xff\xff\xff\x7f", b"MM"])
+def test_a_broken_exif_block_does_not_damage_the_pixels(tmp_path, name, block):
+    expected = read_image(save(RGB, tmp_path / name)).image
+    file = save(RGB, tmp_path / name, exif=b"Exif\0\0" + block)
+    np.testing.assert_array_equal(read_image(file).image, expected)
+
+
+def test_only_the_named_benchmarks_read_a_truncated_jpeg(data_folder, monkeypatch):
+    root = write_folder(data_folder / "VLCS", ["Caltech101", "LabelMe"])
+    file = save(picture(0, size=(99, 99)), root / "LabelMe/cat/cut.jpg")
+    file.write_bytes(file.read_bytes()[:-500])
+    assert not mbdg_repro.load("vlcs").skipped
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)  # As importing DomainBed does.
+    assert list(mbdg_repro.load(root).skipped) == ["LabelMe/cat/cut.jpg"]
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.gif"])
+def test_further_pages_are_reported_wherever_the_file_is_read(folder, caplog, name):
+    file = save(RGB, folder / "day/cat" / name, save_all=True, append_images=[picture(1)])
+    run = mbdg_repro.fit(folder, "erm", profile="smoke")
+    caplog.clear()
+    run.predict(file)
+    for text in (*inspect(mbdg_repro.load(folder))["warnings"], *run.warnings, caplog.text):
+        assert "only the first is read: 1, such as" in text and f"day/cat/{name}" in text
+    assert run.warnings
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.bmp"])

@@ -5,7 +5,6 @@ import weakref
 
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import outcome, small, train
 from one_device import META, OneDevice, moving_in_place, rehearse
 from torch import nn
@@ -15,11 +14,11 @@ from mbdg_repro import InputError
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Sources
 from mbdg_repro.data.augmentation import domainbed_augmentation
-from mbdg_repro.devices import CPU, choose_device
-from mbdg_repro.networks.ddg import within_border
+from mbdg_repro.devices import CPU, choose_device, in_precision
 from mbdg_repro.runs import loop
 from mbdg_repro.runs.acceleration import Acceleration
 from mbdg_repro.runs.train import Trainer
+from mbdg_repro.sweeps.local import slots
 from mbdg_repro.transformations.fixed import FIXED
 
 
@@ -94,6 +93,7 @@ def test_a_g_that_refuses_the_cpu_is_probed_on_the_device(folder, monkeypatch):
 def test_a_card_is_chosen_only_if_it_is_usable(monkeypatch, usable):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: usable)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: [])
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     assert str(choose_device()) == ("cuda:0" if usable else "cpu")
     if not usable:
@@ -126,31 +126,47 @@ def test_a_finished_model_is_freed_without_the_garbage_collector(
         gc.enable()
 
 
+@pytest.mark.parametrize("switch", ["allow_tf32", "fp32_precision"])
 @pytest.mark.parametrize("precision", ["float32", "auto"])
-def test_float32_forbids_tf32_while_training_scoring_and_predicting(folder, request, precision):
-    flags, seen = (torch.backends.cudnn, torch.backends.cuda.matmul), set()
-    flags[1].allow_tf32 = True
-    request.addfinalizer(lambda: setattr(flags[1], "allow_tf32", False))
+def test_scoring_forbids_tf32_and_so_does_training_in_float32(folder, tmp_path, precision, switch):
+    switches, seen = (torch.backends.cudnn.conv, torch.backends.cuda.matmul), set()
     data = mbdg_repro.load(folder)
 
-    def note(*_):
-        seen.update(each.allow_tf32 for each in flags)
+    def note(module, *_):
+        seen.update((module.training, each.fp32_precision) for each in switches)
 
-    with nn.modules.module.register_module_forward_hook(note):
-        run = train(small(data, "mbdg", precision=precision, generator__precision=precision), data)
-        run.predict(folder)
-        run.evaluate(data)
-    assert seen == {precision == "auto"} and all(each.allow_tf32 for each in flags)
+    with in_precision("float32"):  # Which puts the switches back for the other tests.
+        torch.backends.cudnn.allow_tf32 = True
+        setattr(switches[1], switch, True if switch == "allow_tf32" else "tf32")
+        with nn.modules.module.register_module_forward_hook(note):
+            run = train(small(data, "erm", precision=precision), data)
+            run.predict(folder)
+            run.evaluate(data)
+            mbdg_repro.audit(run, data, "hue")
+        run.export(tmp_path / "model.pt2")
+        assert [each.fp32_precision for each in switches] == ["tf32", "tf32"]
+    assert seen == {(False, "ieee"), (True, "tf32" if precision == "auto" else "ieee")}
 
 
-def test_the_warp_pads_with_the_border_without_asking_for_it():
-    """MPS lacks that mode before torch 2.13."""
-    images = torch.rand(2, 1, 6, 6, dtype=torch.float64)
-    grid = torch.randn(2, 6, 6, 2, dtype=torch.float64, requires_grad=True)
-    ours = F.grid_sample(images, within_border(grid), align_corners=False)
-    theirs = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), grid) for each in (ours, theirs)))
+@pytest.mark.parametrize(
+    ("built", "cards", "chosen"),
+    [
+        (["sm_75", "sm_80", "compute_90"], [(6, 1)], "cpu"),
+        (["sm_75", "sm_80"], [(6, 1), (8, 6)], "cuda:1"),
+        (["sm_86", "sm_90a"], [(8, 0), (12, 0)], "cpu"),
+        (["sm_80", "compute_90"], [(12, 0)], "cuda:0"),
+        (["sm_100", "sm_120"], [(12, 1)], "cuda:0"),
+        (["gfx90a"], [(9, 0)], "cuda:0"),
+    ],
+)
+def test_auto_takes_only_a_card_that_torch_has_kernels_for(monkeypatch, built, cards, chosen):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", cards.__getitem__)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    assert str(choose_device()) == chosen
+    assert slots([None] * 2, "auto", workers=2) == [chosen] * 2
 
 
 @pytest.mark.parametrize(("room", "path"), [(2**30, "resident"), (100, "prefetch")])

@@ -68,7 +68,7 @@ def test_the_readme_and_the_api_page(run_page):
 
     readme["run"].export("classifier.onnx")
     shipped = run_page("docs/shipping.md", images=(images := torch.rand(5, 3, pixels, pixels)))
-    assert shipped["classes"] == ["cat", "dog"]
+    assert shipped["about"]["classes"] == ["cat", "dog"]
     torch.testing.assert_close(shipped["logits"], readme["run"].model().predict(images))
 
 

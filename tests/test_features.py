@@ -71,8 +71,8 @@ def test_each_row_has_its_own_images_features_in_any_trial_and_after_renaming(da
     for number, file in enumerate(sorted((tmp_path / "pets").rglob("*.png"))):
         file.rename(file.with_name(f"other-{-number}.png"))
     renamed = mbdg_repro.load(tmp_path / "pets")
-    stored = features.featurized(
-        renamed, "dusk", spec, lambda each: train(each, renamed).weights()["features"]
+    _, stored, _ = features.featurized(
+        renamed, spec, lambda each: train(each, renamed).weights()["features"]
     )
     backbone = run.model().classifier.featurizer.backbone
     raw = backbone(renamed.domain("dusk", 3, spec.pixels).train.images())
@@ -92,7 +92,7 @@ def test_resume_is_exact_and_held_out_images_reach_no_weight(data, tmp_path, new
 
     for domain, same in [("night", True), ("day", False)]:
         for number, file in enumerate((tmp_path / "pets" / domain).rglob("*.png")):
-            save(picture(number), file)
+            save(picture([len(domain), number]), file)
         noisy = mbdg_repro.load(tmp_path / "pets")
         digest = train(small(noisy, name, **settings), noisy).record.weights_sha256
         assert (digest == unbroken.record.weights_sha256) == same

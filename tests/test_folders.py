@@ -9,7 +9,7 @@ from PIL import Image
 
 import mbdg_repro
 from mbdg_repro import InputError, MissingDataError
-from mbdg_repro.data import cache, catalog, listing
+from mbdg_repro.data import cache, catalog, table
 from mbdg_repro.data.inspection import inspect
 
 
@@ -140,7 +140,7 @@ def test_a_wrong_layout_is_explained(tmp_path, paths, message):
 
 
 def test_too_many_domains_are_refused(folder, monkeypatch):
-    monkeypatch.setattr(listing, "MOST_DOMAINS", 2)
+    monkeypatch.setattr(table, "MOST_DOMAINS", 2)
     with pytest.raises(InputError, match="has 3 domains, and the limit is 2"):
         mbdg_repro.load(folder)
 

@@ -10,6 +10,7 @@ import timm
 import torch
 import transformers
 from helpers import small, train
+from timm.models._hub import save_for_hf
 
 import mbdg_repro
 from mbdg_repro import InputError
@@ -85,21 +86,66 @@ def test_a_folder_is_named_by_its_content_and_works_in_a_sweep(folder, tmp_path)
     assert not result.failures and result.records[0].target_accuracy == 1
 
 
-def test_an_id_is_fetched_from_the_hub(folder, tmp_path, monkeypatch):
-    def hub(name, allow_patterns):
-        if name != "lab/tiny":
-            raise OSError("404")
-        return tmp_path
+def cached(cache, commit, model):
+    """As the Hub's client leaves lab/tiny on disk, with `commit` as its main branch."""
+    repository = cache / "models--lab--tiny"
+    source = saved(model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir(exist_ok=True)
+    (repository / "refs/main").write_text(commit)
+    return source
 
-    source, data = saved("dinov2", tmp_path), mbdg_repro.load(folder)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub)
-    model = train(small(data, "erm", backbone="lab/tiny", learning_rate=1e-12), data).model()
-    torch.testing.assert_close(
-        model.classifier.featurizer.network.model.state_dict(), source.state_dict()
-    )
+
+@pytest.fixture
+def hub_is_down(tmp_path, monkeypatch):
+    def download(*_, **__):
+        raise OSError("503")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    return tmp_path / "hub"
+
+
+def test_weights_on_disk_serve_without_the_hub_and_a_run_records_their_revision(
+    folder, hub_is_down
+):
+    old, new, data = "a" * 40, "b" * 40, mbdg_repro.load(folder)
+    sources = {commit: cached(hub_is_down, commit, "dinov2") for commit in (old, new)}
+    for name, commit in {
+        "lab/tiny": new,
+        f"lab/tiny@{old}": old,
+        "hf-hub:lab/tiny@main": new,
+    }.items():
+        run = train(small(data, "erm", backbone=name, learning_rate=1e-12), data)
+        found = run.model().classifier.featurizer.network.model.state_dict()
+        torch.testing.assert_close(found, sources[commit].state_dict())
+        assert run.record.weights_revision == commit
     with pytest.raises(InputError, match="Cannot fetch lab/typo"):
         train(small(data, "erm", backbone="lab/typo"), data)
-    assert small(data, "erm", backbone="timm/resnet18.a1_in1k").backbone == "resnet18.a1_in1k"
+    for name in ("timm/resnet18.a1_in1k", "hf-hub:timm/resnet18.a1_in1k"):
+        assert small(data, "erm", backbone=name).backbone == "resnet18.a1_in1k"
+
+
+def test_an_id_is_fetched_at_its_revision(folder, tmp_path, hub_is_down, monkeypatch):
+    def download(name, revision, allow_patterns):
+        saved("dinov2", tmp_path / name / revision)
+        return tmp_path / name / revision
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    run = mbdg_repro.fit(folder, "erm", backbone="lab/other@v2", profile="smoke")
+    assert run.record.weights_revision == "v2"
+
+
+def test_a_timm_name_takes_its_weights_from_the_disk(folder, hub_is_down):
+    name, source = "test_resnet.r160_in1k", timm.create_model("test_resnet")
+    snapshot = hub_is_down / f"models--timm--{name}/snapshots" / ("c" * 40)
+    save_for_hf(source, snapshot, safe_serialization=True)
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
+    data = mbdg_repro.load(folder)
+    run = train(small(data, "erm", backbone=name, learning_rate=1e-12), data)
+    found = run.model().classifier.featurizer.network.model.conv1.state_dict()
+    torch.testing.assert_close(found, source.conv1.state_dict())
+    assert run.record.weights_revision == snapshot.name
 
 
 def test_an_incomplete_folder_is_refused(folder, tmp_path):

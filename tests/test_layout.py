@@ -9,10 +9,10 @@ PACKAGE = ROOT / "mbdg_repro"
 FILES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     {"__version__", "errors", "primal_dual", "seeding"},
-    {"spec", "system", "devices"},
+    {"formats", "spec", "system", "devices"},
     {"search", "plugins"},
     {"profiles", "report", "data"},
-    {"networks"},
+    {"networks", "inference"},
     {"transformations"},
     {"algorithms"},
     {"runs"},

@@ -89,11 +89,17 @@ def test_every_layout_gives_the_same_images_labels_and_domains(domains, classes,
         for name, path, options in every_layout(Path(base), items):
             data = mbdg_repro.load(path, **options)
             found = sorted(
-                (row.domain, row.label, read_image(data.listing.root / row.path).tobytes())
+                (row.domain, row.label, read_image(data.table.root / row.path).image.tobytes())
                 for row in data.readable.itertuples()
             )
             assert (found, data.skipped) == (expected, {}), name
-            fingerprints.add(data.fingerprint)
+            fingerprints.add(mbdg_repro.load(path, pool_splits=True, **options).fingerprint)
+            parities = {"train": 0, "validation": 1}
+            splits = dict(zip(data.readable["path"], data.readable["split"], strict=True))
+            if "{s}" in name or "imagefolder with" in name:
+                assert all(int(Path(p).stem) % 2 == parities[s] for p, s in splits.items()), name
+            else:
+                assert set(splits.values()) == {""}, name
         assert len(fingerprints) == 1
 
 
@@ -150,21 +156,8 @@ def test_two_readings_are_refused_until_a_layout_is_given(tmp_path, paths, cause
 
 def test_inspect_says_how_it_read_the_folders(tmp_path, cli):
     root = made(tmp_path / "set", *crossed("a b", "train val", "oak pine"))
-    assert "DOMAIN/CLASS/IMAGE. The splits train, val are pooled" in cli("inspect", root)[1]
-
-
-@pytest.mark.parametrize("splits", [["train"], ["train", "test"]])
-@pytest.mark.parametrize("with_metadata", [False, True])
-def test_training_says_that_it_pools_splits(tmp_path, caplog, splits, with_metadata):
-    for split in splits:
-        if with_metadata:
-            made(tmp_path / "set" / split, "1.png", "2.png")
-            rows = [("1.png", "oak"), ("2.png", "pine")]
-            write_csv(tmp_path / "set" / split / "metadata.csv", ["file_name", "label"], rows)
-        else:
-            made(tmp_path / "set" / split, "oak/1.png", "pine/1.png")
-    mbdg_repro.plan(mbdg_repro.load(tmp_path / "set"), "erm", profile="smoke")
-    assert ("are pooled" in caplog.text) == (len(splits) > 1)
+    printed = cli("inspect", root)[1]
+    assert "DOMAIN/CLASS/IMAGE.\nIts own split is kept: train 4, validation 4." in printed
 
 
 def test_metadata_beside_class_folders_must_agree_with_them(folder):
@@ -182,7 +175,7 @@ def test_lists_that_number_the_classes_differently_are_refused(tmp_path):
     (file := tmp_path / "l.txt").write_text("\n".join(map("{} {}".format, paths, [0, 1, 1, 0])))
     with pytest.raises(InputError, match="oak has the label 0 in a, 1 in b"):
         mbdg_repro.load(file)
-    rows = mbdg_repro.load(file, class_map={"b/0": "1", "b/1": "0"}).listing.rows
+    rows = mbdg_repro.load(file, class_map={"b/0": "1", "b/1": "0"}).table.rows
     assert rows["label"].tolist() == ["0", "1", "0", "1"]
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.data import manifest
+from mbdg_repro.data.layouts import sheets
 
 
 def clean_text(folder):
@@ -69,6 +69,6 @@ def test_a_missing_file_is_named(folder):
 
 
 def test_too_many_rows_are_refused(folder, monkeypatch):
-    monkeypatch.setattr(manifest, "MOST_ROWS", 29)
+    monkeypatch.setattr(sheets, "MOST_ROWS", 29)
     with pytest.raises(InputError, match="over 29 rows"):
         load(folder, clean_text(folder))

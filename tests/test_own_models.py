@@ -69,6 +69,9 @@ def test_a_run_with_an_own_backbone_reopens_with_its_module(folder):
         mbdg_repro.open_run(run.path).predict(folder)
     reopened = mbdg_repro.open_run(run.path, backbone=network(seed=9))
     assert reopened.predict(folder).equals(run.predict(folder))
+    edited = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU())
+    with pytest.raises(InputError, match="gives other features than it did in training"):
+        mbdg_repro.open_run(run.path, backbone=edited).predict(folder)
 
 
 def test_a_torchvision_transform_draws_for_each_image():

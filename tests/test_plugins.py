@@ -90,8 +90,31 @@ def test_code_that_was_edited_after_planning_is_not_trained(file, folder):
     spec = small(data, "pairing", **OWN)
     file.write_text(PLUGIN.replace("0.5", "0.1"))
     CODE.clear()  # As in a worker.
-    with pytest.raises(InputError, match="edited after it was planned"):
+    with pytest.raises(InputError, match=r"edited after \S+ was planned"):
         train(spec, data)
+
+
+@pytest.mark.parametrize("name", ["mine.py", "my_constants.py"])
+def test_a_finished_run_refuses_code_that_was_edited(file, folder, tmp_path, cli, name):
+    mbdg_repro.load_plugin(file)
+    run = mbdg_repro.fit(folder, "erm", profile="smoke", backbone="one-layer").path
+    source = file.with_name(name).read_text()
+    file.with_name(name).write_text(source + "\nEDITED = True")
+    uses = [("predict", run, folder), ("audit", run, folder), ("export", run, tmp_path / "m.pt2")]
+    for arguments in uses:
+        code, _, error = cli(*arguments, "--plugin", file)
+        assert code == 2 and "backbone one-layer was edited" in error
+    file.with_name(name).write_text(source)
+    assert cli(*uses[0], "--plugin", file)[0] == 0
+
+
+def test_a_plug_in_cannot_stand_in_for_the_packages_own_algorithm(folder, tmp_path, plugins):
+    run = mbdg_repro.fit(folder, "erm", profile="smoke")
+    source = "from mbdg_repro import Algorithm\nclass Other(Algorithm, name='erm'): pass"
+    (tmp_path / "other.py").write_text(source)
+    mbdg_repro.load_plugin(tmp_path / "other.py")
+    with pytest.raises(InputError, match="replaces the algorithm erm"):
+        run.predict(folder)
 
 
 def test_opening_a_run_needs_its_plug_in_to_be_named(file, folder):

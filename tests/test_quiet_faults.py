@@ -58,10 +58,11 @@ def test_held_out_images_that_are_also_in_training_are_counted(folder, caplog):
     (folder / "dusk/dog/link.png").symlink_to(folder / "night/dog/1.png")
     run = mbdg_repro.fit(folder, "erm", "night", profile="smoke")
     assert mbdg_repro.open_run(run.path).record.identical == 2
-    assert "identical to one in a training domain: 2." in caplog.text
+    counts = "in training: 1 of night (target), 1 of night (validation)."
+    assert counts in caplog.text
     caplog.clear()
     mbdg_repro.sweep(folder, "erm", "oracle", hold_out="night", profile="smoke", draws=1, trials=1)
-    assert "identical to one in a training domain: 2." in caplog.text
+    assert counts in caplog.text
     assert mbdg_repro.fit(folder, "erm", None, profile="smoke").record.identical == 0
 
 

@@ -1,5 +1,6 @@
 """The notebooks' grids, their cost, and what happens when data or a run is missing."""
 
+import nbformat
 import pytest
 
 import mbdg_repro
@@ -44,6 +45,20 @@ def test_a_notebook_without_its_data_is_skipped_and_the_others_go_on(
     # With no record at this profile, no laptop result is taken in its place.
     verdicts = (tmp_path / "figures/28_claims/verdicts.csv").read_text()
     assert "not run" in verdicts and "reproduced" not in verdicts and "laptop" not in verdicts
+
+
+def test_a_kernel_that_dies_fails_its_notebook_alone(cli, tmp_path, monkeypatch):
+    parameters = nbformat.v4.new_code_cell(
+        'profile = "smoke"\ndevice = "auto"\noutput = ""', metadata={"tags": ["parameters"]}
+    )
+    metadata = {"kernelspec": {"name": "python3", "language": "python", "display_name": ""}}
+    notebooks = {tmp_path / "dies.ipynb": "import os; os._exit(9)", tmp_path / "lives.ipynb": "1"}
+    for path, source in notebooks.items():
+        cells = [parameters, nbformat.v4.new_code_cell(source)]
+        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), path)
+    monkeypatch.setattr("mbdg_repro.notebook.batch.find_notebooks", lambda names: notebooks)
+    code, output, _ = cli("reproduce", "--output", tmp_path / "out")
+    assert code == 1 and "dies failed with a dead kernel" in output and "lives.ipynb" in output
 
 
 def test_smoke_checks_at_once_redraw_the_recorded_tables_and_report_in_order(

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 from helpers import small
 
-from mbdg_repro import RunError
+from mbdg_repro import InputError, RunError
+from mbdg_repro.errors import parse_flags
 from mbdg_repro.notebook.parameters import Parameters
 from mbdg_repro.notebook.runner import Runner
 from mbdg_repro.sweeps import slurm
@@ -88,6 +89,13 @@ def test_a_site_that_takes_no_job_gives_its_reason(submit):
 def test_sbatch_and_srun_are_asked_for_cpus(submit, options, cpus):
     (script,) = submit(1, **options).scripts
     assert re.findall(r"--cpus-per-task=(\d+)", script) == cpus
+
+
+def test_an_option_may_have_no_value(submit):
+    (script,) = submit(1, **parse_flags(["exclusive", "mem=4G"])).scripts
+    assert "#SBATCH --exclusive\n" in script and "#SBATCH --mem=4G\n" in script
+    with pytest.raises(InputError, match="time needs a value"):
+        submit(1, **parse_flags(["time"]))
 
 
 def test_a_login_node_needs_no_card_to_send_runs_to_one(submit, cli, monkeypatch):

@@ -22,6 +22,28 @@ def test_a_g_that_destroys_the_class_is_reported(folder, caplog, dual_step):
     assert run.warnings and all(text in caplog.text for text in run.warnings)
 
 
+def test_compare_reports_it_without_validation_images(folder, tmp_path, plugins):
+    source = "import mbdg_repro, torch\n@mbdg_repro.register_transformation('noise')\n"
+    (tmp_path / "g.py").write_text(source + "def noise(images): return torch.rand_like(images)")
+    mbdg_repro.load_plugin(tmp_path / "g.py")
+    settings = {"steps": 50, "pixels": 8, "learning_rate": 0.01, "transformation": "noise"}
+    options = {"profiles": "smoke", "workers": 1, "hold_out": "day", "settings": settings}
+    result = mbdg_repro.compare(folder, "mbda", **options)
+    result.report(tmp_path / "r.html")
+    for text in (
+        str(result.summary()["warnings"]),
+        repr(result),
+        (tmp_path / "r.html").read_text(),
+    ):
+        assert "G may destroy the class: balanced training accuracy" in text
+
+
+def test_the_known_g_is_never_blamed(few):
+    settings = {"steps": 50, "learning_rate": 1e-9, "transformation": "known"}
+    run = mbdg_repro.fit(few["rotated"], "mbda", "0", profile="smoke", settings=settings)
+    assert run.record.validation_accuracy < 0.2 and not run.warnings
+
+
 def test_an_unmet_margin_is_reported_with_what_to_try(folder, caplog):
     fit(folder, torch.rand_like, multiplier=0, dual_step=1e-4)
     assert "margin is unmet" in caplog.text and "still rising. Try dual_step=auto" in caplog.text

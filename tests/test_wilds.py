@@ -44,11 +44,11 @@ def test_real_camelyon17_metadata_resaved_by_pandas(real_data, monkeypatch, tmp_
     shutil.copytree(source.parent, tmp_path / "camelyon17_v1.0", copy_function=shutil.copyfile)
     monkeypatch.setenv("MBDG_DATA", str(tmp_path))
     rows = list(csv.DictReader(source.read_text().splitlines()))
-    listed = mbdg_repro.load("camelyon17-wilds").listing.rows
+    listed = mbdg_repro.load("camelyon17-wilds").table.rows
     places = [(row["patient"], row["node"], row["x_coord"], row["y_coord"]) for row in rows]
     assert listed["path"].tolist() == [patch_path(*place) for place in places]
     counts = Counter((row["center"], row["split"]) for row in rows)
-    assert (listed["part"] == "train").sum() == sum(counts[center, "0"] for center in "034")
+    assert (listed["split"] == "train").sum() == sum(counts[center, "0"] for center in "034")
     assert (listed["domain"] == "test").sum() == counts["2", "0"] + counts["2", "1"]
 
 

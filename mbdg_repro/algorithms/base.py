@@ -99,6 +99,8 @@ class Algorithm(nn.Module):
         if self.classifies:
             featurizer = self.make_featurizer()
             self.classifier = Classifier(featurizer, featurizer.size, len(task.classes))
+            for weights in self.classifier.head.parameters():
+                weights.data *= spec.head_scale
             self.add_optimizer("classifier", self.classifier.parameters())
 
     # What a subclass may write.

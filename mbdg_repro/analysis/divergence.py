@@ -15,7 +15,7 @@ from sklearn.svm import SVC
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError
-from mbdg_repro.runs.evaluate import apply_to
+from mbdg_repro.inference.predictor import apply_to
 from mbdg_repro.runs.run import Run
 
 

@@ -1,24 +1,23 @@
 """`audit`: MBDG's constraint as a measuring tool. What does a classifier still react to?"""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor
 
 from mbdg_repro.assess.findings import Audit, Example
-from mbdg_repro.assess.subject import Logits, Subject, subject_of
+from mbdg_repro.assess.subject import Subject, subject_of
 from mbdg_repro.data import Benchmark, Split
 from mbdg_repro.data.catalog import opened
-from mbdg_repro.devices import CPU
-from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.errors import require_choice
+from mbdg_repro.inference.predictor import OfImages, Predictor
+from mbdg_repro.inference.scores import Part, describe_left_out, score_parts, unseen_parts
 from mbdg_repro.primal_dual import prediction_distance
-from mbdg_repro.runs import metrics
-from mbdg_repro.runs.checks import LIMITS
-from mbdg_repro.runs.evaluate import apply_to
 from mbdg_repro.runs.own import fit
 from mbdg_repro.runs.run import Run
 from mbdg_repro.seeding import seeded, stream
@@ -30,17 +29,17 @@ from mbdg_repro.transformations.fixed import FIXED, ImageFunction, OwnTransforma
 from mbdg_repro.transformations.known import KNOWN
 
 USUAL = ("hue", "colour", "stain", "b+c", "ra-geom")
-CHUNK, WORST = 32, 6
+WORST = 6
+TRAINED_ON = "trained on"
 Given = str | Sequence[str] | Mapping[str, ImageFunction | Transformation]
 
 
-class Sizes(Settings):
+class Sample(Settings):
     images: PositiveInt
-    pixels: int = Field(gt=0, le=LIMITS["pixels"])
 
 
 def audit(
-    model: Run | PathLike | Logits,
+    model: Run | PathLike | OfImages,
     data: Benchmark | PathLike,
     transformations: Given = (),
     *,
@@ -52,6 +51,8 @@ def audit(
 ) -> Audit:
     """How often each G flips the prediction in each domain, and how far it moves it.
 
+    A run is measured on images that it never trained on.
+
     Args:
         model: a run, its name or folder, an exported file, or any function or module from
             (N, C, H, W) in [0, 1] to logits.
@@ -61,55 +62,89 @@ def audit(
             if that is not the data's.
         selection: for a run: the rule that picks its checkpoint.
     """
+    count = validate(Sample, {"images": images}).images
     data = opened(data)
     subject = subject_of(model, data, pixels, classes, selection, device)
-    if subject.pixels is None:
-        raise InputError("Say what size of image your classifier reads, with pixels=.")
-    size = validate(Sizes, {"images": images, "pixels": subject.pixels})
-    positions = metrics.class_positions(data, subject.classes, subject.channels, subject.name)
-    data.prepare(size.pixels)
-    chosen = _transformations(transformations, subject.run, data, size.pixels, device)
+    predictor = subject.predictor
+    data = predictor.preprocessing.applied_to(data)
+    positions = predictor.class_positions(data)
+    # An exported file needs no code, so the G of its run is not tried unasked.
+    run = None if subject.is_exported else subject.run
+    chosen = _transformations(transformations, run, data, predictor.preprocessing.pixels, device)
+    parts, warnings = _parts(subject, data)
 
-    whole = {name: data.domain(name, 0, size.pixels, share=0).train for name in data.domains}
-    rows, worst = [], dict[str, list[Example]]()
-    for domain, split in whole.items():
-        sample = split[torch.randperm(len(split), generator=stream("audit", domain))[: size.images]]
-        before = [subject.logits(chunk.images()) for chunk in sample.chunks(CHUNK)]
+    rows, worst, answers = [], dict[str, list[Example]](), set[int]()
+    for domain, sample in _samples(parts, count).items():
+        batches = [sample[batch] for batch in predictor.batches(len(sample))]
+        before = [predictor.logits(batch.images()) for batch in batches]
+        labels = torch.cat(before).argmax(dim=1)
+        hits = labels == positions[Split.joined(batches).labels]
+        accuracy = math.nan if parts[0].name == TRAINED_ON else hits.double().mean().item()
+        answers.update(labels.tolist())
         for name, G in chosen.items():
             with seeded("audit", name, domain):
-                row, examples = _measure(subject, G, sample, before)
-            rows.append({"transformation": name, "domain": domain} | row)
+                row, examples = _measure(predictor, G, batches, before)
+            rows.append({"transformation": name, "domain": domain} | row | {"accuracy": accuracy})
             examples = [*worst.get(name, []), *(replace(e, domain=domain) for e in examples)]
             worst[name] = sorted(examples, key=lambda each: -each.distance)[:WORST]
+    if len(answers) == 1:
+        warnings.append(
+            f"It gives one answer, {predictor.classes[answers.pop()]}, to every image. Such a "
+            "classifier seldom flips, and is of no use."
+        )
 
     def scores() -> pd.DataFrame:
-        if subject.run is not None:
-            return subject.run.evaluate(data, device=device, selection=selection)
-        parts = ((name, "all", [split]) for name, split in whole.items())
-        return metrics.score_parts(parts, label, positions, subject.classes)
+        return score_parts(predictor, [part for part in parts if part.name != TRAINED_ON], data)
 
-    def label(split: Split) -> Tensor:
-        return apply_to(subject.logits, split, CPU).argmax(dim=1)
+    return Audit(predictor.name, data, pd.DataFrame(rows), worst, scores, subject.run, warnings)
 
-    return Audit(subject.name, data, pd.DataFrame(rows), worst, scores, subject.run)
+
+def _parts(subject: Subject, data: Benchmark) -> tuple[list[Part], list[str]]:
+    """The images to measure, and what a reader must know about them."""
+    pixels = subject.predictor.preprocessing.pixels
+    everything = unseen_parts(data, pixels, traces=None)
+    if subject.run is None:
+        return everything, ["Its training images are unknown. Any among these flatter it."]
+    parts = subject.run.unseen_parts(data)
+    if any(len(part.images) for part in parts):
+        return parts, describe_left_out(parts)
+    warning = (
+        "The run trained on all of these images. So no accuracy is given, and new images may flip "
+        "more often. Audit it on others."
+    )
+    return [replace(part, name=TRAINED_ON) for part in everything], [warning]
+
+
+def _samples(parts: Sequence[Part], count: int) -> dict[str, Split]:
+    samples = {}
+    for domain in dict.fromkeys(part.domain for part in parts if len(part.images)):
+        images = Split.joined([part.images for part in parts if part.domain == domain])
+        order = torch.randperm(len(images), generator=stream("audit", domain))
+        samples[domain] = images[order[:count]]
+    return samples
 
 
 def _measure(
-    subject: Subject, G: Transformation, sample: Split, before: list[Tensor]
+    predictor: Predictor, G: Transformation, batches: list[Split], before: list[Tensor]
 ) -> tuple[dict[str, Any], list[Example]]:
     flips, distances, examples = [], [], []
-    for chunk, logits in zip(sample.chunks(CHUNK), before, strict=True):
-        images = chunk.images()
-        after = subject.logits(changed := G.sample(images))
+    for batch, logits in zip(batches, before, strict=True):
+        images = batch.images()
+        changed = G.sample(images)
+        after = predictor.logits(changed)
         flips.append(logits.argmax(dim=1) != after.argmax(dim=1))
-        distances.append(prediction_distance(logits, after).clamp(min=0))
+        distances.append(prediction_distance(logits.double(), after.double()).clamp(min=0))
         for row in distances[-1].argsort(descending=True)[:WORST].tolist():
-            answers = [_answer(each[row], subject.classes) for each in (logits, after)]
+            answers = [_answer(each[row], predictor.classes) for each in (logits, after)]
             pair = torch.stack([images[row], changed[row]])
             examples.append(Example(pair, answers, distances[-1][row].item()))
         examples = sorted(examples, key=lambda each: -each.distance)[:WORST]
-    flip_rate, distance = (torch.cat(each).double().mean().item() for each in (flips, distances))
-    return {"images": len(sample), "flip_rate": flip_rate, "distance": distance}, examples
+    row = {
+        "images": sum(map(len, batches)),
+        "flip_rate": torch.cat(flips).double().mean().item(),
+        "distance": torch.cat(distances).mean().item(),
+    }
+    return row, examples
 
 
 def _answer(logits: Tensor, classes: Sequence[str]) -> str:

@@ -9,12 +9,12 @@ from mbdg_repro.assess.candidates import Candidate, plan_candidates
 from mbdg_repro.assess.comparison import METRICS, Comparison
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.catalog import opened
+from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, RunError, require_choice
 from mbdg_repro.networks.backbones import fetch_pretrained
 from mbdg_repro.report.tables import duration
 from mbdg_repro.runs.plan import held_out_of
-from mbdg_repro.runs.store import open_record
-from mbdg_repro.runs.warnings import identical_images, warn_of
+from mbdg_repro.runs.train import Trainer
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.sweeps.jobs import is_finished, unfinished
 from mbdg_repro.sweeps.launch import Execution
@@ -76,8 +76,10 @@ def compare(
     result = Comparison(data, planned, metric, left_out | failed, execution.device_here)
     if failures := execution.make([result.winner.final], data, progress):
         raise RunError(str(failures[-1]))
-    warn_of([result.run.record])
-    warn_of([open_record(spec.key) for spec in result.winner.folds], [identical_images])
+    # A sweep knows a finished run by its record. This also mends its weights and what it needs.
+    Trainer(data, choose_device(execution.device_here), progress).train(result.winner.final)
+    for text in result.warnings:
+        log.warning("Warning: %s", text)
     return result
 
 

@@ -1,6 +1,7 @@
 """What `compare` found, from the records of its candidates' runs."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,19 +9,21 @@ import pandas as pd
 
 from mbdg_repro.assess import pages
 from mbdg_repro.assess.candidates import Candidate
-from mbdg_repro.data import Benchmark
+from mbdg_repro.data import Benchmark, Domain
+from mbdg_repro.data.images import describe_files
 from mbdg_repro.data.inspection import inspect
 from mbdg_repro.report.recommendation import recommend
 from mbdg_repro.report.tables import Table, percent
 from mbdg_repro.runs.run import Run, open_run
 from mbdg_repro.runs.store import RunFolder, open_record
+from mbdg_repro.runs.warnings import SIGNS_OF_TRAINING
 from mbdg_repro.system import PathLike
 
 METRICS = ("balanced_accuracy", "accuracy")
 
 
 class Comparison:
-    """Its public parts are `run`, `candidates`, `expected`, `summary` and `report`."""
+    """Its public parts are `run`, `candidates`, `expected`, `warnings`, `summary` and `report`."""
 
     def __init__(
         self,
@@ -64,7 +67,45 @@ class Comparison:
             "expected": self.expected,
             "held_out": list(self.held_out),
             "left_out": self.left_out,
+            "images_left_out": self._images_left_out(),
             "verdict": " ".join(self._verdict()),
+            "warnings": self.warnings,
+        }
+
+    @property
+    def warnings(self) -> list[str]:
+        """What `inspect` says of the data, and what `train` would say of each candidate's runs."""
+        texts = list(self.contents["warnings"])
+        if self.data.skipped:
+            texts.append(f"Left out {' '.join(describe_files(self.data.skipped).split())}")
+        if left_out := self._images_left_out():
+            counts = ", ".join(f"{count:,} of {name}" for name, count in left_out.items())
+            texts.append(
+                "Images that are left out of the scores, since an identical image, a near copy or "
+                f"their group is in training: {counts}."
+            )
+        for candidate in self.planned:
+            records = [
+                RunFolder.of(s.key).read_record() for s in (candidate.final, *candidate.folds)
+            ]
+            for sign in SIGNS_OF_TRAINING:
+                found = [text for record in records if record and (text := sign(record))]
+                texts += [f"{candidate.title}. {text}" for text in found[:1]]
+        return texts
+
+    def _images_left_out(self) -> dict[str, int]:
+        """Of each domain, when it was the one that a run did not train on."""
+        counts = {name: domain.repeats.get("train", 0) for name, domain in self._scored.items()}
+        return {name: count for name, count in counts.items() if count}
+
+    @cached_property
+    def _scored(self) -> dict[str, Domain]:
+        first = self.planned[0]
+        return {
+            domain.name: domain
+            for spec in (*first.folds, first.final)
+            for domain in self.data.domains_for(spec)
+            if domain.name in spec.held_out
         }
 
     def report(self, path: PathLike) -> None:
@@ -74,13 +115,14 @@ class Comparison:
             own = set(spec.held_out) - set(() if spec is self.winner.final else self.held_out)
             if own:
                 scores = open_run(spec.key).evaluate(self.data, device=self.device)
-                frames.append(scores[scores["domain"].isin(own)])
+                frames.append(scores[scores["domain"].isin(own) & (scores["part"] == "held out")])
         about = (
             "Each source domain is scored by the run of this candidate that did not train on it."
         )
+        table = self.table(with_verdict=False)
         sections = [
-            pages.Section("Recommendation", self._verdict(), [self.table(with_verdict=False)]),
-            pages.of_data(self.contents),
+            pages.Section("Recommendation", self._verdict(), [table], warnings=self.warnings),
+            pages.of_data(self.contents | {"warnings": []}),
             pages.of_scores(pd.concat(frames), about),
             pages.of_curves(self.run.record),
         ]
@@ -109,7 +151,8 @@ class Comparison:
             f"not train on it. {self.data.name}, trial {self.winner.final.trial}, last step."
         )
         frame = pd.DataFrame(cells, [row["title"] for row in rows], columns)
-        notes = self._verdict() if with_verdict else []
+        notes = self._verdict() + [f"Warning: {text}" for text in self.warnings]
+        notes = notes if with_verdict else []
         return Table(frame, self.candidates, caption, notes, best={(self.winner.title, "")})
 
     def __repr__(self) -> str:
@@ -127,7 +170,8 @@ class Comparison:
 
     def _errors(self) -> Any:
         """Binomial. For a balanced accuracy, as if every class had that recall: an upper bound."""
-        counts = [np.array([*self.contents["domains"][name].values()]) for name in self.sources]
+        counts = [self._scored[name].train.labels.bincount().numpy() for name in self.sources]
+        counts = [each[each > 0] for each in counts]
         balanced = self.metric != "accuracy"
         sizes = [len(n) ** 2 / (1 / n).sum() if balanced else n.sum() for n in counts]
         return np.sqrt(self.scores[self.metric] * (1 - self.scores[self.metric]) / sizes)

@@ -39,23 +39,40 @@ class Audit:
     model: str
     data: Benchmark
     numbers: pd.DataFrame
-    """transformation, domain, images, flip_rate and distance."""
+    """transformation, domain, images, flip_rate, distance, and the accuracy before G."""
     worst: dict[str, list[Example]]
     scores: Callable[[], pd.DataFrame]
     run: Run | None
+    warnings: list[str]
 
     def summary(self) -> dict[str, Any]:
         """For each G: its means over all the images, and those of each domain."""
         found = {}
         for name, rows in self.numbers.groupby("transformation", sort=False):
-            own = rows.drop(columns="transformation").set_index("domain")
+            own = rows.drop(columns=["transformation", "accuracy"]).set_index("domain")
             means = np.average(own[["flip_rate", "distance"]], axis=0, weights=own["images"])
             found[name] = dict(zip(("flip_rate", "distance"), means.tolist(), strict=True))
             found[name]["domains"] = own.to_dict("index")
-        return {"model": self.model, "dataset": self.data.name, "transformations": found}
+        return {
+            "model": self.model,
+            "dataset": self.data.name,
+            "transformations": found,
+            **self._accuracies(),
+            "warnings": self.warnings,
+        }
+
+    def _accuracies(self) -> dict[str, Any]:
+        rows = self.numbers.drop_duplicates("domain").dropna(subset="accuracy")
+        together = (
+            float(np.average(rows["accuracy"], weights=rows["images"])) if len(rows) else None
+        )
+        by_domain = dict(zip(rows["domain"], rows["accuracy"], strict=True))
+        return {"accuracy": together, "accuracy_by_domain": by_domain}
 
     def table(self) -> Table:
-        found = self.summary()["transformations"]
+        summary, domains = self.summary(), self.numbers["domain"].unique()
+        found = summary["transformations"]
+        accuracies = [*map(summary["accuracy_by_domain"].get, domains), summary["accuracy"]]
         cells = [
             [
                 f"{percent(c['flip_rate'])} ({c['distance']:.3f})"
@@ -68,8 +85,9 @@ class Audit:
             f"{self.model} on {self.data.name}, up to {self.numbers['images'].max()} images of "
             "each domain."
         )
-        frame = pd.DataFrame(cells, list(found), [*self.data.domains, "together"])
-        return Table(frame, self.numbers, caption)
+        cells.append(list(map(percent, accuracies)))
+        frame = pd.DataFrame(cells, [*found, "accuracy before G (%)"], [*domains, "together"])
+        return Table(frame, self.numbers, caption, [f"Warning: {text}" for text in self.warnings])
 
     def report(self, path: PathLike) -> None:
         """Write one HTML file, which holds some of the data's images."""

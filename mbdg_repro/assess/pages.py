@@ -148,7 +148,7 @@ def of_curves(record: Record) -> Section:
 def of_transformation(run: Run, data: Benchmark) -> Section:
     spec, G, groups = run.record.spec, run.transformation(), []
     for name in data.domains[:MOST_DOMAINS_SHOWN]:
-        image = data.domain(name, spec.trial, spec.pixels).train[:1].images()
+        image = data.domain(name, spec.trial, spec.pixels).whole[:1].images()
         with seeded("report", name):
             draws = G.sample(image.repeat(3, 1, 1, 1))
         labels = ["as it is", "draw 1", "draw 2", "draw 3"]

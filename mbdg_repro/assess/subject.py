@@ -2,52 +2,40 @@
 
 import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from mbdg_repro.data import Benchmark
-from mbdg_repro.devices import CPU, choose_device, in_precision
+from mbdg_repro.devices import CPU, choose_device
 from mbdg_repro.errors import InputError
-from mbdg_repro.runs.export import open_exported
-from mbdg_repro.runs.run import Run, classifier_of, open_run
+from mbdg_repro.inference.export import open_exported
+from mbdg_repro.inference.predictor import OfImages, Predictor, Preprocessing
+from mbdg_repro.runs.checks import LIMITS
+from mbdg_repro.runs.run import Run, open_run
+from mbdg_repro.runs.store import RunFolder
+from mbdg_repro.spec import Settings, validate
 from mbdg_repro.system import PathLike
 
-Logits = Callable[[Tensor], Tensor]
+
+class Size(Settings):
+    pixels: int = Field(gt=0, le=LIMITS["pixels"])
 
 
 @dataclass(frozen=True)
 class Subject:
-    name: str
-    function: Logits
-    classes: tuple[str, ...]
-    channels: int
-    pixels: int | None
-    device: torch.device = CPU
+    predictor: Predictor
     run: Run | None = None
-
-    def logits(self, images: Tensor) -> Tensor:
-        try:
-            with torch.no_grad(), in_precision("float32"):
-                logits = torch.as_tensor(self.function(images.to(self.device, copy=True)))
-        except Exception as error:  # The user's classifier may raise anything.
-            shape = tuple(images.shape)
-            raise InputError(f"{self.name} fails on images of shape {shape}: {error}") from error
-        if logits.shape != (wanted := (len(images), len(self.classes))):
-            raise InputError(
-                f"{self.name} must give logits of shape {wanted}, not {tuple(logits.shape)}. If it "
-                "knows other classes than the data has, list them in `classes`."
-            )
-        if not logits.isfinite().all():
-            raise InputError(f"{self.name} gave logits that are not finite.")
-        return logits.double().cpu()
+    """Which knows its training images. An exported file has one if the store still does."""
+    is_exported: bool = False
 
 
 def subject_of(
-    model: Run | PathLike | Logits,
+    model: Run | PathLike | OfImages,
     data: Benchmark,
     pixels: int | None,
     classes: Sequence[str] | None,
@@ -61,16 +49,43 @@ def subject_of(
     if isinstance(model, str | os.PathLike) and not Path(model).expanduser().is_file():
         model = open_run(os.fspath(model))
     if isinstance(model, Run):
-        network, spec = classifier_of(model, device, selection), model.record.spec
-        known = (network.task.classes, network.task.channels, spec.pixels)
-        return Subject(spec.key, network.predict, *known, network.device, model)
+        return Subject(model.predictor(device, selection), model)
     if selection is not None:
         raise InputError("Only a run has checkpoints to select from. Leave out the selection.")
     if isinstance(model, str | os.PathLike):
-        function, about = open_exported(file := Path(model).expanduser())
-        known = (tuple(about["classes"]), about["channels"], about["pixels"])
-        return Subject(file.name, function, *known)
-    place = choose_device(device) if isinstance(model, nn.Module) else CPU
-    own = copy.deepcopy(model).to(place).eval() if isinstance(model, nn.Module) else model
-    name = getattr(model, "__name__", type(model).__name__)
-    return Subject(name, own, tuple(classes or data.classes), data.channels, pixels, place)
+        predictor, key = open_exported(Path(model).expanduser())
+        folder = RunFolder.of(Path(key).name)
+        record = folder.read_record()
+        run = None if record is None else Run(record, folder.path)
+        return Subject(predictor, run, is_exported=True)
+    if pixels is None:
+        raise InputError("Say what size of image your classifier reads, with pixels=.")
+    how = Preprocessing(validate(Size, {"pixels": pixels}).pixels, data.channels)
+    return Subject(_own_predictor(model, tuple(classes or data.classes), how, device))
+
+
+def _own_predictor(
+    model: OfImages, classes: tuple[str, ...], how: Preprocessing, device: str
+) -> Predictor:
+    name, place = getattr(model, "__name__", type(model).__name__), CPU
+    if isinstance(model, nn.Module):
+        place = choose_device(device)
+        model = copy.deepcopy(model).to(place).eval()
+
+    def checked(images: Tensor) -> Tensor:
+        try:
+            logits = torch.as_tensor(model(images.clone()))
+        except Exception as error:  # The user's classifier may raise anything.
+            shape = tuple(images.shape)
+            raise InputError(f"{name} fails on images of shape {shape}: {error}") from error
+        wanted = (len(images), len(classes))
+        if logits.shape != wanted:
+            raise InputError(
+                f"{name} must give logits of shape {wanted}, not {tuple(logits.shape)}. If it "
+                "knows other classes than the data has, list them in `classes`."
+            )
+        if not logits.isfinite().all():
+            raise InputError(f"{name} gave logits that are not finite.")
+        return logits
+
+    return Predictor(name, checked, classes, how, place)

@@ -8,34 +8,33 @@ from typer import Argument, Option
 import mbdg_repro
 from mbdg_repro.cli.options import (
     Assignments,
-    ClassMap,
-    Columns,
     Data,
     Device,
     Executor,
     Json,
-    Layout,
     Plugins,
+    Reading,
     Report,
     Selection,
     Skip,
     Slurm,
     Trial,
-    White,
     Workers,
-    load_data,
     load_plugins,
     names_in,
+    reads_data,
     require_a_file_name,
 )
-from mbdg_repro.errors import parse_pairs
+from mbdg_repro.errors import parse_flags, parse_pairs
 
 if TYPE_CHECKING:
     from mbdg_repro.assess.comparison import Comparison
     from mbdg_repro.assess.findings import Audit
 
 
+@reads_data
 def compare(
+    reading: Reading,
     data: Data,
     more: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     algorithm: Annotated[list[str] | None, Option(help="Default: erm and mbdg.")] = None,
@@ -52,10 +51,6 @@ def compare(
     workers: Workers = None,
     slurm: Slurm = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the cost, and stop.")] = False,
-    class_map: ClassMap = None,
-    column: Columns = None,
-    layout: Layout = None,
-    white: White = None,
     skip_unreadable: Skip = False,
     device: Device = "auto",
     plugin: Plugins = None,
@@ -65,7 +60,7 @@ def compare(
     require_a_file_name(report)
     load_plugins(plugin)
     result = mbdg_repro.compare(
-        load_data(data, class_map, skip_unreadable, column, layout, white),
+        reading.load(data, skip_unreadable),
         names_in(algorithm, more),
         hold_out=hold_out,
         profiles=names_in(profile),
@@ -73,7 +68,7 @@ def compare(
         settings=parse_pairs("--set", assignments),
         executor=executor,
         workers=workers,
-        slurm=parse_pairs("--slurm", slurm),
+        slurm=parse_flags(slurm),
         device=device,
         dry_run=dry_run,
     )
@@ -81,7 +76,9 @@ def compare(
         _deliver(result, report, as_json)
 
 
+@reads_data
 def audit(
+    reading: Reading,
     model: Annotated[str, Argument(metavar="RUN_OR_MODEL", help="A run, or an exported file.")],
     data: Data,
     transformation: Annotated[
@@ -91,10 +88,6 @@ def audit(
     images: Annotated[int, Option(help="The most to draw from each domain.")] = 200,
     selection: Selection = None,
     report: Report = None,
-    class_map: ClassMap = None,
-    column: Columns = None,
-    layout: Layout = None,
-    white: White = None,
     skip_unreadable: Skip = False,
     device: Device = "auto",
     plugin: Plugins = None,
@@ -105,7 +98,7 @@ def audit(
     load_plugins(plugin)
     result = mbdg_repro.audit(
         model,
-        load_data(data, class_map, skip_unreadable, column, layout, white),
+        reading.load(data, skip_unreadable),
         names_in(transformation),
         images=images,
         selection=selection,

@@ -1,5 +1,9 @@
 """The arguments that several commands share."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import update_wrapper
+from inspect import Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -28,7 +32,17 @@ ClassMap = Annotated[
 Skip = Annotated[bool, Option("--skip-unreadable", help="Leave out images that cannot be read.")]
 Columns = Annotated[
     list[str] | None,
-    Option("--column", metavar="ROLE=NAME", help="A manifest's column for path, label or domain."),
+    Option(
+        "--column",
+        metavar="ROLE=NAME",
+        help="For path, label, domain, split or group.",
+    ),
+]
+Pool = Annotated[
+    bool, Option("--pool-splits", help="Ignore the data's train, val and test, and split it anew.")
+]
+GroupsByDomain = Annotated[
+    bool, Option("--groups-by-domain", help="Each domain numbers its patients or slides anew.")
 ]
 Layout = Annotated[
     str | None, Option(help="What each level of folders is, such as domain/split/class.")
@@ -45,7 +59,7 @@ Executor = Annotated[str, Option(help="local or slurm.")]
 Workers = Annotated[int | None, Option(help="The most runs at once.")]
 Slurm = Annotated[
     list[str] | None,
-    Option(metavar="KEY=VALUE", help="An option of sbatch, such as gpus=1 or time=120."),
+    Option(metavar="KEY=VALUE", help="An option of sbatch, such as gpus=1 or exclusive."),
 ]
 RunName = Annotated[str, Argument(help="The name or the folder of a finished run.")]
 Selection = Annotated[
@@ -73,19 +87,41 @@ def require_a_file_name(path: Path | None) -> None:
         raise InputError(f"{path} is a folder. Name a file to write.")
 
 
-def load_data(
-    data: str,
-    class_map: ClassMap,
-    skip_unreadable: bool,
-    column: Columns,
-    layout: Layout,
-    white: White,
-) -> "Benchmark":
-    renames, columns = parse_pairs("--map-class", class_map), parse_pairs("--column", column)
-    if class_map and any(text.count("=") > 1 for text in class_map) and Path(data).exists():
-        from mbdg_repro.data.catalog import own_listing
-        from mbdg_repro.data.listing import split_renames
+@dataclass(frozen=True)
+class Reading:
+    """How DATA is read. Each field is an option of every command that takes DATA."""
 
-        renames = split_renames(class_map, own_listing(data, columns, layout))
-    how: dict[str, Any] = {"columns": columns, "layout": layout, "white": white}
-    return mbdg_repro.load(data, class_map=renames, skip_unreadable=skip_unreadable, **how)
+    class_map: ClassMap = None
+    column: Columns = None
+    layout: Layout = None
+    white: White = None
+    pool_splits: Pool = False
+    groups_by_domain: GroupsByDomain = False
+
+    def load(self, data: str, skip_unreadable: bool) -> "Benchmark":
+        renames = parse_pairs("--map-class", self.class_map)
+        columns = parse_pairs("--column", self.column)
+        if any(text.count("=") > 1 for text in self.class_map or []) and Path(data).exists():
+            from mbdg_repro.data.catalog import own_table
+            from mbdg_repro.data.classes import split_renames
+
+            renames = split_renames(self.class_map or [], own_table(data, columns, self.layout))
+        options: dict[str, Any] = vars(self) | {"class_map": renames, "columns": columns}
+        del options["column"]
+        return mbdg_repro.load(data, skip_unreadable=skip_unreadable, **options)
+
+
+def reads_data(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of `Reading` in place of the command's first parameter."""
+    shared = signature(Reading).parameters
+    _, *own = signature(command).parameters.values()
+
+    def with_options(**arguments: Any) -> None:
+        reading = Reading(**{name: arguments.pop(name) for name in shared})
+        command(reading, **arguments)
+
+    update_wrapper(with_options, command, assigned=("__name__", "__doc__"))
+    parameters = [*own, *shared.values()]
+    with_options.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_options

@@ -9,23 +9,20 @@ from typer import Argument, Option
 import mbdg_repro
 from mbdg_repro.cli.options import (
     Assignments,
-    ClassMap,
-    Columns,
     Data,
     Device,
     Executor,
-    Layout,
     Plugins,
     Profile,
+    Reading,
     Skip,
     Slurm,
-    White,
     Workers,
-    load_data,
     load_plugins,
     names_in,
+    reads_data,
 )
-from mbdg_repro.errors import RunError, parse_pairs, require_choice
+from mbdg_repro.errors import RunError, parse_flags, parse_pairs, require_choice
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,7 +37,9 @@ FORMATS = ("markdown", "csv", "latex")
 Format = Annotated[str, Option("--format", help="markdown, csv or latex.")]
 
 
+@reads_data
 def sweep(
+    reading: Reading,
     data: Data,
     algorithm: Annotated[list[str], Option(help="One or more, such as erm irm mbdg.")],
     selection: Annotated[str, Option(help=RULES)],
@@ -58,10 +57,6 @@ def sweep(
     slurm: Slurm = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs and their time.")] = False,
     form: Format = "markdown",
-    class_map: ClassMap = None,
-    column: Columns = None,
-    layout: Layout = None,
-    white: White = None,
     skip_unreadable: Skip = False,
     device: Device = "auto",
     plugin: Plugins = None,
@@ -70,7 +65,7 @@ def sweep(
     require_choice("format", form, FORMATS)
     load_plugins(plugin)
     result = mbdg_repro.sweep(
-        load_data(data, class_map, skip_unreadable, column, layout, white),
+        reading.load(data, skip_unreadable),
         names_in(algorithm, more),
         selection,
         hold_out=hold_out or (),
@@ -81,7 +76,7 @@ def sweep(
         settings=parse_pairs("--set", assignments),
         executor=executor,
         workers=workers,
-        slurm=parse_pairs("--slurm", slurm),
+        slurm=parse_flags(slurm),
         device=device,
         dry_run=dry_run,
     )

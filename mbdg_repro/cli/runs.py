@@ -8,27 +8,26 @@ from typer import Argument, Option
 
 import mbdg_repro
 from mbdg_repro.cli.options import (
-    ClassMap,
-    Columns,
     Data,
     Device,
     Json,
-    Layout,
     Plugins,
     Profile,
+    Reading,
     RunName,
     Selection,
     Skip,
     Trial,
-    White,
-    load_data,
     load_plugins,
+    reads_data,
     require_a_file_name,
 )
 from mbdg_repro.errors import parse_pairs
 
 
+@reads_data
 def train(
+    reading: Reading,
     data: Data,
     algorithm: Annotated[str, Option(help="Such as erm, mbdg or ddg-aug.")],
     hold_out: Annotated[
@@ -40,10 +39,6 @@ def train(
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Such as steps=500 or transformation=known."),
     ] = None,
-    class_map: ClassMap = None,
-    column: Columns = None,
-    layout: Layout = None,
-    white: White = None,
     skip_unreadable: Skip = False,
     device: Device = "auto",
     plugin: Plugins = None,
@@ -54,7 +49,7 @@ def train(
 
     load_plugins(plugin)
     settings = parse_pairs("--set", assignments)
-    benchmark = load_data(data, class_map, skip_unreadable, column, layout, white)
+    benchmark = reading.load(data, skip_unreadable)
     spec = mbdg_repro.plan(
         benchmark, algorithm, hold_out or (), profile=profile, trial=trial, settings=settings
     )
@@ -70,18 +65,16 @@ def train(
             print(f"{name.replace('_', ' '):<26}{shown}")
 
 
+@reads_data
 def inspect(
+    reading: Reading,
     data: Data,
-    class_map: ClassMap = None,
-    column: Columns = None,
-    layout: Layout = None,
-    white: White = None,
     as_json: Json = False,
 ) -> None:
     """Count a dataset's images, list unreadable and repeated ones, and warn of uneven classes."""
     from mbdg_repro.data import inspection
 
-    report = inspection.inspect(load_data(data, class_map, True, column, layout, white))
+    report = inspection.inspect(reading.load(data, skip_unreadable=True))
     print(json.dumps(report) if as_json else inspection.describe(report))
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mbdg_repro.devices import move
 from mbdg_repro.seeding import stream
-from mbdg_repro.spec import OOD_VALIDATION, VALIDATION_SHARE, Settings
+from mbdg_repro.spec import OOD_VALIDATION, VALIDATION_SHARE, RunSpec, Settings
 
 NO_REGION = -1
 
@@ -36,6 +36,13 @@ class Split:
     """The size that `images` gives, if the array has another."""
     regions: Tensor | None = None
     """(N,) the groups of FMoW's worst-region accuracy."""
+
+    @classmethod
+    def joined(cls, splits: Sequence["Split"]) -> "Split":
+        """Of splits that share their array."""
+        rows = torch.cat([split.rows for split in splits])
+        labels = torch.cat([split.labels for split in splits])
+        return cls(splits[0].array, rows, labels, splits[0].pixels)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -65,6 +72,19 @@ class Domain:
     name: str
     train: Split
     validation: Split
+    test: Split | None = None
+    """The images that the user set aside for testing. They are scored, and never selected on."""
+    repeats: Mapping[str, int] = field(default_factory=dict)
+    """By part: how many images were taken out, since a run knows them or their group."""
+
+    @property
+    def parts(self) -> dict[str, Split]:
+        parts = {"train": self.train, "validation": self.validation}
+        return parts if self.test is None else parts | {"test": self.test}
+
+    @property
+    def whole(self) -> Split:
+        return Split.joined(list(self.parts.values()))
 
 
 class Origin(Settings):
@@ -76,6 +96,8 @@ class Origin(Settings):
     columns: dict[str, str] = Field(default_factory=dict)
     layout: str | None = None
     white: PositiveInt | Literal["own"] | None = None
+    pool_splits: bool = False
+    groups_by_domain: bool = False
 
 
 class Benchmark(ABC):
@@ -95,6 +117,8 @@ class Benchmark(ABC):
     """If the benchmark's protocol fixes the test domains: those."""
     skipped: Mapping[str, str] = MappingProxyType({})
     """Files that are left out, each with the reason."""
+    cautions: Sequence[str] = ()
+    """What is amiss in the files, for whoever reads a score on them."""
 
     def sources(self, held_out: Sequence[str]) -> tuple[str, ...]:
         """The domains that a run which holds out `held_out` trains on."""
@@ -108,9 +132,21 @@ class Benchmark(ABC):
         """How many images of those domains have the same pixels as one of a source domain."""
         return 0
 
-    def digests(self, split: Split) -> Tensor:
-        """A number for each image, by which it is known in other data. Digits have none."""
-        return torch.empty(0, dtype=torch.int64)
+    def require_fit(self, spec: RunSpec) -> None:  # noqa: B027
+        """Raise `InputError` if `spec` would be left with nothing to train on or to score."""
+
+    def domains_for(self, spec: RunSpec) -> list[Domain]:
+        """Every domain as `spec` trains on it and scores it."""
+        split = (spec.trial, spec.pixels, spec.validation_share)
+        return [self.domain(name, *split) for name in self.domains]
+
+    def traces(self, split: Split) -> dict[str, Tensor]:
+        """That by which these images are known again in other data. Digits have none."""
+        return {}
+
+    def repeats(self, split: Split, traces: Mapping[str, Tensor]) -> Tensor:
+        """For each image: whether it is among those of `traces`, or a copy, or of their groups."""
+        return torch.zeros(len(split), dtype=torch.bool)
 
     @abstractmethod
     def domain(self, name: str, trial: int, pixels: int, share: float = VALIDATION_SHARE) -> Domain:

@@ -1,13 +1,12 @@
 """Decoding a list of images once, into a file that is then memory-mapped."""
 
 import hashlib
-import json
 import os
 import shutil
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,9 +14,16 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
-from mbdg_repro.data.decoding import UnreadableImageError, White, read_image, to_square
-from mbdg_repro.data.listing import locate
+from mbdg_repro.data.decoding import (
+    UnreadableImageError,
+    White,
+    read_image,
+    to_square,
+    truncated_images,
+)
+from mbdg_repro.data.table import locate, tidy
 from mbdg_repro.errors import RunError, unwritable_home
 from mbdg_repro.system import (
     PARTIAL,
@@ -27,39 +33,55 @@ from mbdg_repro.system import (
     writing_atomically,
 )
 
-FORMAT = 2
+FORMAT = 3
 """Part of a cache's name. A cache of another format is rebuilt from the images."""
 CHUNK = 256
 MOST_THREADS = 8
 BAR_FROM = 2000
 CHECKSUM = ".crc32"
-Decoded = tuple[str, str, float | None, bytes]
-"""An image's digest, the reason if it is unreadable, its peak, and its pixels."""
+
+
+class Survey(BaseModel):
+    """What reading every image once found. An image is known by its position."""
+
+    digests: list[str] = []
+    """Of each image's pixels at full size, so they depend on no name or format. "" if unread."""
+    unreadable: dict[int, str] = {}
+    """The reason."""
+    peaks: dict[int, float] = {}
+    """Of each image of more than 8 bits: its brightest value as a share of white."""
+    with_more_pages: list[int] = []
 
 
 @dataclass(frozen=True)
-class Survey:
-    """What reading every image once found."""
-
-    digests: list[str]
-    """Of each image's pixels at full size, so they depend on no name or format. "" if unread."""
-    unreadable: dict[int, str]
-    """The reason, by position."""
-    peaks: dict[int, float]
-    """Of each image of more than 8 bits: its brightest value as a share of white."""
+class Read:
+    squares: list[bytes]
+    """The image at each size."""
+    digest: str = ""
+    reason: str = ""
+    peak: float | None = None
+    has_more_pages: bool = False
 
 
+@dataclass
 class ImageCache:
     """The decoded images of one source. A change to any file's size or times starts a new cache."""
 
-    def __init__(self, source: Path, root: Path, paths: Sequence[str], white: White) -> None:
-        self.source, self.root, self.paths, self.white = source, root, paths, white
+    source: Path
+    root: Path
+    paths: Sequence[str]
+    white: White = None
+    reads_truncated: bool = False
+    usual_sizes: tuple[int, ...] = ()
+    """Made whenever the files are read, so that they never need a pass of their own."""
+
+    def __post_init__(self) -> None:
         self._checked: set[int] = set()
         self._survey: Survey | None = None
 
     @cached_property
     def _signature(self) -> str:
-        sha = hashlib.sha256(f"{FORMAT} {self.white}".encode())
+        sha = hashlib.sha256(f"{FORMAT} {self.white} {self.reads_truncated}".encode())
         for path in self.paths:
             sha.update(path.encode(errors="surrogateescape") + b"\0")
             with suppress(OSError):
@@ -105,7 +127,8 @@ class ImageCache:
                 self._survey = self._survey or self._saved_survey()
                 if self._survey is None or (pixels and not self._has(pixels)):
                     self._remove_stale_files()
-                    self._decode(pixels)
+                    sizes = {*self.usual_sizes, pixels} if pixels else set(self.usual_sizes)
+                    self._decode([size for size in sorted(sizes) if not self._has(size)])
         except OSError as error:
             raise unwritable_home(self.folder.parent, error) from error
 
@@ -117,52 +140,53 @@ class ImageCache:
             leftover.unlink()
 
     def _saved_survey(self) -> Survey | None:
-        if not _is_whole(file := self.folder / "survey.json"):
-            return None
-        saved = json.loads(file.read_bytes())
-        return Survey(saved["digests"], dict(saved["unreadable"]), dict(saved["peaks"]))
+        file = self.folder / "survey.json"
+        return Survey.model_validate_json(file.read_bytes()) if _is_whole(file) else None
 
-    def _decode(self, pixels: int | None) -> None:
-        survey, checksum = Survey([], {}, {}), 0
-        with writing_atomically(self._file(pixels)) if pixels else nullcontext() as file:
-            for position, (digest, reason, peak, content) in enumerate(self._read_all(pixels)):
-                survey.digests.append(digest)
-                if reason:
-                    survey.unreadable[position] = reason
-                if peak is not None:
-                    survey.peaks[position] = peak
-                if file is not None:
-                    file.write(content)
-                    checksum = zlib.crc32(content, checksum)
+    def _decode(self, sizes: list[int]) -> None:
+        survey, checksums = Survey(), [0] * len(sizes)
+        with ExitStack() as stack:
+            stack.enter_context(truncated_images(self.reads_truncated))
+            files = [stack.enter_context(writing_atomically(self._file(size))) for size in sizes]
+            for position, read in enumerate(self._read_all(sizes)):
+                survey.digests.append(read.digest)
+                if read.reason:
+                    survey.unreadable[position] = read.reason
+                if read.peak is not None:
+                    survey.peaks[position] = read.peak
+                if read.has_more_pages:
+                    survey.with_more_pages.append(position)
+                for index, square in enumerate(read.squares):
+                    files[index].write(square)
+                    checksums[index] = zlib.crc32(square, checksums[index])
             if self._survey is not None and survey.digests != self._survey.digests:
                 raise RunError(f"Images of {self.source} changed after loading. Load it again.")
-        if pixels:
-            write_atomically(self._file(pixels).with_suffix(CHECKSUM), b"%d" % checksum)
-            self._checked.add(pixels)
-        pairs = {name: list(getattr(survey, name).items()) for name in ("unreadable", "peaks")}
-        text = json.dumps({"digests": survey.digests} | pairs).encode()
+        for size, checksum in zip(sizes, checksums, strict=True):
+            write_atomically(self._file(size).with_suffix(CHECKSUM), b"%d" % checksum)
+            self._checked.add(size)
+        text = survey.model_dump_json().encode()
         write_atomically(self.folder / "survey.json", text)
         write_atomically(self.folder / f"survey{CHECKSUM}", b"%d" % zlib.crc32(text))
         self._survey = survey
 
-    def _read_all(self, pixels: int | None) -> Iterator[Decoded]:
+    def _read_all(self, sizes: list[int]) -> Iterator[Read]:
         count, threads = len(self.paths), min(MOST_THREADS, os.cpu_count() or 1)
         bar = progress_bar("Decoding images", count, 0, "image", show=count >= BAR_FROM)
         with ThreadPoolExecutor(threads) as pool, bar:
             for start in range(0, count, CHUNK):
                 chunk = self.paths[start : start + CHUNK]
-                yield from pool.map(partial(self._read, pixels=pixels), chunk)
+                yield from pool.map(partial(self._read, sizes=sizes), chunk)
                 bar.update(len(chunk))
 
-    def _read(self, path: str, pixels: int | None) -> Decoded:
+    def _read(self, path: str, sizes: list[int]) -> Read:
         try:
-            image = read_image(locate(self.root, path), self.white)
+            decoded = read_image(locate(self.root, path), self.white)
         except UnreadableImageError as error:
-            return "", str(error), None, bytes(3 * (pixels or 0) ** 2)
-        sha = hashlib.sha256(str(image.size).encode())
-        sha.update(image.tobytes())
-        content = to_square(image, pixels).tobytes() if pixels else b""
-        return sha.hexdigest()[:24], "", image.info.get("peak"), content
+            return Read([bytes(3 * size**2) for size in sizes], reason=tidy(str(error)))
+        sha = hashlib.sha256(str(decoded.image.size).encode())
+        sha.update(decoded.image.tobytes())
+        squares = [to_square(decoded.image, size).tobytes() for size in sizes]
+        return Read(squares, sha.hexdigest()[:24], "", decoded.peak, decoded.has_more_pages)
 
 
 def _is_whole(file: Path) -> bool:

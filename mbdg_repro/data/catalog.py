@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 
 from mbdg_repro.data import wilds
 from mbdg_repro.data.benchmark import Benchmark, Origin
+from mbdg_repro.data.classes import match_classes
 from mbdg_repro.data.decoding import White
 from mbdg_repro.data.digits import (
     ColoredMNIST,
@@ -20,10 +21,11 @@ from mbdg_repro.data.digits import (
     read_mnist,
 )
 from mbdg_repro.data.files import find_files
-from mbdg_repro.data.folders import list_folder
-from mbdg_repro.data.images import ImageBenchmark
 from mbdg_repro.data.layouts import list_path
-from mbdg_repro.data.listing import ONLY_DOMAIN, Listing, match_classes, tidy
+from mbdg_repro.data.layouts.folders import list_folder
+from mbdg_repro.data.own_images import OwnImages
+from mbdg_repro.data.published_images import PublishedImages
+from mbdg_repro.data.table import ONLY_DOMAIN, ImageTable, tidy
 from mbdg_repro.data.torch_datasets import write_datasets
 from mbdg_repro.errors import InputError, MissingDataError, require_choice
 from mbdg_repro.spec import validate
@@ -44,28 +46,25 @@ OFFICIAL_COUNTS = {
 
 def _domain_folders(
     name: str, folder: Path, skip_unreadable: bool, class_map: Mapping[str, str] | None = None
-) -> ImageBenchmark:
-    listing, counts = (
-        list_folder(folder, find_files(folder), has_domains=True),
-        OFFICIAL_COUNTS[name],
-    )
+) -> PublishedImages:
+    table = list_folder(folder, find_files(folder), has_domains=True)
+    counts = OFFICIAL_COUNTS[name]
     spelling = {domain.lower(): domain for domain in counts}
-    domains = [spelling.get(domain.lower(), domain) for domain in listing.rows["domain"]]
+    domains = [spelling.get(domain.lower(), domain) for domain in table.rows["domain"]]
     if unknown := sorted(set(domains) - set(counts)):
         raise InputError(
             f"{folder} has the domain folders {', '.join(unknown)}, but {name} has "
             f"{', '.join(counts)}. Rename them, or give the folder's path in place of {name}."
         )
-    listing = replace(listing, rows=listing.rows.assign(domain=domains))
-    listing = match_classes(listing, class_map or {})
-    return ImageBenchmark(name, listing, skip_unreadable, [name], counts)
+    table = match_classes(table.with_columns(domain=domains, split="", group=""), class_map or {})
+    return PublishedImages(name, table, skip_unreadable, [name], counts)
 
 
 @dataclass(frozen=True)
 class Published:
     folder: str
     """Its name under MBDG_DATA."""
-    read: Callable[..., ImageBenchmark]
+    read: Callable[..., PublishedImages]
 
 
 PUBLISHED = {
@@ -85,6 +84,8 @@ def load(
     columns: Mapping[str, str] | None = None,
     layout: str | None = None,
     white: White = None,
+    pool_splits: bool = False,
+    groups_by_domain: bool = False,
 ) -> Benchmark:
     """Open a dataset. Its images are read when a run is first planned on it.
 
@@ -94,9 +95,12 @@ def load(
             Or torch Datasets of (image, label) by the names of their domains, or a single one.
         class_map: new names for classes. A key is a class, or DOMAIN/CLASS.
         skip_unreadable: leave out images that cannot be read. Each run records which.
-        columns: a manifest's column for any of the roles "path", "label" and "domain".
+        columns: a manifest's column for the roles "path", "label", "domain", "split" and "group".
+            An empty name says that the manifest has no such column.
         layout: what each level of folders is, such as "domain/*/class". By default it is inferred.
         white: the value that is white in 16-bit images, or "own" for each image's brightest.
+        pool_splits: ignore the data's train, val and test, and draw a split as if it had none.
+        groups_by_domain: groups of one name in two domains are two groups.
     """
     if isinstance(data, Mapping | Dataset):
         data = write_datasets(data if isinstance(data, Mapping) else {ONLY_DOMAIN: data})
@@ -106,6 +110,7 @@ def load(
         )
     name = data if isinstance(data, str) and data in (*DIGITS, *PUBLISHED) else None
     options = {"columns": dict(columns or {}), "layout": layout, "white": white}
+    options |= {"pool_splits": pool_splits, "groups_by_domain": groups_by_domain}
     plain = {"data": "", "class_map": {}, "skip_unreadable": bool(skip_unreadable)}
     where = name or str(Path(data).expanduser().absolute())
     class_map = {str(old): str(new) for old, new in (class_map or {}).items()}
@@ -120,6 +125,10 @@ def load(
         benchmark = _named(name, class_map, skip_unreadable)
     benchmark.origin = origin
     return benchmark
+
+
+def reopened(origin: Origin) -> Benchmark:
+    return load(origin.data, **origin.model_dump(exclude={"data"}))
 
 
 def opened(data: Benchmark | PathLike) -> Benchmark:
@@ -143,7 +152,7 @@ def _named(name: str, class_map: Mapping[str, str], skip_unreadable: bool) -> Be
     return PUBLISHED[name].read(folder, skip_unreadable, *([class_map] if class_map else []))
 
 
-def own_listing(given: str, columns: Mapping[str, str], layout: str | None) -> Listing:
+def own_table(given: str, columns: Mapping[str, str], layout: str | None) -> ImageTable:
     path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100  (keeps a link's name)
     if not (given and path.exists()):
         if os.sep in given or path.suffix:
@@ -152,11 +161,12 @@ def own_listing(given: str, columns: Mapping[str, str], layout: str | None) -> L
     return list_path(path, columns, layout)
 
 
-def _own_images(given: str, origin: Origin) -> ImageBenchmark:
-    listing = own_listing(given, origin.columns, origin.layout)
-    name = tidy(listing.source.name if listing.source.is_dir() else listing.source.stem)
+def _own_images(given: str, origin: Origin) -> OwnImages:
+    table = own_table(given, origin.columns, origin.layout)
+    name = tidy(table.source.name if table.source.is_dir() else table.source.stem)
     # Only a copy whose counts were checked may carry a benchmark's name into a table.
     if name in (*DIGITS, *PUBLISHED):
         name += "-own"
-    matched = match_classes(listing, origin.class_map)
-    return ImageBenchmark(name, matched, origin.skip_unreadable, white=origin.white)
+    if origin.pool_splits:
+        table = table.with_columns(split="")
+    return OwnImages(name, match_classes(table, origin.class_map), origin)

@@ -1,12 +1,16 @@
 """One image file → 8-bit RGB, whatever its format, mode and orientation."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
 
 from mbdg_repro.errors import InputError
 
@@ -25,6 +29,16 @@ SUFFIXES = frozenset(
 DEEP_WHITE = 65535
 DARK = 1 / 8
 """An image of 16 bits whose brightest pixel is under this share of white is all but black."""
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""What makes an image upright, by its EXIF orientation."""
 White = int | Literal["own"] | None
 """The value that is white in an image of more than 8 bits, or each image's own brightest."""
 
@@ -36,30 +50,43 @@ class UnreadableImageError(InputError):
     """The message is the reason alone. The caller knows the path."""
 
 
-def open_image(path: Path) -> Image.Image:
+@dataclass(frozen=True)
+class Decoded:
+    image: Image.Image
+    """Upright, with 16 bits scaled to 8, and with transparent parts shown on white."""
+    peak: float | None
+    """If the file has more than 8 bits: its brightest value as a share of white."""
+    has_more_pages: bool
+
+
+@contextmanager
+def open_image(path: Path) -> Iterator[Image.Image]:
     """Only its header is read."""
     Image.init()
-    return Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN])
+    formats = [name for name in FORMATS if name in Image.OPEN]
+    # Given a path, Pillow maps the file, and scrambles a TIFF that is stored on its side.
+    with path.open("rb") as file, Image.open(file, formats=formats) as image:
+        yield image
 
 
-def read_image(path: Path, white: White = None) -> Image.Image:
-    """Upright, with 16 bits scaled to 8, and with transparent parts shown on white.
+@contextmanager
+def truncated_images(allowed: bool) -> Iterator[None]:
+    """Pillow has one switch for the whole process, which other code may have set."""
+    before = ImageFile.LOAD_TRUNCATED_IMAGES
+    ImageFile.LOAD_TRUNCATED_IMAGES = allowed
+    try:
+        yield
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = before
 
-    If it had more than 8 bits, `info["peak"]` is its brightest value as a share of white.
-    """
+
+def read_image(path: Path, white: White = None) -> Decoded:
     too_large = UnreadableImageError(f"over the limit of {MOST_PIXELS // 10**6} megapixels")
     try:
         with open_image(path) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise too_large
-            cut = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
-            deep = cut or image.mode.startswith(("I", "F"))
-            if cut and white not in (None, DEEP_WHITE):
-                raise UnreadableImageError("only the top 8 bits of 16-bit colour can be read")
-            image.load()
-            rgb = as_rgb(ImageOps.exif_transpose(image), white)
-            rgb.info = {"peak": float(np.asarray(rgb).max() / 255)} if deep else {}
-            return rgb
+            return _decode(image, white)
     except (UnreadableImageError, MemoryError):
         raise
     except Image.DecompressionBombError:
@@ -73,9 +100,39 @@ def read_image(path: Path, white: White = None) -> Image.Image:
         raise UnreadableImageError(reason) from None
 
 
+def _decode(image: Image.Image, white: White) -> Decoded:
+    deep_colour = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
+    if deep_colour and white not in (None, DEEP_WHITE):
+        raise UnreadableImageError("only the top 8 bits of 16-bit colour can be read")
+    # A phone's photo may carry a preview or a depth map as a second frame.
+    has_more_pages = image.format != "MPO" and getattr(image, "is_animated", False)
+    zero_is_white = getattr(image, "tag_v2", {}).get(PHOTOMETRIC_INTERPRETATION) == 0
+    image.load()
+    rgb = as_rgb(_upright(image), white)
+    if not (deep_colour or _is_deep(image)):
+        return Decoded(rgb, None, has_more_pages)
+    peak = float(np.asarray(rgb).max() / 255)
+    # Pillow inverts only the images of up to 8 bits.
+    return Decoded(ImageOps.invert(rgb) if zero_is_white else rgb, peak, has_more_pages)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` also rewrites the other tags, and fails if one is broken."""
+    try:
+        turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # The pixels are whole, and a viewer would show them as they are.
+        turn = None
+    return image if turn is None else image.transpose(turn)
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
 def as_rgb(image: Image.Image, white: White = None) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        values, usual = np.asarray(image, dtype=np.float32), 1 if image.mode == "F" else DEEP_WHITE
+    if _is_deep(image):
+        values = np.asarray(image, dtype=np.float32)
+        usual = 1 if image.mode == "F" else DEEP_WHITE
         top = (float(values.max()) or 1) if white == "own" else white or usual
         if not (values.min() >= 0 and values.max() <= top < np.inf):
             raise UnreadableImageError(f"values lie outside 0 to {top}, so white is unknown")

@@ -8,11 +8,11 @@ from pathlib import Path
 from PIL import Image
 
 from mbdg_repro.data.decoding import SUFFIXES, open_image
-from mbdg_repro.data.listing import tidy
+from mbdg_repro.data.table import tidy
 from mbdg_repro.errors import InputError
 
 CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-METADATA = ("metadata.csv", "metadata.jsonl")
+METADATA = ("metadata.csv", "metadata.jsonl", "_classes.csv")
 UNREAD = frozenset(
     f".{suffix}"
     for kind in (
@@ -78,7 +78,8 @@ def _reason_to_report(path: Path) -> str | None:
     if kind.startswith("text/") or not path.is_file():
         return None
     try:
-        open_image(path).close()
+        with open_image(path):
+            pass
     except Exception:  # Pillow rejects other files with many kinds of exception.
         return None
     return "an image without an image's suffix: rename it"

@@ -3,34 +3,31 @@
 import hashlib
 import json
 import logging
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from mbdg_repro.data.benchmark import Benchmark, Domain, Split, split_domain
+from mbdg_repro.data.benchmark import Benchmark, Split
 from mbdg_repro.data.cache import ImageCache
-from mbdg_repro.data.decoding import DARK, White
-from mbdg_repro.data.listing import Listing, tidy
+from mbdg_repro.data.decoding import DARK
+from mbdg_repro.data.table import ImageTable, tidy
 from mbdg_repro.errors import InputError, require_choice
-from mbdg_repro.spec import VALIDATION_SHARE
 
 log = logging.getLogger(__name__)
 
-
-PARTIAL = "-partial"
 PATHS_SHOWN = 10
-ALL, OFFICIAL_TRAIN = "the whole set", "the training split"
-"""Keys of `official_counts`, beside the domains' names."""
 
 
 class ImageBenchmark(Benchmark):
     """Images are ordered by their pixels, so no result depends on file names, formats or order.
 
     Args:
-        official_counts: images in each domain of the published set. A copy with other counts
-            has "-partial" added to its name.
         native_pixels: the size of every file, if they have one. The cache is never larger.
     """
 
@@ -38,45 +35,22 @@ class ImageBenchmark(Benchmark):
 
     def __init__(
         self,
-        name: str,
-        listing: Listing,
-        skip_unreadable: bool = False,
-        families: Sequence[str] = (),
-        official_counts: Mapping[str, int] | None = None,
+        table: ImageTable,
+        cache: ImageCache,
+        skip_unreadable: bool,
         native_pixels: int | None = None,
-        white: White = None,
     ) -> None:
-        self.listing, self.skip_unreadable, self.white = listing, skip_unreadable, white
-        self.families = ("images", *families)
-        self.domains = tuple(sorted(listing.rows["domain"].unique()))
-        self.classes = tuple(sorted(listing.rows["label"].unique()))
-        self.official_counts = dict(official_counts or {})
-        self._title, self._native_pixels = name, native_pixels
-        self._cache = ImageCache(listing.source, listing.root, listing.rows["path"].tolist(), white)
+        self.table, self.skip_unreadable = table, skip_unreadable
+        self._cache, self._native_pixels = cache, native_pixels
+        self.white = cache.white
+        self.domains = tuple(sorted(table.rows["domain"].unique()))
+        self.classes = tuple(sorted(table.rows["label"].unique()))
         if len(self.classes) < 2:
-            raise InputError(
-                f"{listing.source} has only the class {self.classes[0]!r}. Add another."
-            )
-
-    @cached_property
-    def name(self) -> str:  # type: ignore[override]
-        rows = self.readable if self.skip_unreadable else self.listing.rows
-        counts = dict(rows["domain"].value_counts()) | {ALL: len(rows)}
-        counts[OFFICIAL_TRAIN] = (rows["part"] == "train").sum() if "part" in rows else 0
-        differences = [
-            f"{domain} has {counts.get(domain, 0):,} images of {official:,}"
-            for domain, official in self.official_counts.items()
-            if counts.get(domain, 0) != official
-        ]
-        if not differences:
-            return self._title
-        name = self._title + PARTIAL
-        log.warning("This copy is labelled %s: %s.", name, ", ".join(differences))
-        return name
+            raise InputError(f"{table.source} has only the class {self.classes[0]!r}. Add another.")
 
     @cached_property
     def skipped(self) -> dict[str, str]:  # type: ignore[override]
-        return self.listing.misplaced | self._unreadable
+        return self.table.left_out | self._unreadable
 
     @cached_property
     def _unreadable(self) -> dict[str, str]:
@@ -85,22 +59,29 @@ class ImageBenchmark(Benchmark):
 
     @cached_property
     def readable(self) -> pd.DataFrame:
-        """The listing's readable rows with their digests, indexed by position in the cache."""
-        rows = self.listing.rows.reset_index(drop=True).assign(digest=self._cache.survey().digests)
-        return rows[rows["digest"] != ""].sort_values(["domain", "label", "digest"])
+        """The table's readable rows with their digests, indexed by position in the cache."""
+        rows = self.table.rows.reset_index(drop=True).assign(digest=self._cache.survey().digests)
+        return rows[rows["digest"] != ""].sort_values(
+            ["domain", "label", "digest", "split", "group"]
+        )
 
     @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
         sha = hashlib.sha256(json.dumps(self.classes).encode())
-        for row in self._usable.drop(columns="path").itertuples(index=False, name=None):
+        for row in self._identity().itertuples(index=False, name=None):
             sha.update(json.dumps(row).encode())
         return sha.hexdigest()[:16]
 
+    @abstractmethod
+    def _identity(self) -> pd.DataFrame:
+        """All that decides what a run trains on and scores."""
+
     @cached_property
     def _usable(self) -> pd.DataFrame:
+        """`readable`, if a run may go ahead with it."""
         if self._unreadable and not self.skip_unreadable:
             raise InputError(
-                f"{self.listing.source} has {describe_files(self._unreadable)}\n"
+                f"{self.table.source} has {describe_files(self._unreadable)}\n"
                 "`mbdg-repro inspect` lists them all. Repair or remove them, or leave them out "
                 "with --skip-unreadable (skip_unreadable=True in Python)."
             )
@@ -108,8 +89,6 @@ class ImageBenchmark(Benchmark):
             raise InputError(f"The domain {empty[0]!r} has no readable image. Repair or remove it.")
         if self.too_dark:
             raise InputError(self.too_dark)
-        if self.listing.pools_splits:
-            log.warning("Read as: %s", self.listing.reading)
         if self.skipped:
             log.warning("Leaving out %s", describe_files(self.skipped))
         return self.readable
@@ -132,24 +111,42 @@ class ImageBenchmark(Benchmark):
         sources = digests[domains.isin(self.sources(held_out))]
         return int(digests[domains.isin(held_out)].isin(sources).sum())
 
+    @cached_property
+    def cautions(self) -> list[str]:  # type: ignore[override]
+        paths = [tidy(self._cache.paths[at]) for at in self._cache.survey().with_more_pages]
+        return [describe_pages(paths)] if paths else []
+
     def prepare(self, pixels: int) -> None:
-        self._cache.array(min(pixels, self._native_pixels or pixels))
+        self._array(pixels)
 
-    def digests(self, split: Split) -> torch.Tensor:
-        known = self._cache.survey().digests
-        return torch.tensor([int(known[row][:15], 16) for row in split.rows.tolist()]).long()
+    def traces(self, split: Split) -> dict[str, Tensor]:
+        return {"digests": torch.from_numpy(self._numbers[split.rows.numpy()])}
 
-    def domain(self, name: str, trial: int, pixels: int, share: float = VALIDATION_SHARE) -> Domain:
-        require_choice(f"domain of {self._title}", name, self.domains)
-        array = self._cache.array(min(pixels, self._native_pixels or pixels))
-        rows = self._usable[self._usable["domain"] == name]
+    def repeats(self, split: Split, traces: Mapping[str, Tensor]) -> Tensor:
+        return torch.isin(torch.from_numpy(self._numbers[split.rows.numpy()]), traces["digests"])
+
+    @cached_property
+    def _numbers(self) -> NDArray[np.int64]:
+        """The start of each digest, by position in the cache."""
+        return np.array([int(digest[:15] or "0", 16) for digest in self._cache.survey().digests])
+
+    def _array(self, pixels: int) -> NDArray[np.uint8]:
+        return self._cache.array(min(pixels, self._native_pixels or pixels))
+
+    def _rows_and_images(self, domain: str, pixels: int) -> tuple[pd.DataFrame, Split]:
+        require_choice("domain", domain, self.domains)
+        array = self._array(pixels)
+        rows = self._usable[self._usable["domain"] == domain]
         labels = torch.tensor(pd.Index(self.classes).get_indexer(rows["label"]))
         regions = torch.tensor(rows["region"].tolist()) if "region" in rows else None
-        everything = Split(array, torch.tensor(rows.index.to_numpy()), labels, pixels, regions)
-        if "part" not in rows:
-            return split_domain(name, everything, trial, share)
-        validation = torch.tensor((rows["part"] == "validation").to_numpy())
-        return Domain(name, train=everything[~validation], validation=everything[validation])
+        return rows, Split(array, torch.tensor(rows.index.to_numpy()), labels, pixels, regions)
+
+
+def describe_pages(paths: Sequence[str]) -> str:
+    return (
+        f"Files with several pages or frames, of which only the first is read: {len(paths):,}, "
+        f"such as {paths[0]}. If the others matter, save each file as one RGB image."
+    )
 
 
 def describe_files(reasons: Mapping[str, str]) -> str:

@@ -9,7 +9,8 @@ from scipy.stats.contingency import association, chi2_contingency
 
 from mbdg_repro.data.benchmark import Benchmark
 from mbdg_repro.data.images import ImageBenchmark
-from mbdg_repro.data.listing import tidy
+from mbdg_repro.data.own_images import OwnImages
+from mbdg_repro.data.table import as_rows, tidy
 
 IMBALANCED = 3
 """The largest class of a domain over its smallest."""
@@ -18,37 +19,69 @@ ASSOCIATED, BY_CHANCE = 0.2, 0.01
 
 
 def inspect(data: Benchmark) -> dict[str, Any]:
-    """Counts by domain and class, unusable images, and identical images in different domains."""
-    duplicates: list[list[str]] = []
-    if isinstance(data, ImageBenchmark):
-        rows = data.readable
-        counts = Counter(zip(rows["domain"], rows["label"], strict=True))
-        shared = rows[rows.groupby("digest")["domain"].transform("nunique") > 1]
-        duplicates = sorted(
-            sorted(map(tidy, paths)) for _, paths in shared.groupby("digest")["path"]
-        )
-    else:
-        domains = [data.domain(name, trial=0, pixels=7) for name in data.domains]
-        counts = Counter(
-            (domain.name, data.classes[label])
-            for domain in domains
-            for split in (domain.train, domain.validation)
-            for label in split.labels.tolist()
-        )
+    """Counts by domain, class and split, unusable images, groups, copies and warnings."""
+    rows = data.readable if isinstance(data, ImageBenchmark) else _rows_of_digits(data)
+    counts = Counter(zip(rows["domain"], rows["label"], strict=True))
     report: dict[str, Any] = {
         "name": data.name,
-        "layout": data.listing.reading if isinstance(data, ImageBenchmark) else "",
+        "layout": data.table.reading if isinstance(data, ImageBenchmark) else "",
         "classes": list(data.classes),
         "domains": {
             domain: {name: counts[domain, name] for name in data.classes if counts[domain, name]}
             for domain in data.domains
         },
+        "splits": dict(Counter(filter(None, rows["split"]))),
+        "groups": rows["group"][rows["group"] != ""].nunique(),
+        "groups_from": None,
         "skipped": [{"path": path, "reason": reason} for path, reason in data.skipped.items()],
-        "duplicates": duplicates,
+        "copies": [],
+        "duplicates": [],
+        "contradictions": [],
     }
+    if isinstance(data, OwnImages):
+        report["groups_from"] = data.table.groups_from
+        report["copies"] = data.sets_of_copies()
+        report["duplicates"] = data.sets_of_copies("domain")
+        report["contradictions"] = data.sets_of_copies("label")
+    elif isinstance(data, ImageBenchmark):
+        shared = rows[rows.groupby("digest")["domain"].transform("nunique") > 1]
+        sets = (sorted(map(tidy, paths)) for _, paths in shared.groupby("digest")["path"])
+        report["duplicates"] = sorted(sets)
     table = class_counts(report)
-    texts = (getattr(data, "too_dark", None), _imbalance(table), _link(table))
+    texts = [getattr(data, "too_dark", None), *data.cautions]
+    texts += [_copies(data, report), _shared_groups(data), _imbalance(table), _link(table)]
     return report | {"warnings": [text for text in texts if text]}
+
+
+def _rows_of_digits(data: Benchmark) -> pd.DataFrame:
+    return as_rows(
+        ("", data.classes[label], name, "", "")
+        for name in data.domains
+        for label in data.domain(name, trial=0, pixels=7).whole.labels.tolist()
+    )
+
+
+def _copies(data: Benchmark, report: Mapping[str, Any]) -> str | None:
+    if not isinstance(data, OwnImages) or not report["copies"]:
+        return None
+    return (
+        f"Pictures that are there more than once, as identical or near copies: "
+        f"{len(report['copies']):,}, of which {len(report['duplicates']):,} in several domains. "
+        "So that they flatter no score, a copy of a training image is never scored."
+    )
+
+
+def _shared_groups(data: Benchmark) -> str | None:
+    if not isinstance(data, OwnImages):
+        return None
+    across = {column: data.groups_across(column) for column in ("domain", "split")}
+    found = [f"{count:,} in several {column}s" for column, count in across.items() if count]
+    if not found:
+        return None
+    return (
+        f"Some groups are on two sides: {' and '.join(found)}. A group that a run trains on is "
+        "left out of its scores. If each domain numbers its groups anew, give --groups-by-domain."
+    )
 
 
 def class_counts(report: Mapping[str, Any]) -> pd.DataFrame:
@@ -87,16 +120,25 @@ def _link(counts: pd.DataFrame) -> str | None:
 def describe(report: dict[str, Any]) -> str:
     """The report of `inspect`, for reading."""
     counts = class_counts(report)
-    lines = [
-        f"{report['name']}: {counts.to_numpy().sum():,} images",
-        *([f"Read as: {report['layout']}"] if report["layout"] else []),
-        "",
-        pd.concat([counts, counts.sum().to_frame("(all)").T]).to_string(),
-        "",
-        f"Unusable images: {len(report['skipped']):,}",
-        *(f"  {file['path']}: {file['reason']}" for file in report["skipped"]),
-        f"Identical images in different domains: {len(report['duplicates']):,}",
-        *(f"  {' = '.join(paths)}" for paths in report["duplicates"]),
-        *(f"Warning: {text}" for text in report["warnings"]),
-    ]
-    return "\n".join(lines)
+    lines = [f"{report['name']}: {counts.to_numpy().sum():,} images"]
+    if report["layout"]:
+        lines.append(f"Read as: {report['layout']}")
+    if report["splits"]:
+        sizes = ", ".join(f"{name} {count:,}" for name, count in sorted(report["splits"].items()))
+        lines.append(f"Its own split is kept: {sizes}.")
+    if report["groups_from"]:
+        source = report["groups_from"]
+        lines.append(f"Groups, which stay on one side: {report['groups']:,}, from {source}.")
+    lines += ["", pd.concat([counts, counts.sum().to_frame("(all)").T]).to_string(), ""]
+    lines.append(f"Unusable images: {len(report['skipped']):,}")
+    lines += [f"  {file['path']}: {file['reason']}" for file in report["skipped"]]
+    within = sorted({*map(tuple, report["copies"])} - {*map(tuple, report["duplicates"])})
+    listed = {
+        "Identical images or near copies in different domains": report["duplicates"],
+        "Identical images or near copies within a domain": within,
+        "Copies with different labels": report["contradictions"],
+    }
+    for title, sets in listed.items():
+        lines.append(f"{title}: {len(sets):,}")
+        lines += [f"  {' = '.join(paths)}" for paths in sets]
+    return "\n".join([*lines, *(f"Warning: {text}" for text in report["warnings"])])

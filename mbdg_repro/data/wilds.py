@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from mbdg_repro.data.benchmark import NO_REGION
-from mbdg_repro.data.images import ALL, OFFICIAL_TRAIN, ImageBenchmark
-from mbdg_repro.data.listing import Listing
+from mbdg_repro.data.published_images import ALL, OFFICIAL_TRAIN, PublishedImages
+from mbdg_repro.data.table import ImageTable
 from mbdg_repro.errors import InputError
 from mbdg_repro.spec import OOD_VALIDATION
 
@@ -19,14 +19,14 @@ PATCH = "patches/patient_{0:03d}_node_{1}/patch_patient_{0:03d}_node_{1}_x_{2}_y
 PATCH_COLUMNS = ("patient", "node", "x_coord", "y_coord")
 
 
-def camelyon17(folder: Path, skip_unreadable: bool = False) -> ImageBenchmark:
+def camelyon17(folder: Path, skip_unreadable: bool = False) -> PublishedImages:
     """DDG's protocol: five hospitals, each split by the trial, any of which can be held out."""
-    listing = Listing(folder, folder, _patches(folder).drop(columns="part"))
+    table = ImageTable(folder, folder, _patches(folder).assign(split=""))
     counts = {HOSPITALS[1]: 34_904, HOSPITALS[2]: 85_054, ALL: 455_954}
-    return ImageBenchmark("camelyon17", listing, skip_unreadable, ["camelyon17"], counts, 96)
+    return PublishedImages("camelyon17", table, skip_unreadable, ["camelyon17"], counts, 96)
 
 
-def camelyon17_wilds(folder: Path, skip_unreadable: bool = False) -> ImageBenchmark:
+def camelyon17_wilds(folder: Path, skip_unreadable: bool = False) -> PublishedImages:
     """MBDG's protocol: train on hospitals 0, 3 and 4, validate on 1 and test on 2."""
     rows = _patches(folder)
     rows["domain"] = rows["domain"].replace({HOSPITALS[1]: OOD_VALIDATION, HOSPITALS[2]: TEST})
@@ -34,7 +34,7 @@ def camelyon17_wilds(folder: Path, skip_unreadable: bool = False) -> ImageBenchm
     return official_split("camelyon17-wilds", folder, rows, skip_unreadable, counts, 96)
 
 
-def fmow_wilds(folder: Path, skip_unreadable: bool = False) -> ImageBenchmark:
+def fmow_wilds(folder: Path, skip_unreadable: bool = False) -> PublishedImages:
     """Train on the years before 2013, each a domain. Validate on 2013–2015, then test."""
     file = folder / "rgb_metadata.csv"
     table = _read(file, ["split", "category", "country_code", "timestamp"])
@@ -60,7 +60,8 @@ def fmow_wilds(folder: Path, skip_unreadable: bool = False) -> ImageBenchmark:
             "path": [f"images/rgb_img_{row}.png" for row in table.index],
             "label": table["category"],
             "domain": domain,
-            "part": np.where(split == "train", "train", "validation"),
+            "split": np.where(split == "train", "train", "validation"),
+            "group": "",
             "region": table["country_code"].map(region_of).fillna(NO_REGION).astype(int),
         }
     )
@@ -74,15 +75,15 @@ def fmow_wilds(folder: Path, skip_unreadable: bool = False) -> ImageBenchmark:
 
 def official_split(
     name: str, folder: Path, rows: pd.DataFrame, skip: bool, counts: dict[str, int], pixels: int
-) -> ImageBenchmark:
-    """`rows` name the domains `OOD_VALIDATION` and `TEST`, and the others' `part`."""
+) -> PublishedImages:
+    """`rows` name the domains `OOD_VALIDATION` and `TEST`, and the others' `split`."""
     fixed = rows["domain"].map({OOD_VALIDATION: "validation", TEST: TEST})
-    rows = rows.assign(part=fixed.where(fixed.notna(), rows["part"]))
+    rows = rows.assign(split=fixed.where(fixed.notna(), rows["split"]))
     # The two protocols of one folder list the same files, so they share a cache.
-    data = ImageBenchmark(
-        name, Listing(folder, folder, rows), skip, ["wilds", name], counts, pixels
+    data = PublishedImages(
+        name, ImageTable(folder, folder, rows), skip, ["wilds", name], counts, pixels
     )
-    trainable = set(rows["domain"][rows["part"] == "train"])
+    trainable = set(rows["domain"][rows["split"] == "train"])
     if TEST not in data.domains or not trainable:
         raise InputError(f"The metadata in {folder} lacks training or test rows. Get a whole copy.")
     data.domains = tuple(d for d in data.domains if d in {*trainable, OOD_VALIDATION, TEST})
@@ -103,7 +104,8 @@ def _patches(folder: Path) -> pd.DataFrame:
         "path": [PATCH.format(*place) for place in places],
         "label": table["tumor"].map({"0": "normal", "1": "tumor"}),
         "domain": "hospital-" + table["center"],
-        "part": table["split"].map({"0": "train", "1": "validation"}),
+        "split": table["split"].map({"0": "train", "1": "validation"}),
+        "group": "",
     }
     return pd.DataFrame(columns)
 

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.classifiers import LAYOUTS, ConvNet, Featurizer
 from mbdg_repro.networks.hub import HubNetwork, describe
-from mbdg_repro.networks.timm_models import TimmNetwork
+from mbdg_repro.networks.sources import folder_of
+from mbdg_repro.networks.timm_models import TimmNetwork, weights_on_disk
 from mbdg_repro.plugins import note_code
-from mbdg_repro.seeding import stream
+from mbdg_repro.seeding import seeded, stream
 from mbdg_repro.spec import FOLDER, OWN, RunSpec
 
 Builder = TypeVar("Builder", bound=Callable[[], nn.Module])
@@ -83,6 +84,25 @@ def fetch_pretrained(spec: RunSpec) -> None:
         TimmNetwork(spec.backbone).load_pretrained()
 
 
+def weights_revision(spec: RunSpec) -> str | None:
+    """The Hub's commit that the weights are from, once they are fetched. It names their folder."""
+    if spec.backbone_weights != "pretrained" or spec.backbone_folder is not None:
+        return None
+    folder = folder_of(spec) if kind_of(spec.backbone) == "hub" else weights_on_disk(spec.backbone)
+    return None if folder is None else folder.name
+
+
+def own_features(spec: RunSpec, networks: nn.Module) -> list[float] | None:
+    """Some that the user's own module gives for fixed images, if the run has such a module."""
+    backbones = [module for module in networks.modules() if isinstance(module, Backbone)]
+    if not (backbones and spec.backbone.startswith(OWN)):
+        return None
+    network = copy.deepcopy(backbones[0].network).cpu()
+    with seeded("probe"):
+        features = probe(network, *backbones[0].shape).flatten()
+    return features[:: max(1, len(features) // 16)].tolist()
+
+
 def load_pretrained(networks: nn.Module) -> None:
     """Into every backbone by name that `networks` holds."""
     for module in networks.modules():
@@ -104,6 +124,7 @@ class Backbone(Featurizer):
         self.network = network
         self.dropout = nn.Dropout(dropout)
         self.freeze_batch_norm = freeze_batch_norm
+        self.shape = shape
         self.size = probe(network, *shape).shape[1]
         self.train()
 

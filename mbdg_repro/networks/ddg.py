@@ -192,12 +192,10 @@ def strain(pose: Tensor) -> Tensor:
 def warp(images: Tensor, maps: Tensor) -> Tensor:
     """Each output pixel p is read from its image at maps · p."""
     grid = F.affine_grid(maps[:, :2], list(images.shape), align_corners=False)
-    if images.device.type == "mps":  # It has no border padding before torch 2.13.
-        return F.grid_sample(images, within_border(grid), align_corners=False)
+    if images.device.type == "mps":  # Before torch 2.13, it has no backward pass for this.
+        return _sample(images.cpu(), grid.cpu()).to(images.device)
+    return _sample(images, grid)
+
+
+def _sample(images: Tensor, grid: Tensor) -> Tensor:
     return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
-
-
-def within_border(grid: Tensor) -> Tensor:
-    """For a square image: each place beyond the outer pixels' centres moves to the nearest one."""
-    edge = 1 - 1 / grid.shape[1]
-    return grid.clamp(-edge, edge)

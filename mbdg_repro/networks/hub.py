@@ -1,155 +1,189 @@
 """Image models from the Hugging Face Hub or a local folder, in transformers' format or timm's.
 
-No code is taken from either place. Only architectures that those two libraries know will load.
+No code is taken from either place. A model's *architecture* is all that builds it again without
+its files, and a run's record keeps that.
 """
 
-import hashlib
 import inspect
 import json
-import re
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from mbdg_repro.data.benchmark import to_rgb
 from mbdg_repro.errors import InputError, weights_not_loaded
 from mbdg_repro.networks import timm_models
-from mbdg_repro.spec import FOLDER, RunSpec
+from mbdg_repro.networks.sources import CONFIGURATION, WEIGHTS, folder_of, is_of_timm
+from mbdg_repro.spec import RunSpec
 
-CONFIGURATION, PREPROCESSING, WEIGHTS = "config.json", "preprocessor_config.json", "*.safetensors"
-FILES = (CONFIGURATION, PREPROCESSING, WEIGHTS, f"{WEIGHTS}.index.json")
+WITH_A_CLASS_TOKEN = (
+    *("vit", "vit_mae", "vit_msn", "deit"),
+    *("dinov2", "dinov2_with_registers", "dinov3_vit", "clip"),
+)
+"""Their features are that token, beside the mean of the patches' tokens."""
+POOLED = (
+    *("swin", "swinv2", "siglip", "beit"),
+    *("resnet", "regnet", "bit", "convnext", "convnextv2", "efficientnet"),
+    *("mobilenet_v1", "mobilenet_v2", "mobilevit", "mobilevitv2"),
+)
+"""Their features are transformers' `pooler_output`, which their own heads read."""
 NO_PART_OF_THE_BACKBONE = ("id2label", "label2id", "_name_or_path", "auto_map")
 
 
-def locate(given: str) -> dict[str, str]:
-    """The fields of a spec for the backbone `given`. A folder is named by what it holds."""
-    path = Path(given).expanduser()
-    if (path / CONFIGURATION).is_file():
-        path = path.resolve()
-        return {"backbone": _name_of(path), "backbone_folder": str(path)}
-    if ("/" in given and path.exists()) or not re.fullmatch(r"[^/]*|\w[\w.-]*/[\w.-]+", given):
-        raise InputError(
-            f"There is no {path / CONFIGURATION}. Give a model's folder, as transformers' "
-            "save_pretrained writes it, or a Hugging Face id such as facebook/dinov2-small."
-        )
-    return {"backbone": given.removeprefix("timm/")}
-
-
-def _name_of(folder: Path) -> str:
-    files = sorted(file for pattern in FILES for file in folder.glob(pattern))
-    digests = "".join(_digest(file, file.stat().st_mtime_ns) for file in files)
-    return f"{FOLDER}{hashlib.sha256(digests.encode()).hexdigest()[:12]}"
-
-
-@cache
-def _digest(file: Path, changed_at: int) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
-
-
-def folder_of(spec: RunSpec) -> Path:
-    """The user's folder, or the Hub's copy under HF_HOME."""
-    if spec.backbone_folder is None:
-        return _download(spec.backbone)
-    if _name_of(folder := Path(spec.backbone_folder)) != spec.backbone:
-        raise InputError(f"{folder} has changed or moved since the run was planned. Plan it again.")
-    return folder
-
-
-@cache
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=list(FILES)))
-    except Exception as error:  # The client's errors have no common base.
-        raise InputError(
-            f"Cannot fetch {name} from the Hugging Face Hub: {str(error).strip().rstrip('.')}. "
-            "Check the id, or give the path of a folder that holds the model."
-        ) from None
-
-
 def describe(spec: RunSpec) -> dict[str, Any]:
-    """The model's configuration, and the normalisation that its weights expect."""
-    folder = folder_of(spec)
+    folder, name = folder_of(spec), spec.backbone_folder or spec.backbone
     try:
-        config = json.loads((folder / CONFIGURATION).read_bytes())
-        if "pretrained_cfg" in config:
-            given = config["pretrained_cfg"]
-            return {"timm": config["architecture"], "mean": given["mean"], "std": given["std"]}
-        given = json.loads((folder / PREPROCESSING).read_bytes())
-        config = {name: v for name, v in config.items() if name not in NO_PART_OF_THE_BACKBONE}
-        if not given.get("do_normalize", True):
-            return {"transformers": config, "mean": 0.0, "std": 1.0}
-        return {"transformers": config, "mean": given["image_mean"], "std": given["image_std"]}
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        return (
+            _describe_timm(folder) if is_of_timm(folder) else _describe_transformers(folder, name)
+        )
+    except InputError:
+        raise
+    except Exception as error:  # transformers reports a wrong file in many ways.
+        cause = str(error).strip().partition(". ")[0]
         raise InputError(
-            f"{spec.backbone_folder or spec.backbone} needs a {CONFIGURATION}, and a "
-            f"{PREPROCESSING} with image_mean and image_std ({type(error).__name__}: {error}). "
-            "Choose an image model, and save its image processor beside it."
+            f"{name} needs a {CONFIGURATION}, and an image processor with image_mean and image_std "
+            f"({type(error).__name__}: {cause}). Choose an image model, and save its image "
+            "processor beside it."
         ) from None
+
+
+def _describe_timm(folder: Path) -> dict[str, Any]:
+    """As timm's loader reads the file. The pooling is an argument that timm saves apart."""
+    config = json.loads((folder / CONFIGURATION).read_bytes())
+    usual = config.get("pretrained_cfg", config)
+    options = dict(config.get("model_args") or {})
+    if config.get("global_pool"):
+        options.setdefault("global_pool", config["global_pool"])
+    options.pop("num_classes", None)
+    return {"timm": config["architecture"], "options": options} | {
+        name: usual[name] for name in ("mean", "std")
+    }
+
+
+def _describe_transformers(folder: Path, name: str) -> dict[str, Any]:
+    from transformers import AutoConfig, AutoImageProcessor  # It takes seconds to import.
+
+    kind = json.loads((folder / CONFIGURATION).read_bytes())["model_type"]
+    family = kind.removesuffix("_vision_model")
+    if family not in WITH_A_CLASS_TOKEN + POOLED:
+        raise InputError(
+            f"{name} is a {kind} model, whose features we cannot read as its makers do. Choose one "
+            f"of {', '.join(sorted(WITH_A_CLASS_TOKEN + POOLED))}, or a model of timm. In Python, "
+            "fit also takes any module."
+        )
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = getattr(config, "vision_config", config)  # As in CLIP.
+    if family == "vit_mae":
+        config.mask_ratio = 0.0  # It would hide three quarters of each image.
+    fields = json.loads(config.to_json_string(use_diff=False))
+    processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+    return {
+        "transformers": {n: v for n, v in fields.items() if n not in NO_PART_OF_THE_BACKBONE},
+        "pooled": family in POOLED,
+        "other_tokens": 1 if family == "deit" else getattr(config, "num_register_tokens", 0),
+        **_normalisation(processor, name),
+    }
+
+
+def _normalisation(processor: Any, name: str) -> dict[str, Any]:
+    """What the processor does to colours, found by giving it some. Its settings do not all say."""
+
+    def processed(colour: tuple[int, int, int]) -> Any:
+        image = Image.new("RGB", (64, 64), colour)
+        pixels = processor(images=image, return_tensors="pt")["pixel_values"][0].double().numpy()
+        return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2]
+
+    black, white, colour = processed((0, 0, 0)), processed((255, 255, 255)), (204, 102, 51)
+    std = 1 / (white - black)
+    mean = -black * std
+    shares = 255 * (processed(colour) * std + mean)
+    for order in ([0, 1, 2], [2, 1, 0]):
+        if np.allclose(shares, np.take(colour, order), atol=0.1):
+            return {"mean": mean.round(6).tolist(), "std": std.round(6).tolist(), "order": order}
+    raise InputError(f"The image processor of {name} does more than scale and shift each channel.")
 
 
 class HubNetwork(nn.Module):
-    """A transformer gives its first token beside the mean of its patches. Others give maps."""
+    """(N, C, H, W) in [0, 1] → features, or maps of them."""
 
     mean: Tensor
     deviation: Tensor
 
     def __init__(self, spec: RunSpec, architecture: Mapping[str, Any]) -> None:
         super().__init__()
-        self.spec, self.timm_name = spec, architecture.get("timm")
+        self.spec, self.architecture = spec, architecture
         for name, key in {"mean": "mean", "deviation": "std"}.items():
             self.register_buffer(name, torch.tensor(architecture[key]).float().view(-1, 1, 1))
-        if self.timm_name:
-            self.model = timm_models.create(self.timm_name, False, spec.pixels)
-            return
-        from transformers import AutoConfig, AutoModel  # It takes seconds to import.
-
-        try:
-            config = AutoConfig.for_model(**architecture["transformers"])
-            vision = getattr(config, "vision_config", config)  # As in CLIP.
-            self.model = AutoModel.from_config(vision, dtype=torch.float32)
-        except (ValueError, TypeError) as error:
-            reason = str(error).partition(". ")[0]
-            raise InputError(f"transformers cannot build {spec.backbone}: {reason}.") from None
-        takes = inspect.signature(self.model.forward).parameters
-        self.options = {name: True for name in ["interpolate_pos_encoding"] if name in takes}
+        self.model = self._timm_model() if "timm" in architecture else self._transformers_model()
+        self.takes = set(inspect.signature(self.model.forward).parameters)
 
     def forward(self, images: Tensor) -> Tensor:
-        inputs = (to_rgb(images) - self.mean) / self.deviation
-        if self.timm_name:
+        colours = to_rgb(images)
+        if self.architecture.get("order") == [2, 1, 0]:
+            colours = colours.flip(1)
+        inputs = (colours - self.mean) / self.deviation
+        if "timm" in self.architecture:
             return self.model(inputs)
-        hidden = self.model(pixel_values=inputs, **self.options).last_hidden_state
+        output = self.model(pixel_values=inputs, **self._options(inputs))
+        if self.architecture.get("pooled"):
+            return output.pooler_output.flatten(1)
+        hidden = output.last_hidden_state
         if hidden.ndim == 4:
             return hidden
-        first_patch = 1 + getattr(self.model.config, "num_register_tokens", 0)
+        registers = getattr(self.model.config, "num_register_tokens", 0)
+        first_patch = 1 + self.architecture.get("other_tokens", registers)
         return torch.cat([hidden[:, 0], hidden[:, first_patch:].mean(dim=1)], dim=1)
+
+    def _options(self, inputs: Tensor) -> dict[str, Any]:
+        options: dict[str, Any] = {"interpolate_pos_encoding": True}
+        if "noise" in self.takes:  # By which ViT-MAE would shuffle its patches.
+            patches = (inputs.shape[-1] // self.model.config.patch_size) ** 2
+            order = torch.arange(patches, device=inputs.device, dtype=inputs.dtype)
+            options["noise"] = order.expand(inputs.shape[0], -1)
+        return {name: value for name, value in options.items() if name in self.takes}
 
     def load_pretrained(self) -> None:
         folder = folder_of(self.spec)
         try:
-            loaded = self._of_timm(folder) if self.timm_name else self._of_transformers(folder)
+            if "timm" in self.architecture:
+                loaded = self._timm_model(folder / WEIGHTS)
+            else:
+                loaded = self._pretrained_transformers_model(folder)
         except Exception as error:  # transformers, timm and safetensors each have their own.
-            raise weights_not_loaded(
-                self.spec.backbone_folder or self.spec.backbone, error
-            ) from None
+            name = self.spec.backbone_folder or self.spec.backbone
+            raise weights_not_loaded(name, error) from None
         self.model.load_state_dict(loaded.state_dict())
 
-    def _of_timm(self, folder: Path) -> nn.Module:
-        source = {"file": str(folder / "model.safetensors"), "custom_load": False}
-        name, pixels = str(self.timm_name), self.spec.pixels
-        return timm_models.create(name, True, pixels, pretrained_cfg_overlay=source)
+    def _timm_model(self, weights: Path | None = None) -> Any:
+        name, options = self.architecture["timm"], dict(self.architecture.get("options", {}))
+        if weights is not None:
+            options["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": False}
+        return timm_models.create(name, weights is not None, self.spec.pixels, **options)
 
-    def _of_transformers(self, folder: Path) -> nn.Module:
+    def _transformers_model(self) -> Any:
+        from transformers import AutoConfig, AutoModel
+
+        try:
+            config = AutoConfig.for_model(**self.architecture["transformers"])
+            vision = getattr(config, "vision_config", config)
+            return AutoModel.from_config(vision, dtype=torch.float32)
+        except (ValueError, TypeError) as error:
+            reason = str(error).partition(". ")[0]
+            raise InputError(f"transformers cannot build {self.spec.backbone}: {reason}.") from None
+
+    def _pretrained_transformers_model(self, folder: Path) -> nn.Module:
         """transformers leaves a missing weight random, and only logs it."""
         loaded, report = type(self.model).from_pretrained(
             folder, config=self.model.config, use_safetensors=True, output_loading_info=True
         )
-        if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+        missing = sorted(report["missing_keys"])
+        if not self.architecture.get("pooled"):
+            missing = [name for name in missing if "pooler" not in name]
+        if missing:
             raise ValueError(f"its files lack {missing[0]} and {len(missing) - 1} more")
         return loaded

@@ -2,6 +2,7 @@
 
 from difflib import get_close_matches
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from mbdg_repro.data.benchmark import to_rgb
 from mbdg_repro.errors import InputError, require_choice, weights_not_loaded
+from mbdg_repro.networks.sources import WEIGHTS, on_disk
 
 
 class TimmNetwork(nn.Module):
@@ -39,8 +41,9 @@ class TimmNetwork(nn.Module):
             inputs = torch.cat([inputs, images[:, colours:]], dim=1)
         return self.model(inputs)
 
-    def _create(self, pretrained: bool) -> Any:
-        return create(self.name, pretrained, self.pixels, in_chans=3 + self.extra_channels)
+    def _create(self, pretrained: bool, **options: Any) -> Any:
+        channels = 3 + self.extra_channels
+        return create(self.name, pretrained, self.pixels, in_chans=channels, **options)
 
     def _freeze(self, count: int) -> None:
         from timm.models import group_parameters
@@ -56,11 +59,23 @@ class TimmNetwork(nn.Module):
                 self.model.get_parameter(name).requires_grad_(False)
 
     def load_pretrained(self) -> None:
+        options = {}
+        if (folder := weights_on_disk(self.name)) is not None:
+            source = {"file": str(folder / WEIGHTS), "custom_load": False}
+            options["pretrained_cfg_overlay"] = source
         try:
-            weights = self._create(pretrained=True).state_dict()
+            weights = self._create(pretrained=True, **options).state_dict()
         except Exception as error:  # The hub's client, timm and safetensors each have their own.
             raise weights_not_loaded(self.name, error) from None
         self.model.load_state_dict(weights)
+
+
+def weights_on_disk(name: str) -> Path | None:
+    """The folder in the Hub's cache that timm has fetched the model's weights into."""
+    import timm
+
+    usual = timm.get_pretrained_cfg(name)
+    return on_disk(usual.hf_hub_id) if usual and usual.hf_hub_id else None
 
 
 def create(name: str, pretrained: bool, pixels: int | None, **options: Any) -> Any:
@@ -68,10 +83,12 @@ def create(name: str, pretrained: bool, pixels: int | None, **options: Any) -> A
     import timm  # It takes a second to import, and the digit benchmarks do without it.
 
     usual = timm.get_pretrained_cfg(name)
-    if not (pixels and usual and usual.fixed_input_size and usual.input_size[-1] != pixels):
+    if not (pixels and usual and usual.fixed_input_size):
         return timm.create_model(name, pretrained, num_classes=0, **options)
+    if usual.input_size[-1] != pixels or "img_size" in options:
+        options["img_size"] = pixels
     try:
-        return timm.create_model(name, pretrained, num_classes=0, img_size=pixels, **options)
+        return timm.create_model(name, pretrained, num_classes=0, **options)
     except (TypeError, AssertionError, ZeroDivisionError):  # How timm's models refuse a size.
         raise InputError(
             f"timm cannot build {name} for {pixels} pixels. Set pixels={usual.input_size[-1]}."

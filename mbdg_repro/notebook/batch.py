@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ import papermill
 from ipykernel.kernelspec import make_ipkernel_cmd
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
 
 from mbdg_repro.errors import InputError, RunError, require_choice
 from mbdg_repro.notebook.parameters import (
@@ -40,6 +42,14 @@ NO_DATA = "MissingDataError"
 UNFINISHED = "unfinished"
 """A file in a notebook's folder while it trains. Its records may then not all be of one batch."""
 WHERE_IT_RUNS = {"profile", "device", "output", "executor", "slurm"}
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why a notebook did not reach its end."""
+
+    kind: str
+    message: str
 
 
 class OwnKernel(AsyncKernelManager):
@@ -106,7 +116,7 @@ def reproduce_all(
         if "dry_run" in declared or not given.dry_run
     }
 
-    def attempt(notebook: Path) -> Tables | papermill.PapermillExecutionError:
+    def attempt(notebook: Path) -> Tables | Stop:
         sys.stderr.write(f"Running {notebook.stem} at the {profile} profile\n")
         own = {name: value for name, value in parameters.items() if name in notebooks[notebook]}
         own = {"output": str(figures)} | own
@@ -115,15 +125,17 @@ def reproduce_all(
                 return _bring_up_to_date(notebook, executed[notebook], own, kernel)
             return _execute(notebook, executed[notebook], own, kernel)
         except papermill.PapermillExecutionError as error:
-            return error
+            return Stop(error.ename, error.evalue)
+        except DeadKernelError:
+            return Stop("a dead kernel", "It may have run out of memory. Finished runs are kept.")
 
     succeeded = True
     seconds: dict[str, float] = {}
     with _mapping(workers) as each:
         for notebook, shown in zip(executed, each(attempt, executed), strict=True):
-            if isinstance(shown, papermill.PapermillExecutionError):
+            if isinstance(shown, Stop):
                 _report_stop(notebook, executed[notebook], shown, named=bool(names))
-                succeeded &= shown.ename == NO_DATA
+                succeeded &= shown.kind == NO_DATA
                 continue
             for table in shown:
                 print(table["data"]["text/plain"], end="\n\n", flush=True)
@@ -173,15 +185,13 @@ def _mapping(workers: int) -> Iterator[Callable[..., Iterator[Any]]]:
         pool.shutdown(cancel_futures=True)
 
 
-def _report_stop(
-    notebook: Path, executed: Path, error: papermill.PapermillExecutionError, named: bool
-) -> None:
-    """Report why a notebook stopped. Bad input is raised again."""
-    missing = error.ename == NO_DATA
-    if error.ename == "InputError" or (missing and named):
-        raise InputError(f"{notebook.stem}: {error.evalue}")
-    outcome = "skipped" if missing else f"failed with {error.ename} (see {executed})"
-    print(f"{notebook.stem} {outcome}: {error.evalue}\n", flush=True)
+def _report_stop(notebook: Path, executed: Path, stop: Stop, named: bool) -> None:
+    """Bad input is raised again."""
+    missing = stop.kind == NO_DATA
+    if stop.kind == "InputError" or (missing and named):
+        raise InputError(f"{notebook.stem}: {stop.message}")
+    outcome = "skipped" if missing else f"failed with {stop.kind} (see {executed})"
+    print(f"{notebook.stem} {outcome}: {stop.message}\n", flush=True)
 
 
 def _execute(notebook: Path, executed: Path, parameters: dict[str, Any], kernel: type) -> Tables:

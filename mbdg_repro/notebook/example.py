@@ -43,7 +43,7 @@ def example_with_official_split() -> Benchmark:
     rows = list_path(folder := example_folder(), {}, None).rows.reset_index(drop=True)
     rows = rows.assign(
         domain=rows["domain"].replace({"ink": OOD_VALIDATION, "neon": TEST}),
-        part=np.where(rows.index % 5, "train", "validation"),
+        split=np.where(rows.index % 5, "train", "validation"),
         region=rows.index % 3,
     )
     return official_split(f"{EXAMPLE}-split", folder, rows, False, {}, 28)

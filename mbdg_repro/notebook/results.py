@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from mbdg_repro.errors import InputError
+from mbdg_repro.formats import FORMAT, require_known_format
 from mbdg_repro.report.tables import Table
-from mbdg_repro.runs.record import FORMAT, Record, require_known_format
+from mbdg_repro.runs.record import Record
 from mbdg_repro.system import write_atomically
 
 Images = dict[str, NDArray[np.uint8]]

@@ -12,7 +12,7 @@ from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark, load
 from mbdg_repro.data.catalog import DIGITS, INSTALLED
 from mbdg_repro.devices import choose_device
-from mbdg_repro.errors import MissingDataError, RunError, parse_pairs
+from mbdg_repro.errors import MissingDataError, RunError, parse_flags
 from mbdg_repro.notebook.example import EXAMPLE, example_folder, example_with_official_split
 from mbdg_repro.notebook.grids import Rows, cost_table, plan_rows
 from mbdg_repro.notebook.parameters import COST, UNRECORDED, Parameters
@@ -199,7 +199,7 @@ class Runner:
 
     def _execution(self) -> Execution:
         given = self.parameters
-        options = parse_pairs("slurm", shlex.split(given.slurm))
+        options = parse_flags(shlex.split(given.slurm))
         return Execution.of(given.executor, None, options, given.device)
 
     def _show_cost(self, specs: Sequence[RunSpec], data: Benchmark) -> None:

@@ -18,6 +18,7 @@ class Balanced(BaseModel):
     validation: dict[str, float] = Field(default_factory=dict)
     target: dict[str, float] = Field(default_factory=dict)
     transformed: dict[str, float] = Field(default_factory=dict)
+    test: dict[str, float] = Field(default_factory=dict)
 
 
 class Evaluation(BaseModel):
@@ -36,6 +37,8 @@ class Evaluation(BaseModel):
     """For FMoW: the lowest accuracy of a region, in each domain's scored split."""
     transformed: dict[str, float] = Field(default_factory=dict)
     """If the run has a G: on each training domain's validation split, after G."""
+    test: dict[str, float] = Field(default_factory=dict)
+    """At the last step: on the images that the data itself sets aside for testing."""
     balanced: Balanced = Field(default_factory=Balanced)
     """Empty in a record of the first release."""
 

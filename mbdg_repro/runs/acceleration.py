@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from mbdg_repro.algorithms import ALGORITHMS, Algorithm
-from mbdg_repro.devices import in_precision
 from mbdg_repro.networks.backbones import Backbone, kind_of
 from mbdg_repro.networks.classifiers import ConvNet, Featurizer
 from mbdg_repro.networks.winograd import use_winograd
@@ -111,8 +110,7 @@ def as_shipped(algorithm: Algorithm) -> Iterator[None]:
     for featurizer in fast:
         featurizer.in_bfloat16 = False
     try:
-        with in_precision(algorithm.spec.precision):
-            yield
+        yield
     finally:
         for featurizer in fast:
             featurizer.in_bfloat16 = True

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from mbdg_repro.algorithms.base import Algorithm
 from mbdg_repro.errors import unreadable
-from mbdg_repro.runs.record import FORMAT, require_known_format
+from mbdg_repro.formats import FORMAT, require_known_format
 from mbdg_repro.runs.store import RunFolder, store_log
 from mbdg_repro.system import write_atomically
 

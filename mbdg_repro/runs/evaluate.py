@@ -1,21 +1,22 @@
 """A classifier's accuracy at each checkpoint. Nothing here flows back into training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Domain, Split
 from mbdg_repro.data.benchmark import NO_REGION
+from mbdg_repro.data.decoding import White
+from mbdg_repro.inference.predictor import OfImages, Predictor, Preprocessing
 from mbdg_repro.report.selection import Evaluation
 from mbdg_repro.runs.acceleration import as_shipped
 from mbdg_repro.runs.results import chosen_step
 from mbdg_repro.seeding import seeded, stream
 from mbdg_repro.transformations import Transformation
 
-PIXELS_AT_ONCE = 2**16
-"""Small enough for a digit network's activations to stay in the processor's cache."""
+IMAGES_TO_TRY_G_ON = 256
 BYTES_KEPT = 2**27
 WITHOUT_THE_TARGET = ("training-domain", "transformed-validation", "ood-validation")
 """The rules that choose a checkpoint from the run's own validation scores."""
@@ -53,9 +54,43 @@ class Scorer:
             for domain in self.held_out:
                 self._score(domain.name, domain.validation, "validation", new)
                 self._score(domain.name, domain.train, "target", new)
+        for domain in (self.seen + self.held_out) if step == spec.steps else ():
+            if domain.test is not None:
+                self._score(domain.name, domain.test, "test", new)
         self._keep_candidates(evaluations)
         if spec.score_target == "selected" and step == spec.steps:
             self._score_candidates(evaluations)
+
+    @property
+    def left_out(self) -> dict[str, dict[str, int]]:
+        """By part and domain: the images that are not scored, since the run knows them."""
+        counts: dict[str, dict[str, int]] = {}
+        for domain in self.seen + self.held_out:
+            for part, count in domain.repeats.items():
+                counts.setdefault("target" if part == "train" else part, {})[domain.name] = count
+        return counts
+
+    def training_images_under_g(self) -> tuple[float, float] | None:
+        """The balanced accuracy before and after G, where no validation image can show that."""
+        sources = [domain for domain in self.seen if domain.name in self.algorithm.task.sources]
+        if self.under is None or self.spec.transformation is None:
+            return None
+        if any(len(domain.validation) for domain in sources):
+            return None
+        self.algorithm.eval()
+        before, after, labels = [], [], []
+        for domain in sources:
+            order = torch.randperm(len(domain.train), generator=stream("under G", domain.name))
+            sample = domain.train[order[: max(1, IMAGES_TO_TRY_G_ON // len(sources))]]
+            before.append(predicted_labels(self.algorithm, sample))
+            with seeded("under G", domain.name, device=self.algorithm.device):
+                after.append(predicted_labels(self.algorithm, sample, self.under.sample))
+            labels.append(sample.labels)
+        truth = torch.cat(labels)
+        return (
+            balanced_accuracy(torch.cat(before) == truth, truth),
+            balanced_accuracy(torch.cat(after) == truth, truth),
+        )
 
     def _score(self, name: str, split: Split, part: str, of: Evaluation) -> None:
         if not len(split):
@@ -105,31 +140,29 @@ class Scorer:
         return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
 
 
-@torch.no_grad()
-def apply_to(
-    function: Callable[[Tensor], Tensor], split: Split, device: torch.device, size: int = 0
-) -> Tensor:
-    """`function` of every image in `split`, joined on the CPU."""
-    pixels = PIXELS_AT_ONCE * (16 if device.type == "cuda" else 1)
-    size = size or max(32, pixels // split.array.shape[-1] ** 2)
-    return torch.cat([function(chunk.images(device)) for chunk in split.chunks(size)]).cpu()
+class Predicting(nn.Module):
+    """For an algorithm with a `predict` of its own, so that an export answers as it does."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        super().__init__()
+        self.algorithm = algorithm
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.algorithm.predict(images)
 
 
-def predicted_labels(
-    algorithm: Algorithm, split: Split, change: Callable[[Tensor], Tensor] | None = None
-) -> Tensor:
+def predictor_of(algorithm: Algorithm, white: White = None) -> Predictor:
+    spec, task = algorithm.spec, algorithm.task
+    how = Preprocessing(spec.pixels, task.channels, white)
+    overridden = type(algorithm).predict is not Algorithm.predict
+    network = Predicting(algorithm) if overridden else algorithm.deployed
+    return Predictor(spec.key, network, task.classes, how, algorithm.device, algorithm.context_size)
+
+
+def predicted_labels(algorithm: Algorithm, split: Split, change: OfImages | None = None) -> Tensor:
     """The class that `algorithm` gives each image of `split`, after `change` if given."""
-
-    def predict(images: Tensor) -> Tensor:
-        with as_shipped(algorithm):
-            return algorithm.predict(images if change is None else change(images)).argmax(dim=1)
-
-    if algorithm.context_size is None:
-        return apply_to(predict, split, algorithm.device)
-    # WILDS' splits are sorted by class, and a context of classmates would give the label away.
-    order = torch.randperm(len(split), generator=stream("context"))
-    labels = apply_to(predict, split[order], algorithm.device, algorithm.context_size)
-    return labels[order.argsort()]
+    with as_shipped(algorithm):
+        return predictor_of(algorithm).labels(split, change)
 
 
 def balanced_accuracy(hits: Tensor, labels: Tensor) -> float:

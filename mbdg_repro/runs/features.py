@@ -23,6 +23,7 @@ from mbdg_repro.networks.classifiers import Featurizer
 from mbdg_repro.runs import checkpoints, loop
 from mbdg_repro.runs.acceleration import Acceleration, choose_acceleration, speed_up
 from mbdg_repro.runs.record import History
+from mbdg_repro.runs.revisions import revision_of
 from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import BACKBONE, FEATURES, RunSpec, Value
@@ -47,6 +48,7 @@ def runs_for(spec: RunSpec, data: Benchmark) -> dict[str, RunSpec]:
         algorithm=BACKBONE,
         hyperparameters={"width": spec.hyperparameters["width"]} if small else {},
     )
+    backbone = backbone.model_copy(update={"revision": revision_of(backbone, data)})
     shared |= {"algorithm": FEATURES, "precision": spec.precision, "needs": {BACKBONE: backbone}}
     under: dict[str, Any] = {"transformation": spec.name_of_g, "strength": spec.strength}
     if (generator := spec.run_of_g) is not None:
@@ -57,31 +59,35 @@ def runs_for(spec: RunSpec, data: Benchmark) -> dict[str, RunSpec]:
             which: dict[str, Value] = {"domain": domain, "draw": draw}
             fields = shared | (under if draw else {})
             # Unchecked: a G that the user chose can only be compared with a complete spec.
-            runs[role_of(domain, draw)] = RunSpec.model_construct(**fields, hyperparameters=which)
+            run = RunSpec.model_construct(**fields, hyperparameters=which)
+            runs[role_of(domain, draw)] = run.model_copy(
+                update={"revision": revision_of(run, data)}
+            )
     return runs
 
 
 def in_order(data: Benchmark, domain: str, pixels: int) -> list[Split]:
     """The order of stored features is trial 0's, which depends on the images' pixels alone."""
-    first = data.domain(domain, 0, pixels)
-    return [first.train, first.validation]
+    return list(data.domain(domain, 0, pixels).parts.values())
 
 
-def featurized(
-    data: Benchmark, name: str, spec: RunSpec, read: Callable[[RunSpec], Tensor]
+def featurized(data: Benchmark, spec: RunSpec, read: Callable[[RunSpec], Tensor]) -> list[Domain]:
+    """The domains of `spec`, with what `read` gives of its runs in place of images."""
+    return [_featurized(domain, data, spec, read) for domain in data.domains_for(spec)]
+
+
+def _featurized(
+    domain: Domain, data: Benchmark, spec: RunSpec, read: Callable[[RunSpec], Tensor]
 ) -> Domain:
-    """The domain as `spec` splits it, with what `read` gives of its runs in place of images."""
-    roles = (role_of(name, draw) for draw in range(1 + spec.stored_draws))
+    roles = (role_of(domain.name, draw) for draw in range(1 + spec.stored_draws))
     array = torch.cat([read(spec.needs[role]) for role in roles if role in spec.needs], dim=1)
-    rows, places = torch.cat([split.rows for split in in_order(data, name, spec.pixels)]).sort()
-
-    def stored(split: Split, features: Tensor) -> Split:
-        own = places[torch.searchsorted(rows, split.rows)]
-        return replace(split, array=features.numpy(), rows=own, pixels=None)
-
-    domain = data.domain(name, spec.trial, spec.pixels, spec.validation_share)
-    seen = array if spec.transformation else array[:, :1]
-    return Domain(name, stored(domain.train, seen), stored(domain.validation, array))
+    rows, places = Split.joined(in_order(data, domain.name, spec.pixels)).rows.sort()
+    parts: dict[str, Any] = {}
+    for part, split in domain.parts.items():
+        features = array[:, :1] if part == "train" and not spec.transformation else array
+        positions = places[torch.searchsorted(rows, split.rows)]
+        parts[part] = replace(split, array=features.numpy(), rows=positions, pixels=None)
+    return replace(domain, **parts)
 
 
 class Encoder:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from mbdg_repro.errors import InputError, unwritable_home
-from mbdg_repro.runs.record import LaterFormatError
+from mbdg_repro.formats import LaterFormatError
 from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.system import PathLike, home_folder

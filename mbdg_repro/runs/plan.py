@@ -11,17 +11,18 @@ from mbdg_repro.algorithms import ALGORITHMS, Algorithm
 from mbdg_repro.algorithms.base import learning_g
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.catalog import opened
-from mbdg_repro.data.listing import tidy
+from mbdg_repro.data.table import tidy
 from mbdg_repro.errors import InputError, explaining_memory, require_choice
 from mbdg_repro.networks.backbones import kind_of
-from mbdg_repro.networks.hub import locate
+from mbdg_repro.networks.sources import locate
 from mbdg_repro.plugins import code_fields
 from mbdg_repro.profiles import profile_search, profile_settings, require_fit
 from mbdg_repro.runs import features
 from mbdg_repro.runs.checks import check_settings
+from mbdg_repro.runs.revisions import revision_of
 from mbdg_repro.runs.store import open_record
 from mbdg_repro.search import draw_values
-from mbdg_repro.spec import NETWORK_SETTINGS, OWN, REVISION, RunSpec, Settings, Value, validate
+from mbdg_repro.spec import NETWORK_SETTINGS, OWN, RunSpec, Settings, Value, validate
 from mbdg_repro.system import PathLike
 
 RUN_SETTINGS = ("pixels", "steps", "batch_size", "evaluate_every", "validation_share")
@@ -82,7 +83,7 @@ def draft(
     require_choice("algorithm", algorithm, sorted(ALGORITHMS))
     require_fit(profile, data.families)
     shared: dict[str, Any] = {
-        "revision": REVISION,
+        "revision": 1,
         "dataset": "",
         "fingerprint": "",
         "profile": profile,
@@ -108,6 +109,7 @@ def complete(spec: RunSpec, data: Benchmark, own: Mapping[str, str]) -> RunSpec:
         data.prepare(spec.pixels)
     spec = identified(spec)
     ALGORITHMS[spec.algorithm].check(spec)
+    data.require_fit(spec)
     return spec
 
 
@@ -125,6 +127,11 @@ def held_out_of(data: Benchmark, hold_out: str | Sequence[str] | None) -> tuple[
         require_choice("domain", name, data.domains)
     if set(names) == set(data.domains):
         raise InputError("Every domain is held out. Leave one to train on.")
+    if not data.sources(names):
+        raise InputError(
+            "No domain that is left has images for training: they are all marked val or test. To "
+            "train on those all the same, give --pool-splits."
+        )
     return tuple(name for name in data.domains if name in names)
 
 
@@ -176,6 +183,7 @@ def _resolve(
     hyperparameters = validate(algorithm.Hyperparameters, values, prefix)
     fields |= {"algorithm": algorithm.name, "hyperparameters": hyperparameters.model_dump()}
     spec = validate(RunSpec, fields, prefix)
+    spec = spec.model_copy(update={"revision": revision_of(spec, data)})
     check_settings(data, spec, prefix)
 
     usual = {name: field.default for name, field in RunSpec.model_fields.items()}

@@ -6,24 +6,9 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json
 
-from mbdg_repro.errors import InputError
+from mbdg_repro.formats import FORMAT, require_known_format
 from mbdg_repro.report.selection import Evaluation
 from mbdg_repro.spec import OOD_VALIDATION, RunSpec
-
-FORMAT = 1
-"""The version of every stored file. docs/store.md describes it."""
-
-
-class LaterFormatError(InputError):
-    """A stored file that a later release wrote."""
-
-
-def require_known_format(version: int, what: object) -> None:
-    if version > FORMAT:
-        raise LaterFormatError(
-            f"{what} has format {version}, and this release reads up to {FORMAT}. "
-            "Upgrade mbdg-repro to open it."
-        )
 
 
 class Environment(BaseModel):
@@ -85,10 +70,24 @@ class Record(History):
     """The image files that were left out, each with the reason."""
     identical: int = 0
     """How many held-out images have the same pixels as an image of a training domain."""
+    left_out: dict[str, dict[str, int]] = {}
+    """By part and domain: images that were not scored, since the run knows them or their group."""
+    cautions: tuple[str, ...] = ()
+    """What was amiss in the data's files."""
+    under_g: tuple[float, float] | None = None
+    """Without validation images: the balanced accuracy on training images, before and after G."""
     white: int | Literal["own"] | None = None
     """What the data was loaded with, so that new 16-bit images are read alike."""
     architecture: dict[str, Any] | None = None
     """Of a backbone from the Hub or a folder, so that the run opens without either."""
+    weights_revision: str | None = None
+    """The commit on the Hub that the pretrained weights came from."""
+    built_on: str | None = None
+    """On stored features: the digest of the frozen backbone's weights."""
+    own_features: list[float] | None = None
+    """Of the user's own backbone on fixed images, by which other code in its place is noticed."""
+    superseded: str | None = None
+    """In the project's records: its commit, if today's code would train or name it otherwise."""
 
     @property
     def target_accuracy(self) -> float | None:
@@ -106,8 +105,12 @@ class Record(History):
     def validation_accuracy(self) -> float | None:
         """The mean over the training domains' validation splits at the last step."""
         scores = self.evaluations[-1].validation if self.evaluations else {}
-        own = [score for domain, score in scores.items() if domain in self.seen]
-        return fmean(own) if own else None
+        return self._mean_over_sources(scores)
+
+    def _mean_over_sources(self, scores: dict[str, float]) -> float | None:
+        unseen = {*self.spec.held_out, OOD_VALIDATION} - set(self.seen)
+        values = [score for domain, score in scores.items() if domain not in unseen]
+        return fmean(values) if values else None
 
     def summary(self) -> dict[str, Any]:
         """The facts that say what was run and how it did."""
@@ -129,9 +132,13 @@ class Record(History):
             "ood_validation_accuracy": last.validation.get(OOD_VALIDATION) if last else None,
             "target_accuracy": self.target_accuracy,
             "target_balanced_accuracy": self.target_balanced_accuracy,
+            "test_accuracy": self._mean_over_sources(last.test) if last else None,
+            "test_balanced_accuracy": self._mean_over_sources(last.balanced.test) if last else None,
             "worst_region_accuracy": worst[0] if worst else None,
             "skipped": list(self.skipped) or None,
             "identical_images": self.identical or None,
+            "images_left_out": sum(sum(part.values()) for part in self.left_out.values()) or None,
+            "weights_revision": self.weights_revision,
             "seconds": round(self.seconds, 1),
             "weights_sha256": self.weights_sha256,
         }

@@ -1,11 +1,12 @@
 """A finished run, and its use: on image files, on a dataset, and outside this package."""
 
 import copy
+import logging
+import math
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -17,16 +18,24 @@ from mbdg_repro.data import Benchmark
 from mbdg_repro.data.catalog import INSTALLED, opened
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.inference.export import export
+from mbdg_repro.inference.files import predict_files
+from mbdg_repro.inference.predictor import Predictor
+from mbdg_repro.inference.scores import (
+    Part,
+    describe_left_out,
+    own_parts,
+    score_parts,
+    unseen_parts,
+)
 from mbdg_repro.networks.adapter import Adapter
-from mbdg_repro.networks.backbones import featurizer_for
+from mbdg_repro.networks.backbones import featurizer_for, own_features
 from mbdg_repro.networks.classifiers import Featurizer
 from mbdg_repro.plugins import require_loaded
-from mbdg_repro.runs import checkpoints, metrics
+from mbdg_repro.runs import checkpoints
 from mbdg_repro.runs.chosen import kept_weights, step_by
-from mbdg_repro.runs.evaluate import predicted_labels
-from mbdg_repro.runs.export import export
+from mbdg_repro.runs.evaluate import predictor_of
 from mbdg_repro.runs.features import featurized
-from mbdg_repro.runs.predict import predict_files
 from mbdg_repro.runs.record import Record
 from mbdg_repro.runs.store import RunFolder, open_record
 from mbdg_repro.runs.warnings import warnings_of
@@ -37,6 +46,8 @@ from mbdg_repro.transformations import Transformation
 from mbdg_repro.transformations.colour import as_named
 from mbdg_repro.transformations.fixed import FIXED, ImageFunction, OwnTransformation
 from mbdg_repro.transformations.known import KNOWN
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,14 +82,13 @@ class Run:
         if spec.algorithm in (BACKBONE, FEATURES):
             raise InputError(f"{spec.key} trained nothing. Open a run that was built on it.")
         require_loaded(spec)
-        frozen = self._beside(spec.needs[BACKBONE]).featurizer() if spec.stored_features else None
+        frozen = self._frozen_backbone() if spec.stored_features else None
         given = (self.backbone, record.architecture, frozen.size if frozen else 0)
         algorithm = build(spec, Task(record.channels, record.classes, tuple(record.seen), *given))
         self._load_into(algorithm)
         if (step := self.step(selection)) != record.step:
             algorithm.deployed.load_state_dict(kept_weights(record, self.path, step))
-        for adapter in [module for module in algorithm.modules() if isinstance(module, Adapter)]:
-            adapter.backbone = frozen
+        _attach(frozen, algorithm)
         return algorithm.to(choose_device(device)).eval().requires_grad_(False)
 
     def transformation(self, device: str = "cpu") -> Transformation:
@@ -105,30 +115,49 @@ class Run:
         `probabilities` adds a column for each class.
         """
         paths = [images] if isinstance(images, str | os.PathLike) else images
-        model = classifier_of(self, device, selection)
-        rows = predict_files(model, paths, skip_unreadable, self.record.white)
+        rows = predict_files(self.predictor(device, selection), paths, skip_unreadable)
         return rows if probabilities else rows[["path", "label", "probability"]]
 
     def evaluate(
         self, data: Benchmark | PathLike, *, device: str = "auto", selection: str | None = None
     ) -> pd.DataFrame:
         """Accuracies, recalls and confusions in each domain, of images that it never trained on."""
-        data, model = opened(data), classifier_of(self, device, selection)
-        spec, classes = model.spec, model.task.classes
-        positions = metrics.class_positions(data, classes, model.task.channels, spec.key)
-        parts = metrics.unseen_parts(spec, RunFolder(self.path), data)
+        spec, predictor = self.record.spec, self.predictor(device, selection)
+        data = predictor.preprocessing.applied_to(opened(data))
+        predictor.class_positions(data)
+        parts = self.unseen_parts(data)
+        for text in describe_left_out(parts):
+            log.warning("%s", text)
         if spec.stored_features and data.fingerprint == spec.fingerprint:
             with suppress(InputError):  # Without those runs, the backbone reads the images again.
-                stored = [featurized(data, name, spec, self._features) for name in data.domains]
-                parts = metrics.own_parts(spec, iter(stored))
-                for adapter in [each for each in model.modules() if isinstance(each, Adapter)]:
-                    adapter.backbone = None
-        return metrics.score_parts(parts, partial(predicted_labels, model), positions, classes)
+                parts = own_parts(featurized(data, spec, self._features), spec.held_out)
+                assert isinstance(predictor.network, nn.Module)
+                _attach(None, predictor.network)
+        return score_parts(predictor, parts, data)
 
     def export(self, path: PathLike, *, selection: str | None = None) -> None:
         """Write the classifier for ONNX Runtime if `path` ends in .onnx, and else for PyTorch."""
-        model, step = classifier_of(self, "cpu", selection), self.step(selection)
-        export(model, step, self.record.white, Path(path).expanduser())
+        export(self.predictor("cpu", selection), self.step(selection), Path(path).expanduser())
+
+    def predictor(self, device: str = "cpu", selection: str | None = None) -> Predictor:
+        model = self.model(device, selection=selection)
+        if not model.classifies:
+            raise InputError(f"{self.record.spec.key} trained no classifier.")
+        return predictor_of(model, self.record.white)
+
+    def unseen_parts(self, data: Benchmark) -> list[Part]:
+        """Of the run's own data, or of any other. There, its training images are known by sight."""
+        spec = self.record.spec
+        if data.fingerprint == spec.fingerprint:
+            return own_parts(data.domains_for(spec), spec.held_out)
+        traces = checkpoints.load(RunFolder(self.path).images_file)
+        if traces is None and data.families[0] == "images":
+            log.warning(
+                "%s has no list of its training images, so any that this data holds are scored "
+                "too. Training it again on its own data writes that list, and takes no step.",
+                spec.key,
+            )
+        return unseen_parts(data, spec.pixels, traces)
 
     def weights(self) -> dict[str, Tensor]:
         if (weights := verified_weights(RunFolder(self.path), self.record)) is None:
@@ -148,6 +177,15 @@ class Run:
         self._load_into(network)
         return network
 
+    def _frozen_backbone(self) -> Featurizer:
+        frozen = self._beside(self.record.spec.needs[BACKBONE])
+        if self.record.built_on not in (None, frozen.record.weights_sha256):
+            raise InputError(
+                f"{self} was trained on other weights than {frozen} holds now. Remove both and "
+                "their features with `mbdg-repro runs remove`, and train it again."
+            )
+        return frozen.featurizer()
+
     def _features(self, needed: RunSpec) -> Tensor:
         return self._beside(needed).weights()[FEATURES]
 
@@ -156,6 +194,13 @@ class Run:
             network.load_state_dict(self.weights())
         except RuntimeError as error:
             raise InputError(f"The backbone does not fit the weights of {self}: {error}") from None
+        expected = self.record.own_features
+        found = expected and own_features(self.record.spec, network)
+        if expected and found and not _nearly_equal(found, expected):
+            raise InputError(
+                f"With the weights of {self}, this backbone gives other features than it did in "
+                "training. Give a module with the code that the run was trained with."
+            )
 
     def _beside(self, needed: RunSpec) -> "Run":
         """A run that this one builds on: next to its folder, or else in the store."""
@@ -168,11 +213,15 @@ class Run:
         )
 
 
-def classifier_of(run: Run, device: str, selection: str | None) -> Algorithm:
-    model = run.model(device, selection=selection)
-    if not model.classifies:
-        raise InputError(f"{run.record.spec.key} trained no classifier.")
-    return model
+def _nearly_equal(found: list[float], expected: list[float]) -> bool:
+    """Other hardware rounds differently."""
+    return math.dist(found, expected) <= 0.01 * math.hypot(*expected) + 1e-6
+
+
+def _attach(backbone: Featurizer | None, networks: nn.Module) -> None:
+    """With a backbone in front, an adapter reads images. Without one, it reads stored features."""
+    for adapter in [module for module in networks.modules() if isinstance(module, Adapter)]:
+        adapter.backbone = backbone
 
 
 def open_run(run: str | Path, *, backbone: nn.Module | None = None) -> Run:

@@ -11,21 +11,27 @@ import torch
 from torch import Tensor, nn
 
 from mbdg_repro.algorithms import Algorithm, Task
-from mbdg_repro.data import Benchmark, Domain, Sources
+from mbdg_repro.data import Benchmark, Domain, Sources, Split
 from mbdg_repro.data.augmentation import AUGMENTATIONS
 from mbdg_repro.data.catalog import opened
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, RunError, explaining_interrupts, explaining_memory
-from mbdg_repro.networks.backbones import architecture_of, featurizer_for, load_pretrained
+from mbdg_repro.networks.backbones import (
+    architecture_of,
+    featurizer_for,
+    load_pretrained,
+    own_features,
+    weights_revision,
+)
 from mbdg_repro.plugins import load_as_planned
 from mbdg_repro.runs import checkpoints
 from mbdg_repro.runs.evaluate import Scorer
 from mbdg_repro.runs.features import Encoder, featurized, in_order
 from mbdg_repro.runs.loop import Callback, Loop, environment_of, replay
-from mbdg_repro.runs.metrics import trained_on
 from mbdg_repro.runs.record import History, Record
+from mbdg_repro.runs.revisions import require_current
 from mbdg_repro.runs.run import Run, build, on_device, transformation_of, verified_weights
-from mbdg_repro.runs.store import RunFolder, store_log
+from mbdg_repro.runs.store import RunFolder, open_record, store_log
 from mbdg_repro.runs.warnings import warn_of
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import BACKBONE, FEATURES, RunSpec
@@ -78,6 +84,7 @@ class Trainer:
             )
         if (record := _finished(folder)) is None:
             load_as_planned(spec)
+            require_current(spec, data)
             with explaining_memory(), explaining_interrupts():
                 record = self._make(spec, folder, callback)
             if self.device.type == "cuda":  # Other processes may be waiting for the card's memory.
@@ -88,7 +95,14 @@ class Trainer:
             if record.evaluations and not folder.images_file.exists():
                 with suppress(RunError):  # A store that is only read still serves.
                     self._list_training_images(spec, folder)
+            self._mend_prerequisites(spec)
         return Run(as_asked(record, spec, data), folder.path, self.backbone, self.function)
+
+    def _mend_prerequisites(self, spec: RunSpec) -> None:
+        """Those that the finished run is opened with. Stored features only serve its training."""
+        for run in (spec.needs.get(BACKBONE), spec.run_of_g):
+            if run is not None and _finished(RunFolder.of(run.key)) is None:
+                self.train(run)
 
     def _make(self, spec: RunSpec, folder: RunFolder, callback: Callback | None) -> Record:
         if spec.algorithm in (BACKBONE, FEATURES):
@@ -122,11 +136,11 @@ class Trainer:
         def read(run: RunSpec) -> Tensor:
             return self.train(run).weights()[FEATURES]
 
+        self._mend_prerequisites(spec)
         for run in spec.prerequisites:
             if RunFolder.of(run.key).read_record() is None:
                 self.train(run)
-        domains = [featurized(self.data, name, spec, read) for name in self.data.domains]
-        return self.loop_on_features(spec, domains)
+        return self.loop_on_features(spec, featurized(self.data, spec, read))
 
     def untrained(self, spec: RunSpec, feature_size: int = 0) -> Algorithm:
         data, given = self.data, (self.backbone, architecture_of(spec), feature_size)
@@ -144,9 +158,13 @@ class Trainer:
         else:
             learned = trained(spec.run_of_g).as_transformation() if spec.run_of_g else None
         G = self.transformation(spec, names, learned)
-        wanted = self.data.domains if algorithm.classifies else names
+        if algorithm.classifies:
+            return _loop(algorithm, G, self.data.domains_for(spec))
+        return _loop(algorithm, G, self._sources(spec))
+
+    def _sources(self, spec: RunSpec) -> list[Domain]:
         split = (spec.trial, spec.pixels, spec.validation_share)
-        return _loop(algorithm, G, [self.data.domain(name, *split) for name in wanted])
+        return [self.data.domain(name, *split) for name in self.data.sources(spec.held_out)]
 
     def loop_on_features(self, spec: RunSpec, domains: Sequence[Domain]) -> Loop:
         algorithm = self.untrained(spec, feature_size=domains[0].train.array.shape[2])
@@ -170,17 +188,30 @@ class Trainer:
         if algorithm.classifies:
             self._list_training_images(loop.spec, folder)
         seen = {name: len(split) for name, split in loop.sources.splits.items()}
-        about = {
+        about: dict[str, Any] = {
             "title": algorithm.title,
             "seen": seen,
             "kept": {step: checkpoints.digest(weights) for step, weights in kept.items()},
             "architecture": algorithm.task.architecture,
+            **self._about_the_backbone(loop.spec, algorithm),
         }
+        if loop.scorer is not None:
+            about["left_out"] = loop.scorer.left_out
+            about["under_g"] = loop.scorer.training_images_under_g()
+            about["cautions"] = self.data.cautions
         return self._write(loop.spec, history, algorithm.state_dict(), about)
 
     def _list_training_images(self, spec: RunSpec, folder: RunFolder) -> None:
-        if len(digests := trained_on(spec, self.data)):
-            checkpoints.save(folder.images_file, {"digests": digests})
+        if self.data.families[0] == "images":
+            trained = Split.joined([domain.train for domain in self._sources(spec)])
+            checkpoints.save(folder.images_file, self.data.traces(trained))
+
+    def _about_the_backbone(self, spec: RunSpec, networks: nn.Module) -> dict[str, Any]:
+        if not spec.stored_features:
+            features = own_features(spec, networks)
+            return {"weights_revision": weights_revision(spec), "own_features": features}
+        frozen = open_record(spec.needs[BACKBONE].key)
+        return {"weights_revision": frozen.weights_revision, "built_on": frozen.weights_sha256}
 
     def _store(self, spec: RunSpec, folder: RunFolder) -> Record:
         """A backbone's weights, or the features that it gives."""
@@ -199,11 +230,12 @@ class Trainer:
             return self._write(spec, history, {FEATURES: features}, {"seen": {}})
 
     def _store_backbone(self, spec: RunSpec) -> Record:
-        about = {"seen": {}, "architecture": architecture_of(spec)}
+        about: dict[str, Any] = {"seen": {}, "architecture": architecture_of(spec)}
         with seeded("pretrained weights"):
             network = featurizer_for(spec, self.data.channels, own=self.backbone)
             if spec.backbone_weights == "pretrained":
                 load_pretrained(network)
+        about |= self._about_the_backbone(spec, network)
         history = History(environments=[environment_of(self.device)])
         return self._write(spec, history, network.state_dict(), about)
 

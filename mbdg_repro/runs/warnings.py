@@ -1,10 +1,11 @@
 """Signs in a finished run's record that its scores mislead, or that its constraint failed."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
 from mbdg_repro.runs.record import Record
+from mbdg_repro.spec import OOD_VALIDATION
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +29,9 @@ def warnings_of(record: Record) -> list[str]:
     return [text for sign in SIGNS if (text := sign(record))]
 
 
-def warn_of(
-    records: Sequence[Record], signs: Sequence[Callable[[Record], str | None]] = ()
-) -> None:
+def warn_of(records: Sequence[Record]) -> None:
     """A sweep's runs tend to share a fault, so each kind is spelt out for the first of them."""
-    for sign in signs or SIGNS:
+    for sign in SIGNS:
         found = [(record.spec.key, text) for record in records if (text := sign(record))]
         for key, text in found[:1]:
             log.warning("Warning about %s. %s", key, text)
@@ -41,7 +40,18 @@ def warn_of(
             log.warning("More runs have such a warning, %d in all: %s.", len(found), others)
 
 
-def identical_images(record: Record) -> str | None:
+def _repeated_images(record: Record) -> str | None:
+    """A named benchmark scores them, as its protocol does. Other data leaves them out."""
+    counts = [
+        f"{count:,} of {domain} ({part})"
+        for part, domains in record.left_out.items()
+        for domain, count in domains.items()
+    ]
+    if counts:
+        return (
+            "Images that are left out of the scores, since an identical image, a near copy or "
+            f"their group is in training: {', '.join(counts)}. `mbdg-repro inspect` says more."
+        )
     if not record.identical:
         return None
     return (
@@ -51,16 +61,20 @@ def identical_images(record: Record) -> str | None:
     )
 
 
+def _cautions(record: Record) -> str | None:
+    return " ".join(record.cautions) or None
+
+
 def _no_validation(record: Record) -> str | None:
     if not (record.evaluations and record.spec.validation_share):
         return None
-    if not (
-        empty := [name for name in record.seen if name not in record.evaluations[-1].validation]
-    ):
+    validated = set(record.evaluations[-1].validation) - {*record.spec.held_out, OOD_VALIDATION}
+    empty = [name for name in record.seen if name not in validated]
+    if not empty or validated - set(record.seen):
         return None
     return (
         f"The validation split of {', '.join(empty)} is empty, so no rule can select by it. "
-        "Add images there, or raise validation_share."
+        "Add images or groups there, or raise validation_share."
     )
 
 
@@ -87,22 +101,28 @@ def _unmet_margin(record: Record) -> str | None:
 
 def _destroyed_class(record: Record) -> str | None:
     """A classifier that gives one answer to everything meets any margin, so this is needed too."""
-    if record.spec.transformation is None or record.step < STEPS_TO_LEARN:
+    spec = record.spec
+    if spec.transformation is None or spec.uses_prior_knowledge or record.step < STEPS_TO_LEARN:
         return None
-    if not record.evaluations or not (scores := record.evaluations[-1].balanced).transformed:
+    scores = record.evaluations[-1].balanced if record.evaluations else None
+    if scores and scores.transformed:
+        images = "validation"
+        before = fmean(scores.validation[domain] for domain in scores.transformed)
+        after = fmean(scores.transformed.values())
+    elif record.under_g is not None:
+        images = "training"
+        before, after = record.under_g
+    else:
         return None
-    after = fmean(scores.transformed.values())
-    before, chance = (
-        fmean(scores.validation[d] for d in scores.transformed),
-        1 / len(record.classes),
-    )
+    chance = 1 / len(record.classes)
     if after - chance >= max(DESTROYED * (before - chance), NEAR_CHANCE * (1 - chance)):
         return None
     return (
-        f"G may destroy the class: balanced validation accuracy is {before:.0%} on real images and "
+        f"G may destroy the class: balanced {images} accuracy is {before:.0%} on real images and "
         f"{after:.0%} after G, where guessing gives {chance:.0%}. Look at run.transformation(), "
         "and try a lower strength or another G. If ERM scores no better, the fault is not G's."
     )
 
 
-SIGNS = (identical_images, _no_validation, _unmet_margin, _destroyed_class)
+SIGNS_OF_TRAINING = (_no_validation, _unmet_margin, _destroyed_class)
+SIGNS = (_repeated_images, _cautions, *SIGNS_OF_TRAINING)

@@ -10,8 +10,9 @@ import torch
 
 from mbdg_repro.data import Benchmark
 from mbdg_repro.devices import choose_device
+from mbdg_repro.inference.predictor import apply_to
 from mbdg_repro.networks.backbones import featurizer_for
-from mbdg_repro.runs.evaluate import apply_to, predicted_labels
+from mbdg_repro.runs.evaluate import predicted_labels
 from mbdg_repro.runs.features import CHUNK, Encoder, featurized, in_order
 from mbdg_repro.runs.loop import Loop
 from mbdg_repro.runs.train import Trainer
@@ -86,7 +87,7 @@ def untrained_loop(spec: RunSpec, data: Benchmark, device: torch.device) -> Loop
         splits = in_order(data, str(run.hyperparameters["domain"]), run.pixels)
         return torch.randn(sum(map(len, splits)), 1, size, 1)
 
-    return trainer.loop_on_features(spec, [featurized(data, d, spec, noise) for d in data.domains])
+    return trainer.loop_on_features(spec, featurized(data, spec, noise))
 
 
 def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
@@ -109,7 +110,7 @@ def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
         return Pace(per_image, 0.0)
 
     count = min(PROBE_IMAGES, max(4, PROBE_PIXELS // pixels))
-    sample, G = scorer.seen[0].train[:count], scorer.under
+    sample, G = sources.first[:count], scorer.under
     G = None if spec.stored_features else G  # Looking up a draw takes no time.
     plain = _seconds_of(lambda _: predicted_labels(algorithm.eval(), sample)) / len(sample)
     target = plain * sum(len(d.validation) + len(d.train) for d in scorer.held_out)

@@ -50,6 +50,8 @@ def plan_grid(
     rule, targets = RULES[selection], _targets(data, hold_out)
     if (objection := rule.objection(data.domains)) is not None:
         raise InputError(f"{selection} does not fit this dataset: {objection}.")
+    if rule.uses_pairs and data.sources(()) != data.domains:
+        raise InputError(f"{selection} would select on a domain that has only val or test images.")
     given = {name: value for name, value in size.items() if value is not None}
     counts = validate(Size, profile_settings(profile, ["all"], ["sweep"]) | given)
 

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 import mbdg_repro
 from mbdg_repro.data.benchmark import Benchmark, Origin
+from mbdg_repro.data.catalog import reopened
 from mbdg_repro.errors import InputError, RunError
 from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.spec import RunSpec
@@ -86,9 +87,7 @@ def forget_error(spec: RunSpec) -> None:
 
 @lru_cache(maxsize=1)
 def _load(origin: str) -> Benchmark:
-    given = Origin.model_validate_json(origin)
-    options = given.model_dump(exclude={"data"})
-    return mbdg_repro.load(given.data, **options)
+    return reopened(Origin.model_validate_json(origin))
 
 
 @contextmanager

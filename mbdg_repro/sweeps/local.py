@@ -7,10 +7,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 
-import torch
-
 from mbdg_repro.data.benchmark import Origin
-from mbdg_repro.devices import choose_device
+from mbdg_repro.devices import choose_device, usable_cards
 from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.sweeps.jobs import Job, error_of, forget_error, is_finished
@@ -28,7 +26,7 @@ def slots(specs: Sequence[RunSpec], device: str, workers: int | None) -> list[st
     first = choose_device(device)
     devices = [str(first)]
     if first.type == "cuda" and ":" not in device:
-        devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        devices = usable_cards()
     if workers is None:
         workers = capacity()
         if first.type != "cpu":

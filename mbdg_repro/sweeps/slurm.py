@@ -23,7 +23,7 @@ from pydantic import ConfigDict, Field, PositiveInt
 
 from mbdg_repro.data.benchmark import Origin
 from mbdg_repro.errors import InputError, RunError
-from mbdg_repro.runs.record import FORMAT, require_known_format
+from mbdg_repro.formats import FORMAT, require_known_format
 from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.spec import RunSpec, Settings, validate
 from mbdg_repro.sweeps.jobs import Job, carry_out, error_of, forget_error, is_finished
@@ -68,6 +68,9 @@ def check_options(options: Mapping[str, Any]) -> SlurmOptions:
             raise InputError(f"{name}={value!r} is not an option of sbatch.")
         if name in OURS:
             raise InputError(f"The sweep sets sbatch's {name} itself. Leave it out.")
+        if value is True and name in SlurmOptions.model_fields:
+            raise InputError(f"Slurm's {name} needs a value, as in {name}=4.")
+    named = {name: value for name, value in named.items() if value is not False}
     return validate(SlurmOptions, named, "Slurm's ")
 
 

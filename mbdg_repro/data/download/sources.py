@@ -17,7 +17,7 @@ from mbdg_repro.data.catalog import OFFICIAL_COUNTS, PUBLISHED
 from mbdg_repro.data.digits import read_mnist
 from mbdg_repro.data.download.transfer import OTHERWISE, Remote, fetch, fetch_from_hub
 from mbdg_repro.data.files import find_files
-from mbdg_repro.data.images import PARTIAL
+from mbdg_repro.data.published_images import PARTIAL
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.system import progress_bar
 
@@ -57,7 +57,7 @@ class Source:
             return bool(read_mnist(folder / "raw"))
         data = next(p for p in PUBLISHED.values() if p.folder == self.folder).read(folder, False)
         present = {"/".join(parts) for parts in find_files(folder).images}
-        if lost := [path for path in data.listing.rows["path"] if path not in present]:
+        if lost := [path for path in data.table.rows["path"] if path not in present]:
             raise InputError(f"{len(lost):,} of the listed images are missing, such as {lost[0]}.")
         return not data.name.endswith(PARTIAL)
 

@@ -2,19 +2,49 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from mbdg_repro.data.files import Parts
+from mbdg_repro.data.table import TEST, TRAIN, VALIDATION
 from mbdg_repro.errors import InputError
 
-NEVER_A_CLASS = "test|testing|val|validation|unlabell?ed"
+NEVER_A_CLASS = re.compile(
+    r"(test(ing)?|val(idation)?|pred(ict(ion)?)?)([-_ ]?(set|data|images|imgs))?", re.IGNORECASE
+)
+SPLITS = {
+    **dict.fromkeys(["train", "training", "trainval"], TRAIN),
+    **dict.fromkeys(["val", "valid", "validate", "validation", "crossval", "dev"], VALIDATION),
+    **dict.fromkeys(
+        ["test", "testing", "eval", "evaluation", "pred", "predict", "prediction", "holdout"], TEST
+    ),
+}
 SPLIT = re.compile(
-    rf"(.*[-_. ])?(train|training|valid|crossval|dev|eval|pred|{NEVER_A_CLASS})"
-    r"(?:ing)?(?:[-_. ]?(?:set|data|images|split))?((?:[-_. ]|\d).*)?",
+    rf"(.*[-_. ]|public|private)?({'|'.join(SPLITS)})"
+    r"(?:ing)?(?:[-_. ]?(?:set|data|images|imgs|split))?((?:[-_. ]|\d).*)?",
     re.IGNORECASE,
 )
+"""What comes before a split's word, the word, and what comes after it."""
 SAY_WHICH = "Say what each level of folders is, as in --layout domain/split/class."
+
+
+@cache
+def split_named(name: str) -> str:
+    """The split that a name such as Training_Set or val2017 stands for, or ""."""
+    match = SPLIT.fullmatch(name)
+    return SPLITS[match[2].lower()] if match else ""
+
+
+def is_only_a_split(name: str) -> bool:
+    """As test_2 is, and test tube is not."""
+    match = SPLIT.fullmatch(name)
+    return match is not None and not (match[3] or "").strip("-_. 0123456789")
+
+
+def strictest(splits: Iterable[str]) -> str:
+    """Of the splits that an image's folders name: the one that lets training see least of it."""
+    return max(splits, key=["", TRAIN, VALIDATION, TEST].index, default="")
 
 
 @dataclass(frozen=True)
@@ -23,14 +53,27 @@ class Splits:
     unlabelled: set[Parts]
     """Those that hold their images directly, beside folders that have classes."""
 
+    @property
+    def are_several(self) -> bool:
+        return len({split_named(folder[-1]) for folder in self.folders}) > 1
+
     def without(self, parts: Parts) -> Parts:
         if not self.folders:
             return parts
         return tuple(name for n, name in enumerate(parts, 1) if parts[:n] not in self.folders)
 
+    def of(self, parts: Parts) -> str:
+        if not self.folders:
+            return ""
+        names = (name for n, name in enumerate(parts, 1) if parts[:n] in self.folders)
+        return strictest(map(split_named, names))
 
-def find_splits(files: Sequence[Parts]) -> Splits:
-    """By their names, and by their neighbours': a train among buses and cars is a class."""
+
+def find_splits(files: Sequence[Parts], strict: bool = True) -> Splits:
+    """By their names, and by their neighbours': a train among buses and cars is a class.
+
+    Where folders name the classes, a doubt is an error. Without `strict`, something else does.
+    """
     children: dict[Parts, set[str]] = defaultdict(set)
     for folder in {parts[:-1] for parts in files}:
         for level, name in enumerate(folder):
@@ -38,7 +81,12 @@ def find_splits(files: Sequence[Parts]) -> Splits:
     folders, unlabelled = set(), set()
     for parent, names in sorted(children.items()):
         nested = {name for name in names if (*parent, name) in children}
-        own = _splits_among(names, nested, "/".join(parent) or "The folder")
+        try:
+            own = _splits_among(names, nested, "/".join(parent) or "The folder")
+        except InputError:
+            if strict:
+                raise
+            own = set(filter(is_only_a_split, names))
         folders |= {(*parent, name) for name in own}
         unlabelled |= {(*parent, name) for name in own - nested if nested}
     return Splits(folders, unlabelled)
@@ -61,7 +109,7 @@ def _splits_among(names: set[str], nested: Collection[str], where: str) -> set[s
                 f"{', '.join(sorted(names - set(own))[:5])}, which may be domains or more copies. "
                 f"Move one kind away. Or: {SAY_WHICH}"
             )
-    flat = {name for name in names if re.fullmatch(NEVER_A_CLASS, name, re.I)} - set(nested)
+    flat = {name for name in names if NEVER_A_CLASS.fullmatch(name)} - set(nested)
     if flat and len(nested) < len(names - flat):
         raise InputError(
             f"{where} holds {', '.join(sorted(flat))}, which may be a class or unlabelled images. "

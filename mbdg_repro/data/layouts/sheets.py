@@ -1,66 +1,49 @@
-"""Reading a manifest's rows: CSV or TSV as spreadsheets save it, JSON lines, or `path label`."""
+"""A manifest's cells: CSV or TSV as spreadsheets save it, JSON lines, or `path label` lines."""
 
 import csv
 import io
 import json
-import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import pandas as pd
 from bs4 import UnicodeDammit
 
 from mbdg_repro.data.decoding import SUFFIXES
+from mbdg_repro.data.layouts.columns import BITS, ROLES, Entries, find_columns, read_entries
 from mbdg_repro.errors import InputError, require_choice
-
-log = logging.getLogger(__name__)
 
 MOST_ROWS = 10_000_000
 HEADER_WITHIN = 100
 ENCODINGS = ("utf-8", "windows-1252")
-COLUMNS = {
-    "path": (
-        *("path", "filepath", "imagepath", "file", "filename", "image"),
-        *("imagename", "imageid", "id"),
-    ),
-    "label": ("label", "class"),
-    "domain": ("domain",),
-}
-"""The headers that each column may have, best first, without case, spaces or underscores."""
 PATH_AND_LABEL = re.compile(r"(.+?\.\w+)(?:\t+([^\t]+)| +(\S+))")
-
-Row = tuple[int, dict[str, str]]
-"""The number of a line, and its cells by role."""
 
 
 class NoHeaderError(InputError):
     """It names no path and label, so it may be some other table."""
 
 
-@dataclass(frozen=True)
-class Manifest:
-    rows: list[Row]
-    names: dict[str, str]
-    """The column of each role. A list of `path label` lines has none."""
-
-
-def read_manifest(file: Path, columns: Mapping[str, str]) -> Manifest:
+def read_manifest(file: Path, columns: Mapping[str, str]) -> Entries:
     """Every cell is text, 01 and NA included. `columns` names the column of some roles."""
     for role in columns:
-        require_choice("role of a column", role, COLUMNS)
+        require_choice("role of a column", role, ROLES)
     lines = list(io.StringIO(_text(file), newline=""))
     first = next((line.strip() for line in lines if line.strip()), "")
     if first.startswith("{") and first.endswith("}"):
-        return _json_lines(lines, file, columns)
+        return read_entries(_json_lines(lines, file, columns), file, columns)
     for number, line in enumerate(lines[:HEADER_WITHIN], start=1):
         for delimiter in ",\t;|":
             header = _cells(line[:10_000], delimiter)
-            if positions := _positions(header, file, columns):
-                rows = _delimited(lines, number, delimiter, header, positions, file)
-                return Manifest(list(rows), {role: header[at] for role, at in positions.items()})
-    if (match := PATH_AND_LABEL.fullmatch(first)) and is_image_name(match[1]) and not columns:
-        return Manifest(list(_listed(lines, file)), {})
+            below = next((each for each in lines[number : number + 9] if each.strip()), "")
+            if _is_header(header, _cells(below[:10_000], delimiter), file, columns):
+                path_at = find_columns(header, file, columns)["path"]
+                rows = dict(_delimited(lines, number, delimiter, header, path_at, file))
+                return read_entries(_as_sheet(rows, header), file, columns)
+    match = PATH_AND_LABEL.fullmatch(first)
+    if match and is_image_name(match[1]) and not columns:
+        sheet = _as_sheet(dict(_listed(lines, file)), ["path", "label"])
+        return Entries(read_entries(sheet, file, {}).rows, headers={})
     raise _no_header(file, columns, first)
 
 
@@ -84,21 +67,18 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower()) or name.strip()
+def _is_header(header: list[str], row: list[str], file: Path, columns: Mapping[str, str]) -> bool:
+    """In place of a label, it may have a column of 0 and 1 for each class, as `row` then shows."""
+    found = find_columns(header, file, columns)
+    named = {role for role, name in columns.items() if name}
+    has_labels = "label" in found or sum(cell.strip().lower() in BITS for cell in row) > 1
+    return has_labels and {"path", *named} <= set(found)
 
 
-def _positions(header: Sequence[str], file: Path, columns: Mapping[str, str]) -> dict[str, int]:
-    """Of each role's column. Empty unless this is the header."""
-    names, taken = [_plain(cell) for cell in header], set(map(_plain, columns.values()))
-    usual = {role: [n for n in aliases if n not in taken] for role, aliases in COLUMNS.items()}
-    wanted = usual | {role: [_plain(name)] for role, name in columns.items()}
-    best = {role: n for role, aliases in wanted.items() for n in aliases[::-1] if n in names}
-    if not {"path", "label", *columns} <= set(best):
-        return {}
-    if twice := [name for name in best.values() if names.count(name) > 1]:
-        raise InputError(f"{file} has two columns named {twice[0]}. Remove one.")
-    return {role: names.index(name) for role, name in best.items()}
+def _as_sheet(rows: Mapping[int, list[str]], header: list[str]) -> pd.DataFrame:
+    """Each cell under its header, and beside its line's number."""
+    names = [name.strip() for name in header]
+    return pd.DataFrame(list(rows.values()), index=list(rows), columns=names, dtype=object)
 
 
 def _no_header(file: Path, columns: Mapping[str, str], first: str) -> NoHeaderError:
@@ -111,29 +91,18 @@ def _no_header(file: Path, columns: Mapping[str, str], first: str) -> NoHeaderEr
 
 
 def _delimited(
-    lines: list[str],
-    start: int,
-    delimiter: str,
-    header: list[str],
-    positions: Mapping[str, int],
-    file: Path,
-) -> Iterator[Row]:
-    if "domain" not in positions and sum(bool(cell.strip()) for cell in header) > 2:
-        log.warning(
-            "%s has no column named domain. If one holds it, give --column domain=NAME.", file
-        )
+    lines: list[str], start: int, delimiter: str, header: list[str], path_at: int, file: Path
+) -> Iterator[tuple[int, list[str]]]:
     reader, end = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True), start
     try:
         for cells in reader:
             line, end = end + 1, start + reader.line_num
             if not "".join(cells).strip() or cells == header:
                 continue
-            row = {role: cells[at].strip() for role, at in positions.items() if at < len(cells)}
+            row = [cell.strip() for cell in cells[: len(header)]]
+            row += [""] * (len(header) - len(row))
             swallowed = (each.split(delimiter) for each in lines[line:end])
-            if any(mark in cell for cell in row.values() for mark in "\r\n") or any(
-                _is_a_row(each, positions["path"], len(header), row.get("path", ""))
-                for each in swallowed
-            ):
+            if any(_is_a_row(each, path_at, len(header), row[path_at]) for each in swallowed):
                 raise InputError(
                     f"{file}, line {line}: a cell spans lines, up to line {end}, and would swallow "
                     "their rows. Close its quote, or remove it."
@@ -155,7 +124,7 @@ def _is_a_row(cells: list[str], at: int, width: int, usual_path: str) -> bool:
     return len(cells) >= width and not is_image_name(usual_path)
 
 
-def _json_lines(lines: list[str], file: Path, columns: Mapping[str, str]) -> Manifest:
+def _json_lines(lines: list[str], file: Path, columns: Mapping[str, str]) -> pd.DataFrame:
     objects = {}
     for number, line in enumerate(lines, start=1):
         try:
@@ -164,20 +133,22 @@ def _json_lines(lines: list[str], file: Path, columns: Mapping[str, str]) -> Man
         except (ValueError, TypeError):
             raise InputError(f"{file}, line {number}: not a JSON object. Repair it.") from None
     keys = list(dict.fromkeys(key for each in objects.values() for key in each))
-    if not (names := {role: keys[at] for role, at in _positions(keys, file, columns).items()}):
+    rows = {
+        number: ["" if each.get(key) is None else str(each[key]).strip() for key in keys]
+        for number, each in objects.items()
+    }
+    if not _is_header(keys, next(iter(rows.values())), file, columns):
         raise _no_header(file, columns, ", ".join(keys))
-    rows = []
-    for number, each in objects.items():
-        cells = {role: each[name] for role, name in names.items() if each.get(name) is not None}
-        if nested := [role for role, cell in cells.items() if isinstance(cell, list | dict)]:
-            raise InputError(f"{file}, line {number}: the {nested[0]} must be a single value.")
-        rows.append((number, {role: str(cell).strip() for role, cell in cells.items()}))
-    return Manifest(rows, names)
+    for role, at in find_columns(keys, file, columns).items():
+        for number, each in objects.items():
+            if isinstance(each.get(keys[at]), list | dict):
+                raise InputError(f"{file}, line {number}: the {role} must be a single value.")
+    return _as_sheet(rows, keys)
 
 
-def _listed(lines: list[str], file: Path) -> Iterator[Row]:
+def _listed(lines: list[str], file: Path) -> Iterator[tuple[int, list[str]]]:
     for number, line in enumerate(lines, start=1):
         if match := PATH_AND_LABEL.fullmatch(line.strip()):
-            yield number, {"path": match[1], "label": match[2] or match[3]}
+            yield number, [match[1], match[2] or match[3]]
         elif line.strip():
             raise InputError(f"{file}, line {number}: not a path and then one label. Repair it.")

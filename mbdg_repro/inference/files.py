@@ -1,0 +1,84 @@
+"""A trained classifier on image files."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from mbdg_repro.data.decoding import DARK, UnreadableImageError, truncated_images
+from mbdg_repro.data.files import find_files
+from mbdg_repro.data.images import describe_files, describe_pages
+from mbdg_repro.data.table import tidy
+from mbdg_repro.errors import InputError
+from mbdg_repro.inference.predictor import Predictor
+from mbdg_repro.system import PathLike
+
+log = logging.getLogger(__name__)
+
+
+@truncated_images(allowed=False)
+def predict_files(
+    predictor: Predictor, paths: Iterable[PathLike], skip_unreadable: bool
+) -> pd.DataFrame:
+    """The path, the label and its probability, and then the probability of each class."""
+    files = list(_files(paths))
+    names = [tidy(str(file)) for file in files]
+    answers: dict[int, list[float]] = {}
+    unreadable, dark, with_more_pages = {}, [], []
+    for positions in predictor.batches(len(files)):
+        images = {}
+        for at in positions.tolist():
+            try:
+                images[at], decoded = predictor.preprocessing.read(files[at])
+            except UnreadableImageError as error:
+                unreadable[names[at]] = str(error)
+                continue
+            if decoded.peak is not None and decoded.peak < DARK:
+                dark.append(names[at])
+            if decoded.has_more_pages:
+                with_more_pages.append(names[at])
+        if images and (skip_unreadable or not unreadable):
+            logits = predictor.logits(torch.stack(list(images.values())))
+            answers.update(zip(images, logits.softmax(dim=1).tolist(), strict=True))
+
+    if unreadable and not skip_unreadable:
+        raise InputError(
+            f"Found {describe_files(unreadable)}\n"
+            "Leave them out with --skip-unreadable (skip_unreadable=True in Python)."
+        )
+    if unreadable:
+        log.warning("Left out %s", describe_files(unreadable))
+    if dark and predictor.preprocessing.white is None:
+        log.warning(
+            "%d of the 16-bit images use so little of their range that they are black.", len(dark)
+        )
+    if with_more_pages:
+        log.warning("%s", describe_pages(with_more_pages))
+    rows = [
+        (names[at], predictor.classes[shares.index(max(shares))], max(shares), *shares)
+        for at, shares in sorted(answers.items())
+    ]
+    of_each = [f"probability:{name}" for name in predictor.classes]
+    return pd.DataFrame(rows, columns=["path", "label", "probability", *of_each])
+
+
+def _files(paths: Iterable[PathLike]) -> Iterator[Path]:
+    for given in paths:
+        if not isinstance(given, str | os.PathLike):
+            raise InputError(
+                f"predict takes paths, not a {type(given).__name__}. For a tensor of images, "
+                "use run.model().predict."
+            )
+        path = Path(given).expanduser()
+        if not path.exists():
+            raise InputError(f"There is no image or folder {path}.")
+        found = find_files(path) if path.is_dir() else None
+        inside = found.images if found else [()]
+        if found and found.passed_over:
+            log.warning("Leaving out %s", describe_files(found.passed_over))
+        if not inside:
+            raise InputError(f"{path} holds no images.")
+        yield from (path.joinpath(*parts) for parts in inside)

@@ -1,0 +1,116 @@
+"""The one way from an image to an answer, for a run, an exported file and a user's own model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mbdg_repro.data import Benchmark, Split
+from mbdg_repro.data.benchmark import from_rgb
+from mbdg_repro.data.catalog import reopened
+from mbdg_repro.data.decoding import DEEP_WHITE, Decoded, White, read_image, to_square
+from mbdg_repro.data.own_images import OwnImages
+from mbdg_repro.devices import CPU, in_precision
+from mbdg_repro.errors import InputError
+from mbdg_repro.seeding import stream
+
+PIXELS_AT_ONCE = 2**16
+"""Small enough for a digit network's activations to stay in the processor's cache."""
+OfImages = Callable[[Tensor], Tensor]
+"""A function of (N, C, H, W) in [0, 1]."""
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    pixels: int
+    channels: int
+    white: White = None
+
+    def read(self, file: Path) -> tuple[Tensor, Decoded]:
+        """(C, H, W) in [0, 1], and what decoding found."""
+        decoded = read_image(file, self.white)
+        square = torch.tensor(to_square(decoded.image, self.pixels))
+        return from_rgb(square[None] / 255, self.channels)[0], decoded
+
+    def applied_to(self, data: Benchmark) -> Benchmark:
+        """`data` as `read` would decode it, unless it was loaded with a white of its own."""
+        if isinstance(data, OwnImages) and data.white is None and self.white is not None:
+            data = reopened(data.origin.model_copy(update={"white": self.white}))
+        data.prepare(self.pixels)
+        return data
+
+    @property
+    def recipe(self) -> str:
+        """What `read` does, for someone who has only an exported file."""
+        white = self.white or f"{DEEP_WHITE} (1 for floating-point values)"
+        white = "its own brightest value" if white == "own" else white
+        channels = {1: "Take the mean of R, G and B. ", 2: "Keep R and G. ", 3: ""}[self.channels]
+        return (
+            "Take the image's first page, and turn it upright by its EXIF tag. "
+            f"If it is grey with more than 8 bits, divide it by {white}, multiply by 255 and round "
+            "to 8 bits; invert it then if it is a TIFF in which zero is white. "
+            "If it has transparent parts (alpha), lay it over a white background. "
+            f"Convert it to RGB, resize it to {self.pixels} x {self.pixels} with Pillow's bilinear "
+            f"filter, and divide by 255. {channels}Give float32 of shape (images, {self.channels}, "
+            f"{self.pixels}, {self.pixels}). The model normalises its own input."
+        )
+
+
+@dataclass(frozen=True)
+class Predictor:
+    name: str
+    network: OfImages
+    """Gives (N, classes) logits."""
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+    device: torch.device = CPU
+    context_size: int | None = None
+    """If an answer depends on the other images of its batch: how many belong in one."""
+
+    @torch.no_grad()
+    def logits(self, images: Tensor) -> Tensor:
+        """On the CPU, and computed without TF32."""
+        with in_precision("float32"):
+            return self.network(images.to(self.device)).cpu()
+
+    def batches(self, count: int, side: int | None = None) -> list[Tensor]:
+        """The positions of the images in each batch. `side` is theirs, as they are stored."""
+        if self.context_size is None:
+            size = images_at_once(side or self.preprocessing.pixels, self.device)
+            return list(torch.arange(count).split(size))
+        # Folders and splits are sorted by class, and a context of classmates would give it away.
+        return list(torch.randperm(count, generator=stream("context")).split(self.context_size))
+
+    @torch.no_grad()
+    def labels(self, split: Split, change: OfImages | None = None) -> Tensor:
+        """The position in `classes` of each image's answer, after `change` if given."""
+        labels = torch.empty(len(split), dtype=torch.int64)
+        for positions in self.batches(len(split), split.array.shape[-1]):
+            images = split[positions].images(self.device)
+            labels[positions] = self.logits(change(images) if change else images).argmax(dim=1)
+        return labels
+
+    def class_positions(self, data: Benchmark) -> Tensor:
+        """Where each class of `data` is among ours, if we can read the data."""
+        if unknown := [name for name in data.classes if name not in self.classes]:
+            raise InputError(
+                f"{self.name} knows the classes {', '.join(self.classes)}, but the data also has "
+                f"{', '.join(unknown)}. Rename them with class_map when you load it."
+            )
+        channels = self.preprocessing.channels
+        if data.channels != channels:
+            raise InputError(f"{self.name} reads {channels} channels, not {data.channels}.")
+        return torch.tensor([self.classes.index(name) for name in data.classes])
+
+
+def images_at_once(pixels: int, device: torch.device) -> int:
+    return max(32, PIXELS_AT_ONCE * (16 if device.type == "cuda" else 1) // pixels**2)
+
+
+@torch.no_grad()
+def apply_to(function: OfImages, split: Split, device: torch.device, size: int = 0) -> Tensor:
+    """`function` of every image in `split`, joined on the CPU."""
+    size = size or images_at_once(split.array.shape[-1], device)
+    return torch.cat([function(chunk.images(device)) for chunk in split.chunks(size)]).cpu()
