@@ -3,7 +3,7 @@
     python benchmarks/behaviour.py
 
 writes them to first_losses.json, which the tests and `make gpu-check` compare with. It refuses
-to change a run's numbers unless its revision has risen: see mbdg_repro/runs/revisions.py.
+to change a run's numbers unless its revision has risen: see mbdg_repro/training/revisions.py.
 """
 
 import csv
@@ -29,7 +29,7 @@ from mbdg_repro.devices import CPU
 from mbdg_repro.notebook.example import example_folder, example_with_official_split
 from mbdg_repro.seeding import seeded
 from mbdg_repro.system import home_folder
-from mbdg_repro.transformations.fixed import FIXED
+from mbdg_repro.transformations.registry import fixed_transformations
 
 RECORDED = Path(__file__).with_name("first_losses.json")
 SMALL = {"steps": 3, "batch_size": 4, "precision": "float32", "compile": False}
@@ -43,9 +43,11 @@ def manifest_with(column: str) -> Path:
     values = ["train", "train", "val", "test"] if column == "split" else list("abcdefgh")
     rows = [("path", "label", "domain", column)]
     for number, file in enumerate(sorted(example_folder().rglob("*.png"))):
-        domain, value = file.parts[-3], values[number % len(values)]
+        domain = file.parts[-3]
+        value = values[number % len(values)]
         rows.append((str(file), file.parts[-2], domain, f"{domain} {value}"))
-    with (manifest := home_folder() / f"{column}.csv").open("w", newline="") as text:
+    manifest = home_folder() / f"{column}.csv"
+    with manifest.open("w", newline="") as text:
         csv.writer(text).writerows(rows)
     return manifest
 
@@ -53,7 +55,8 @@ def manifest_with(column: str) -> Path:
 @cache
 def dataset(name: str) -> Benchmark:
     if name == "noise":  # As many domains and classes as PACS has.
-        folder, draws = home_folder() / name, np.random.default_rng(0)
+        folder = home_folder() / name
+        draws = np.random.default_rng(0)
         for number in range(4 * 7 * 6):
             path = folder / f"domain-{number % 4}" / f"class-{number % 7}" / f"{number}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -102,7 +105,10 @@ RUNS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "G learned, resized": ("images", "mbdg", {}),
     "G known, colour": ("colored", "mbdg", {"transformation": "known"}),
     "G known, rotation": ("rotated", "mbdg", {"transformation": "known"}),
-    **{f"G {name}": ("images", "mbda", {"transformation": name}) for name in FIXED},
+    **{
+        f"G {name}": ("images", "mbda", {"transformation": name})
+        for name in fixed_transformations()
+    },
     "G colour": ("images", "mbdg", {"transformation": "colour", "dual_step": "auto"}),
     "G colour and zoom": ("images", "mbdg", {"transformation": "colour+zoom"}),
     "stored features": (

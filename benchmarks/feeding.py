@@ -18,13 +18,14 @@ from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Batch, Benchmark, Sources
 from mbdg_repro.data.augmentation import domainbed_augmentation
 from mbdg_repro.devices import CPU
-from mbdg_repro.runs import checkpoints
-from mbdg_repro.runs.loop import CHECKPOINT_SECONDS, LONGEST_STRETCH
-from mbdg_repro.runs.store import RunFolder
-from mbdg_repro.runs.train import Trainer
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import RunSpec
-from mbdg_repro.transformations.fixed import FIXED
+from mbdg_repro.store import checkpoints
+from mbdg_repro.store.checkpoints import CHECKPOINT_SECONDS
+from mbdg_repro.store.folder import RunFolder
+from mbdg_repro.training.loop import LONGEST_STRETCH
+from mbdg_repro.training.trainer import Trainer
+from mbdg_repro.transformations.registry import make_transformation
 
 TINY = 2
 STEP_SECONDS = 0.03
@@ -99,7 +100,7 @@ def main() -> None:
     rows = {
         "ERM": ("erm", lambda batch: None),
         "MBDG": ("erm", lambda batch: G.draw_codes(len(batch.images))),
-        "MBDG, fixed G": ("erm", lambda batch: FIXED["ra"].sample(batch.images)),
+        "MBDG, fixed G": ("erm", lambda batch: make_transformation("ra").sample(batch.images)),
         "DDG": ("ddg", lambda batch: None),
         "AugMix": ("augmix", lambda b: models["augmix"].augment(b.images.repeat(2, 1, 1, 1))),
     }

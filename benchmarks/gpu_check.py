@@ -24,8 +24,8 @@ from gpu_checks import ALONE, CHECKS, SLOW, Skipped
 
 from mbdg_repro import InputError
 from mbdg_repro.devices import choose_device
-from mbdg_repro.runs.loop import environment_of
 from mbdg_repro.system import capacity
+from mbdg_repro.training.loop import environment_of
 
 SHARED_END, TIMINGS_END = 0.7, 0.94
 """Shares of the time allowed: when the checks that share the card must be over, and the rest."""

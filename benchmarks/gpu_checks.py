@@ -29,10 +29,11 @@ from mbdg_repro.data import Batch
 from mbdg_repro.data.batches import feed
 from mbdg_repro.devices import CPU, in_precision
 from mbdg_repro.notebook.example import example_folder
-from mbdg_repro.runs import loop
-from mbdg_repro.runs.acceleration import choose_acceleration
-from mbdg_repro.runs.train import Trainer
+from mbdg_repro.store import checkpoints
 from mbdg_repro.system import home_folder
+from mbdg_repro.training import loop
+from mbdg_repro.training.acceleration import choose_acceleration
+from mbdg_repro.training.trainer import Trainer
 
 FIRST_STEP, LATER_STEPS, BFLOAT16 = 0.002, 0.03, 0.05
 """The differences allowed, as a share of 0.1 + a term's size. Adam magnifies rounding."""
@@ -102,7 +103,7 @@ def die_at_step_four(device: torch.device) -> None:
             os._exit(9)  # No handler runs, as after a kill.
         return take_step(self, batch)
 
-    with patch.object(loop, "CHECKPOINT_SECONDS", 0), patch.object(loop.Loop, "_step", step):
+    with patch.object(checkpoints, "CHECKPOINT_SECONDS", 0), patch.object(loop.Loop, "_step", step):
         fit(device, "colored", "mbdg", steps=6)
 
 

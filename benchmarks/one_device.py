@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Benchmark
-from mbdg_repro.runs.acceleration import Acceleration, accelerate
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.sweeps.estimate import untrained_loop
+from mbdg_repro.training.acceleration import Acceleration, accelerate
 
 META = torch.device("meta")
 

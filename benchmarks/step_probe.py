@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from mbdg_repro import cli
 from mbdg_repro.data import Batch
 from mbdg_repro.devices import choose_device
-from mbdg_repro.runs.loop import Loop, environment_of
+from mbdg_repro.training.loop import Loop, environment_of
 
 
 def machine(name: str) -> dict[str, object]:

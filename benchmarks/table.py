@@ -18,14 +18,13 @@ from pathlib import Path
 import mbdg_repro
 from mbdg_repro.data import Benchmark
 from mbdg_repro.devices import choose_device
+from mbdg_repro.report.labels import title_of
 from mbdg_repro.report.published import ROWS
-from mbdg_repro.report.selection import Evaluation
-from mbdg_repro.runs.loop import environment_of
-from mbdg_repro.runs.record import Record
-from mbdg_repro.runs.results import title_of
-from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.spec import RunSpec
+from mbdg_repro.store.folder import RunFolder
+from mbdg_repro.store.record import Evaluation, Record
 from mbdg_repro.sweeps.grid import plan_grid
+from mbdg_repro.training.loop import environment_of
 
 RULE = "leave-one-domain-out"
 

@@ -80,25 +80,25 @@ def weights_not_loaded(backbone: str, error: Exception) -> InputError:
     )
 
 
-def require_choice(kind: str, given: object, choices: Iterable[str]) -> None:
-    """Refuse `given` unless it is one of `choices`, which the message then lists."""
+def require_choice(kind: str, value: object, choices: Iterable[str]) -> None:
+    """Refuse `value` unless it is one of `choices`, which the message then lists."""
     valid = list(choices)
-    if given in valid:
+    if value in valid:
         return
-    close = get_close_matches(str(given).lower(), valid, n=1)
+    close = get_close_matches(str(value).lower(), valid, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    raise InputError(f"Unknown {kind} {given!r}.{hint} Choose from: {', '.join(valid)}.")
+    raise InputError(f"Unknown {kind} {value!r}.{hint} Choose from: {', '.join(valid)}.")
 
 
-def parse_pairs(option: str, given: list[str] | None) -> dict[str, str]:
-    for text in given or []:
+def parse_pairs(option: str, texts: list[str] | None) -> dict[str, str]:
+    for text in texts or []:
         if "=" not in text:
             raise InputError(f"{option} takes NAME=VALUE, not {text!r}.")
-    pairs = (text.split("=", 1) for text in given or [])
+    pairs = (text.split("=", 1) for text in texts or [])
     return {name.strip(): value.strip() for name, value in pairs}
 
 
-def parse_flags(given: list[str] | None) -> dict[str, str | bool]:
+def parse_flags(texts: list[str] | None) -> dict[str, str | bool]:
     """Options of sbatch. One without a value, such as exclusive, is True."""
-    pairs = (text.partition("=") for text in given or [])
+    pairs = (text.partition("=") for text in texts or [])
     return {name.strip(): value.strip() or True for name, _, value in pairs}

@@ -41,24 +41,27 @@ def load_plugin(plugin: str | os.PathLike[str]) -> None:
 
     A file is read afresh each time, and may import the files beside it.
     """
-    given = os.fspath(plugin)
-    file = Path(given).expanduser().resolve()
-    is_file = given.endswith(".py") or os.sep in given
+    location = os.fspath(plugin)
+    file = Path(location).expanduser().resolve()
+    is_file = location.endswith(".py") or os.sep in location
     if is_file and not (file.is_file() and file.suffix == ".py"):
-        raise InputError(f"There is no plug-in {given}. Give a .py file, or the name of a module.")
+        raise InputError(
+            f"There is no plug-in {location}. Give a .py file, or the name of a module."
+        )
     # Python would trust its bytecode after an edit of the same length within the same second.
-    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    before = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
     try:
         invalidate_caches()
         if is_file:
             _run_file(file)
         else:
-            import_module(given)
+            import_module(location)
     except Exception as error:  # The user's code may raise anything.
-        own = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
-        line = f", line {own[-1].lineno}" if own else ""
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
+        line = f", line {frames[-1].lineno}" if frames else ""
         cause = f"{type(error).__name__}: {error}"
-        raise InputError(f"Cannot load the plug-in {given}{line}. {cause}") from error
+        raise InputError(f"Cannot load the plug-in {location}{line}. {cause}") from error
     finally:
         sys.dont_write_bytecode = before
 
@@ -67,11 +70,12 @@ def _run_file(file: Path) -> None:
     """Its neighbours are imported afresh too, and not taken from an earlier plug-in's folder."""
     for source in _with_imports(file, file.parent, set()):
         name = ".".join(source.relative_to(file.parent).with_suffix("").parts)
-        loaded = getattr(sys.modules.get(name := name.removesuffix(".__init__")), "__file__", None)
+        name = name.removesuffix(".__init__")
+        loaded = getattr(sys.modules.get(name), "__file__", None)
         if loaded and any(map(Path(loaded).is_relative_to, [file.parent, *FOLDERS])):
             del sys.modules[name]
     FOLDERS.add(file.parent)
-    earlier = [place for place, each in enumerate(sys.path) if Path(each) in FOLDERS]
+    earlier = [place for place, entry in enumerate(sys.path) if Path(entry) in FOLDERS]
     sys.path.insert(min(earlier, default=len(sys.path)), str(file.parent))
     found = util.spec_from_file_location(f"_plugin_{file.stem.replace('.', '_')}", file)
     assert found is not None and found.loader is not None
@@ -86,12 +90,15 @@ def note_code(kind: str, name: str, definition: Any) -> None:
     if module.partition(".")[0] == PACKAGE:
         BUILT_IN[kind].add(name)
         return
-    if not (given := getattr(sys.modules.get(module), "__file__", None)) or module == "__main__":
+    location = getattr(sys.modules.get(module), "__file__", None)
+    if not location or module == "__main__":
         CODE[kind, name] = Code(_digest([_source_of(definition).encode()]), None)
         return
-    file = Path(given).resolve()
+    file = Path(location).resolve()
     levels = module.count(".") + (file.name == "__init__.py")
-    sources = sorted(each.read_bytes() for each in _with_imports(file, file.parents[levels], set()))
+    sources = sorted(
+        source.read_bytes() for source in _with_imports(file, file.parents[levels], set())
+    )
     CODE[kind, name] = Code(_digest(sources), module if levels else str(file))
 
 
@@ -102,8 +109,8 @@ def _digest(sources: list[bytes]) -> str:
 def _source_of(definition: Any) -> str:
     """Python keeps the source of a notebook's functions, and not of its classes."""
     if inspect.isclass(definition):
-        own = [base for base in definition.__mro__ if base.__module__ == definition.__module__]
-        members = [member for base in own for member in vars(base).values()]
+        bases = [base for base in definition.__mro__ if base.__module__ == definition.__module__]
+        members = [member for base in bases for member in vars(base).values()]
         return "".join(_source_of(member) for member in members if inspect.isfunction(member))
     with suppress(OSError, TypeError):
         return inspect.getsource(definition)
@@ -116,7 +123,8 @@ def _with_imports(file: Path, root: Path, found: set[Path]) -> set[Path]:
     for node in ast.walk(ast.parse(file.read_bytes(), str(file))):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
-        level, module = getattr(node, "level", 0), getattr(node, "module", None)
+        level = getattr(node, "level", 0)
+        module = getattr(node, "module", None)
         for alias in node.names:
             parts = [*(module.split(".") if module else []), *alias.name.split(".")]
             foreign = root in INSTALLED and not file.is_relative_to(root / parts[0])
@@ -136,28 +144,45 @@ def _names(spec: RunSpec) -> dict[str, str]:
     return {kind: name for kind, name in names.items() if name is not None}
 
 
+def _code_of(kind: str, name: str) -> dict[str, Code]:
+    """A chain of G may have several links from outside the package."""
+    if (kind, name) in CODE:
+        return {name: CODE[kind, name]}
+    if name in BUILT_IN[kind]:
+        return {}
+    links = sorted(link for of, link in CODE if of == kind and f"+{link}+" in f"+{name}+")
+    return {link: CODE[kind, link] for link in links}
+
+
 def code_fields(spec: RunSpec) -> dict[str, Any]:
     """The `code` and `plugins` of `spec`, by what is loaded now."""
-    used = {kind: CODE[kind, name] for kind, name in _names(spec).items() if (kind, name) in CODE}
-    plugins = dict.fromkeys(code.plugin for code in used.values() if code.plugin)
-    return {"code": {kind: code.digest for kind, code in used.items()}, "plugins": tuple(plugins)}
+    digests = {}
+    plugins = []
+    for kind, name in _names(spec).items():
+        codes = _code_of(kind, name).values()
+        plugins += [code.plugin for code in codes if code.plugin]
+        if codes:
+            digests[kind] = "+".join(code.digest for code in codes)
+    return {"code": digests, "plugins": tuple(dict.fromkeys(plugins))}
 
 
 def require_loaded(spec: RunSpec) -> None:
     """Opening a run never runs the code that its record names: it may be someone else's."""
+    loaded = code_fields(spec)["code"]
     for kind, name in _names(spec).items():
-        if kind in spec.code and (kind, name) not in CODE:
+        if kind not in spec.code:
+            if kind in loaded and name in BUILT_IN[kind]:
+                raise InputError(
+                    f"A plug-in replaces the {kind} {name}, but {spec.key} has the package's own. "
+                    "Leave the plug-in out."
+                )
+        elif kind not in loaded:
             where = " or ".join(spec.plugins) or "a notebook or a script"
             raise InputError(
                 f"The {kind} {name} of {spec.key} is defined in {where}. Load it first, with "
                 "--plugin, or load_plugin in Python."
             )
-        if kind not in spec.code and (kind, name) in CODE and name in BUILT_IN[kind]:
-            raise InputError(
-                f"A plug-in replaces the {kind} {name}, but {spec.key} has the package's own. "
-                "Leave the plug-in out."
-            )
-        if kind in spec.code and CODE[kind, name].digest != spec.code[kind]:
+        elif loaded[kind] != spec.code[kind]:
             raise InputError(
                 f"The code of the {kind} {name} was edited after {spec.key} was planned, so it "
                 "would not be that run. Restore the code, or train a new run with it."

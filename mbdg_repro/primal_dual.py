@@ -108,5 +108,6 @@ def prediction_distance(logits: Tensor, transformed_logits: Tensor) -> Tensor:
 
     Gradients flow through both sides.
     """
-    log_p, log_q = logits.log_softmax(dim=1), transformed_logits.log_softmax(dim=1)
+    log_p = logits.log_softmax(dim=1)
+    log_q = transformed_logits.log_softmax(dim=1)
     return (log_p.exp() * (log_p - log_q)).sum(dim=1)

@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from mbdg_repro.errors import InputError, require_choice
@@ -11,23 +12,42 @@ from mbdg_repro.system import PACKAGE
 PROFILES: dict[str, Any] = tomllib.loads((PACKAGE / "profiles.toml").read_text(encoding="utf-8"))
 
 
+@dataclass(frozen=True)
+class Sizes:
+    """What a profile says of one algorithm on one kind of data."""
+
+    settings: dict[str, Any]
+    search: dict[str, Range]
+
+
+def read_profile(
+    profile: str,
+    families: Sequence[str],
+    sections: Sequence[str],
+    search: Mapping[str, Range | str] | None = None,
+) -> Sizes:
+    """Families and sections run from general to specific, which wins.
+
+    The profile's ranges go on top of the algorithm's `search`. A name borrows that one's range.
+    """
+    settings: dict[str, Any] = {}
+    ranges: dict[str, Any] = dict(search or {})
+    for table in _tables(profile, families, sections):
+        settings |= table
+        ranges |= table.get("search", {})
+    settings.pop("search", None)
+    lent = {
+        name: ranges.get(span) if isinstance(span, str) else span for name, span in ranges.items()
+    }
+    return Sizes(
+        settings, {name: Range.model_validate(span) for name, span in lent.items() if span}
+    )
+
+
 def profile_settings(
     profile: str, families: Sequence[str], sections: Sequence[str]
 ) -> dict[str, Any]:
-    """The settings of `sections` for `families`. Both run from general to specific, which wins."""
-    tables = _tables(profile, families, sections)
-    return {name: value for table in tables for name, value in table.items() if name != "search"}
-
-
-def profile_search(
-    profile: str, families: Sequence[str], sections: Sequence[str], own: Mapping[str, Range | str]
-) -> dict[str, Range]:
-    """An algorithm's `own` ranges, with the profile's on top. A name borrows that one's range."""
-    ranges: dict[str, Any] = dict(own)
-    for table in _tables(profile, families, sections):
-        ranges |= table.get("search", {})
-    lent = {name: ranges.get(r) if isinstance(r, str) else r for name, r in ranges.items()}
-    return {name: Range.model_validate(each) for name, each in lent.items() if each}
+    return read_profile(profile, families, sections).settings
 
 
 def _tables(
@@ -37,7 +57,8 @@ def _tables(
     for section in sections:
         for family in families:
             table = dict(PROFILES[profile].get(family, {}).get(section, {}))
-            if other := table.pop("like", None):
+            other = table.pop("like", None)
+            if other:
                 yield PROFILES[other][family][section]
             yield table
 

@@ -47,6 +47,6 @@ def draw_values(ranges: Mapping[str, Range], draw: int, trial: int) -> dict[str,
     if draw == 0:
         return {}
     return {
-        name: each.at(random.Random(json.dumps([name, draw, trial])).random())
-        for name, each in ranges.items()
+        name: span.at(random.Random(json.dumps([name, draw, trial])).random())
+        for name, span in ranges.items()
     }

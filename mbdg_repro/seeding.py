@@ -33,7 +33,8 @@ def seeded(*name: str | int, device: torch.device | None = None) -> Iterator[Non
     """
     seed = seed_of(*name)
     accelerators = [device] if device is not None and device.type != "cpu" else []
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with torch.random.fork_rng(accelerators, device_type=device.type if device else "cpu"):
         torch.default_generator.manual_seed(seed)
         for accelerator in accelerators:

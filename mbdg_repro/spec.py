@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -13,7 +13,6 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
-    model_serializer,
     model_validator,
 )
 
@@ -72,17 +71,12 @@ OWN = "own:"
 """How the name of a user's own backbone or transformation begins."""
 FOLDER = "folder:"
 """How the name of a backbone from a local folder begins."""
-LATER = (
-    *("needs", "plugin", "cuda_graphs", "backbone_folder", "strength"),
-    *("balance_classes", "weight_averaging", "stored_features", "stored_draws"),
-    *("validation_share", "select_by", "keep_every_checkpoint", "plugins", "code"),
-    *("head_rate", "head_scale"),
-)
-"""The fields that the first release lacks."""
-LEARNED_BY = {"learned": "munit", "colour": "colour", "colour+zoom": "colour"}
-"""For each G that is learned from the training domains: the algorithm that learns it."""
-BACKBONE, FEATURES = "backbone", "features"
-"""The two kinds of run behind stored features. Neither learns anything from the images."""
+BACKBONE = "backbone"
+"""The run that holds a frozen backbone's weights, and its role. It learns nothing."""
+GENERATOR = "generator"
+VALIDATION_GENERATOR = "validation_generator"
+"""The roles of the runs that learn a G to train with, and a G to validate under."""
+NO_PART_OF_THE_NAME = {"changed", "plugins", "backbone_folder", "stored_as"}
 WITHOUT_ADDITIONS: dict[str, Value] = {
     **dict.fromkeys(["variation_noise", "variation_weight", "class_mean_weight"], 0.0),
     **dict.fromkeys(["strain_weight", "blurred_weight", "class_weight"], 0.0),
@@ -153,17 +147,11 @@ class RunSpec(Settings):
     """The deployed weights are the mean over this last share of the steps."""
     transformation: str | None = None
     strength: PositiveFloat = 1.0
-    """Of a colour or fixed G."""
-    generator: "RunSpec | None" = None
-    """The run that learns G."""
+    """Of each link of G that has one."""
     validate_under: str | None = None
     """For an algorithm with no G of its own: a G to score its validation images under."""
-    validation_generator: "RunSpec | None" = None
-    """The run that learns that G."""
     needs: dict[str, "RunSpec"] = Field(default_factory=dict)
-    """Any other runs that this one builds on, by their role."""
-    plugin: str | None = None
-    """Only in stored runs from before `plugins`. It is no part of the key."""
+    """The runs that this one builds on, by their role."""
     plugins: tuple[str, ...] = ()
     """The files and modules from which a worker loads `code`. They are no part of the key."""
     code: dict[str, str] = Field(default_factory=dict)
@@ -173,33 +161,44 @@ class RunSpec(Settings):
     changed: dict[str, Value] = Field(default_factory=dict)
     """The settings that were given in place of the profile's, or of a drawn value. Tables keep
     runs apart by them. They only repeat other fields, so they are no part of the key."""
-
-    @model_serializer(mode="wrap")
-    def _leave_out_unused_later_fields(self, dump: Callable[[Self], dict[str, Any]]) -> Any:
-        """So that a release from before those fields, which refuses them, reads the run too."""
-        fields = type(self).model_fields
-        usual = {name: fields[name].get_default(call_default_factory=True) for name in LATER}
-        unused = {name for name, value in usual.items() if getattr(self, name) == value}
-        return {name: value for name, value in dump(self).items() if name not in unused}
+    stored_as: str | None = None
+    """The name of a run from an earlier format, where that differs. See store/migrations.py."""
 
     @property
     def prerequisites(self) -> tuple["RunSpec", ...]:
         """The runs that must finish before this one starts, each after those that it needs."""
-        direct = (self.generator, self.validation_generator, *self.needs.values())
-        return tuple(each for run in direct if run for each in (*run.prerequisites, run))
+        runs: list[RunSpec] = []
+        for run in self.needs.values():
+            runs += [*run.prerequisites, run]
+        return tuple(runs)
+
+    @property
+    def generator(self) -> "RunSpec | None":
+        """The run that learns G, or DDG's decoder."""
+        return self.needs.get(GENERATOR)
 
     @property
     def key(self) -> str:
-        """The run's name in the store: its algorithm and a hash of its canonical JSON."""
-        own: dict[str, Any] = dict.fromkeys(
-            ["changed", "plugin", "plugins", "backbone_folder"], True
-        )
-        left_out = own | {"generator": own, "validation_generator": own}
+        """The run's name in the store."""
+        return self.stored_as or self.todays_key
+
+    @property
+    def todays_key(self) -> str:
+        """Its algorithm, and a hash of its canonical JSON."""
+        canonical = json.dumps(self._canonical(), sort_keys=True, separators=(",", ":"))
+        digest = hashlib.sha256(canonical.encode()).hexdigest()[:16]
+        return f"{self.algorithm}-{digest}"
+
+    def _canonical(self) -> dict[str, Any]:
+        """Stored runs have their names from this, so its form can never change."""
+        left_out = {*NO_PART_OF_THE_NAME, "needs"}
         fields = self.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
-        if self.needs:
-            fields["needs"] = {role: run.key for role, run in self.needs.items()}
-        canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
-        return f"{self.algorithm}-{hashlib.sha256(canonical.encode()).hexdigest()[:16]}"
+        for role, run in self.needs.items():
+            if role in (GENERATOR, VALIDATION_GENERATOR):
+                fields[role] = run._canonical()
+            else:
+                fields.setdefault("needs", {})[role] = run.key
+        return fields
 
     @property
     def name_of_g(self) -> str | None:
@@ -207,33 +206,30 @@ class RunSpec(Settings):
         return self.validate_under if self.transformation is None else self.transformation
 
     @property
-    def run_of_g(self) -> "RunSpec | None":
-        """The run that learns that G, if it is learned."""
-        return self.validation_generator if self.transformation is None else self.generator
-
-    @property
     def uses_prior_knowledge(self) -> bool:
         """Whether G was written by someone who knows how the domains differ."""
-        return self.transformation == "known"
+        return "known" in (self.transformation or "").split("+")
 
     @model_validator(mode="after")
     def _refuse_a_prerequisite_that_saw_the_target(self) -> Self:
         remedy = "Leave out the generator setting, and a fitting one is trained."
         for run in self.prerequisites:
-            if (leak := self._leak_through(run)) is not None:
+            leak = self._leak_through(run)
+            if leak is not None:
                 raise ValueError(f"{leak}. {remedy}")
         return self
 
     def _leak_through(self, run: "RunSpec") -> str | None:
-        name = "G" if run in (self.generator, self.validation_generator) else run.key
+        name = "G" if run == self.generator else run.key
         if (run.dataset, run.fingerprint) != (self.dataset, self.fingerprint):
             return (
                 f"{name} was learned on other data ({run.dataset}, {run.fingerprint}), which may "
                 "hold the held-out images"
             )
-        if run.algorithm in (BACKBONE, FEATURES):
+        if run.algorithm == BACKBONE:
             return None
-        if seen := [domain for domain in self.held_out if domain not in run.held_out]:
+        seen = [domain for domain in self.held_out if domain not in run.held_out]
+        if seen:
             return f"{name} has seen the held-out domain {', '.join(seen)}"
         # Features are stored for image files alone, whose domains are the same in every trial.
         if run.trial != self.trial and not self.stored_features:

@@ -98,7 +98,8 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
 @contextmanager
 def deferring_interrupt() -> Iterator[threading.Event]:
     """The first Ctrl-C only sets the event, and a second one interrupts as usual."""
-    asked, usual = threading.Event(), signal.getsignal(signal.SIGINT)
+    asked = threading.Event()
+    usual = signal.getsignal(signal.SIGINT)
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not (in_main_thread and usual is signal.default_int_handler):
         yield asked
@@ -163,7 +164,10 @@ def _commit() -> tuple[str | None, bool | None]:
     """From git in a checkout, or from what pip noted when it installed from a repository."""
     root = checkout()
     if root is None or not (root / ".git").exists():
-        noted = (each.read_text("direct_url.json") for each in metadata.distributions(name=NAME))
+        noted = (
+            distribution.read_text("direct_url.json")
+            for distribution in metadata.distributions(name=NAME)
+        )
         origin = next(noted, None) or "{}"
         return json.loads(origin).get("vcs_info", {}).get("commit_id"), None
     try:

@@ -1,6 +1,8 @@
 """`make notebooks`: run the notebooks at their defaults, and save them with their outputs."""
 
+import os
 import sys
+import tempfile
 from pathlib import Path
 
 import nbformat
@@ -27,6 +29,8 @@ def refresh(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    for notebook_path in find_notebooks(sys.argv[1:]):
-        print(f"Refreshing {notebook_path.name}", file=sys.stderr)
-        refresh(notebook_path)
+    with tempfile.TemporaryDirectory() as store:  # As in conftest.py.
+        os.environ["MBDG_HOME"] = store
+        for notebook_path in find_notebooks(sys.argv[1:]):
+            print(f"Refreshing {notebook_path.name}", file=sys.stderr)
+            refresh(notebook_path)

@@ -18,7 +18,7 @@ from mbdg_repro.cli import main
 from mbdg_repro.data.digits import ColoredMNIST, Digits, RotatedMNIST, installed_digits
 from mbdg_repro.networks.backbones import REGISTERED
 from mbdg_repro.plugins import CODE
-from mbdg_repro.transformations.fixed import FIXED
+from mbdg_repro.transformations.registry import TRANSFORMATIONS
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -120,7 +120,12 @@ def data_folder(tmp_path, monkeypatch):
 def plugins(monkeypatch):
     """What the test registers is forgotten after it."""
     monkeypatch.setattr(sys, "path", list(sys.path))
-    with patch.dict(ALGORITHMS), patch.dict(FIXED), patch.dict(REGISTERED), patch.dict(CODE):
+    with (
+        patch.dict(ALGORITHMS),
+        patch.dict(TRANSFORMATIONS),
+        patch.dict(REGISTERED),
+        patch.dict(CODE),
+    ):
         yield
 
 

@@ -17,9 +17,10 @@ import mbdg_repro
 from mbdg_repro.algorithms import ALGORITHMS, Task
 from mbdg_repro.data import Sources
 from mbdg_repro.notebook.parameters import find_notebooks
-from mbdg_repro.runs import loop
-from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.seeding import seeded
+from mbdg_repro.store import checkpoints
+from mbdg_repro.store.folder import RunFolder
+from mbdg_repro.training import loop
 from mbdg_repro.transformations.known import Recolouring
 
 ROOT = Path(__file__).parents[1]
@@ -49,7 +50,7 @@ def interrupt(spec, data, at):
         return take_step(self, batch)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(checkpoints, "CHECKPOINT_SECONDS", 0)
         patch.setattr(loop.Loop, "_step", step)
         train(spec, data)
     return RunFolder.of(spec.key)

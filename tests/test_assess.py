@@ -16,7 +16,7 @@ import mbdg_repro
 from mbdg_repro import InputError
 from mbdg_repro.data.inspection import inspect
 from mbdg_repro.report.recommendation import recommend
-from mbdg_repro.transformations.fixed import FIXED
+from mbdg_repro.transformations.registry import make_transformation
 
 MARKUP = "<b>x</b>"
 FAILING = "from mbdg_repro import Algorithm\nclass Failing(Algorithm, name='failing'): pass"
@@ -137,7 +137,7 @@ def test_audit_measures_the_constraints_distance(painted):
 
 def test_a_third_of_a_turn_of_hue_takes_red_to_green():
     red = torch.tensor([0.8, 0.2, 0.2]).view(1, 3, 1, 1)
-    turned = FIXED["hue"](red, torch.tensor([2 * torch.pi / 3]))
+    turned = make_transformation("hue")(red, torch.tensor([2 * torch.pi / 3]))
     torch.testing.assert_close(turned.flatten(), torch.tensor([0.2, 0.8, 0.2]))
 
 

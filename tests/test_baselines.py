@@ -21,8 +21,8 @@ import mbdg_repro
 from mbdg_repro import InputError
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Split
-from mbdg_repro.runs.evaluate import predicted_labels
 from mbdg_repro.seeding import seeded
+from mbdg_repro.training.scoring import predicted_labels
 
 RATE = 1e-3
 CLASSIFIERS = [name for name, learner in ALGORITHMS.items() if learner.classifies]
@@ -197,7 +197,7 @@ def test_arm_adds_each_domains_mean_context_and_trains_the_context_network(color
     assert not featurizer.context[0].weight.equal(before)
 
 
-def test_a_split_sorted_by_class_gives_no_context_of_classmates(colored):
+def test_a_split_sorted_by_class_gives_no_context_of_classmates(colored, monkeypatch):
     model = train(small(colored, "arm", batch_size=20), colored).model()
     labels = torch.arange(100) // 50
     array = np.broadcast_to(
@@ -205,11 +205,11 @@ def test_a_split_sorted_by_class_gives_no_context_of_classmates(colored):
     )
     shares = []
 
-    def predict(images):
+    def predict(self, images):
         shares.append(images.mean().item())
         return torch.stack([1 - images[:, 0, 0, 0], images[:, 0, 0, 0]], dim=1)
 
-    model.predict = predict
+    monkeypatch.setattr(type(model), "predict", predict)
     assert predicted_labels(model, Split(array, torch.arange(100), labels)).equal(labels)
     assert len(shares) == 5 and all(0 < share < 1 for share in shares)
 

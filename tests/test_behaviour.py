@@ -6,7 +6,7 @@ from helpers import small, train
 
 from mbdg_repro import InputError
 from mbdg_repro.algorithms import base
-from mbdg_repro.runs import revisions
+from mbdg_repro.training import revisions
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,7 @@ def test_the_first_steps_are_those_on_record(name):
     found, expected = behaviour.digest_of(name), behaviour.recorded()[name]
     assert found["revisions"] == expected["revisions"], "Run benchmarks/behaviour.py."
     gap = behaviour.difference(found["curves"], expected["curves"])
-    assert gap < behaviour.TOLERANCE, "Raise the revision of what changed, in runs/revisions.py."
+    assert gap < behaviour.TOLERANCE, "Raise the revision of what changed, in revisions.py."
 
 
 def test_a_change_is_recorded_only_once_its_revision_has_risen(new_home, tmp_path, monkeypatch):

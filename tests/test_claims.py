@@ -10,7 +10,8 @@ from helpers import ROOT, defined_in, small, train
 from mbdg_repro.notebook import frames
 from mbdg_repro.notebook.claims import Effect, verdict
 from mbdg_repro.notebook.comparison import Layout, compare, fitting_rule
-from mbdg_repro.report.selection import LAST_STEP, RULES, Evaluation
+from mbdg_repro.report.selection import LAST_STEP, RULES
+from mbdg_repro.store.record import Evaluation
 
 NOTEBOOK = defined_in("28")
 Scores, accuracies, printed = NOTEBOOK.Scores, NOTEBOOK.accuracies, NOTEBOOK.printed

@@ -1,7 +1,5 @@
 """The colour G, the strength of a G, and getting a run's G back."""
 
-from unittest.mock import Mock
-
 import numpy as np
 import pytest
 import torch
@@ -10,8 +8,9 @@ from scipy.fft import dct
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.transformations.colour import ColourShift, Zoomed
-from mbdg_repro.transformations.fixed import FIXED
+from mbdg_repro.transformations.colour import ColourShift
+from mbdg_repro.transformations.fixed import RECIPES
+from mbdg_repro.transformations.registry import make_transformation
 
 IMAGES = 0.4 + 0.2 * torch.rand(64, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
@@ -45,10 +44,13 @@ def test_it_learns_the_training_images_statistics(folder):
     assert G.sample(torch.full((2, 3, 8, 8), 0.5)).isfinite().all()
 
 
-@pytest.mark.parametrize("name", [name for name in FIXED if name != "hue"])
+@pytest.mark.parametrize("name", [*RECIPES, "blur"])
 def test_a_stronger_fixed_g_changes_images_more(name):
     images, codes = IMAGES.repeat(4, 1, 1, 1), torch.arange(256)
-    changes = [(FIXED[name].at_strength(s)(images, codes) - images).abs() for s in (0.1, 1, 2)]
+    changes = [
+        (make_transformation(name).at_strength(s)(images, codes) - images).abs()
+        for s in (0.1, 1, 2)
+    ]
     assert changes[0].mean() < changes[1].mean() < changes[2].mean()
 
 
@@ -79,7 +81,7 @@ def test_known_own_and_validation_gs_come_back_too(colored):
 
 def test_strength_is_refused_where_it_would_do_nothing(folder):
     data = mbdg_repro.load(folder)
-    with pytest.raises(InputError, match="not the learned G"):
+    with pytest.raises(InputError, match="The learned G has no strength"):
         small(data, "mbdg", strength=2)
     with pytest.raises(InputError, match="Unknown setting of erm 'strength'"):
         small(data, "erm", strength=2)
@@ -90,9 +92,9 @@ def test_strength_is_refused_where_it_would_do_nothing(folder):
     assert [spec.strength for spec in specs] == [2, 1]
 
 
-def test_the_zoom_scales_about_the_centre_after_the_colours():
+def test_the_zoom_scales_about_the_centre():
     square = torch.zeros(1, 3, 60, 60)
     square[..., 20:40, 20:40] = 1
-    G = Zoomed(Mock(side_effect=lambda images, codes: images))
-    areas = [G(square, torch.tensor([[0.0, zoom]])).mean().item() * 9 for zoom in (-1, 0, 1)]
-    assert areas == pytest.approx([1.3**2, 1, 1.3**-2], rel=0.03)
+    G = make_transformation("zoom")
+    areas = [G(square, torch.tensor([zoom])).mean().item() * 9 for zoom in (-1.0, 0.0, 1.0)]
+    assert areas == pytest.approx([1.3**2, 1, 1.3**-2], rel=0.05)

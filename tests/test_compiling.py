@@ -10,8 +10,8 @@ import torch
 from helpers import assert_same_steps, first_steps, outcome, ready, small, train
 from torch._dynamo.backends.common import aot_autograd
 
-from mbdg_repro.runs import loop
-from mbdg_repro.runs.acceleration import Acceleration, accelerate, compiling
+from mbdg_repro.store import checkpoints
+from mbdg_repro.training.acceleration import Acceleration, accelerate, compiling
 
 COMPILED = Acceleration(channels_last=True, fused=True, joint_passes=True, compiled=True)
 
@@ -79,7 +79,7 @@ def test_training_goes_on_when_compiling_fails_and_the_record_says_so(
 def test_a_late_failure_resumes_and_the_record_has_both_parts(colored, compile_with, monkeypatch):
     calls = iter([False, False, False, True])
     compile_with(lambda graph, _: lambda *given: fail(0, 0) if next(calls) else graph(*given))
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "CHECKPOINT_SECONDS", 0)
     runs = [train(small(colored, "erm", compile=wanted), colored) for wanted in (True, False)]
     assert outcome(runs[0]) == outcome(runs[1])
     assert first_steps(runs[0]) == [0, 3] and paths(runs[0]) == [["compiled"], []]

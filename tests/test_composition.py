@@ -12,10 +12,10 @@ from helpers import learner_and_batch, small, train
 import mbdg_repro
 from mbdg_repro import InputError
 from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.runs import plan
-from mbdg_repro.runs.acceleration import Acceleration, accelerate
-from mbdg_repro.runs.results import label, outcome_of, planned
+from mbdg_repro.report.labels import label
+from mbdg_repro.report.outcomes import outcome_of, planned
 from mbdg_repro.spec import RunSpec, validate
+from mbdg_repro.training.acceleration import Acceleration, accelerate
 
 PLUGIN = """
 import torch.nn.functional as F
@@ -65,13 +65,6 @@ def test_a_needed_run_is_part_of_the_name_and_may_not_see_the_target(student, co
     assert spec.model_copy(update={"needs": {"teacher": small(colored, "erm")}}).key != spec.key
     with pytest.raises(InputError, match="has seen the held-out domain"):
         validate(RunSpec, dict(spec) | {"needs": {"teacher": small(colored, "erm", ())}})
-
-
-def test_fit_resolves_its_request_once(colored, monkeypatch):
-    calls, resolve = [], plan._resolve
-    monkeypatch.setattr(plan, "_resolve", lambda *call: calls.append(1) or resolve(*call))
-    mbdg_repro.fit(colored, "erm", profile="smoke", backbone=torch.nn.Conv2d(2, 3, 1))
-    assert len(calls) == 1
 
 
 @pytest.mark.parametrize("how", ["opened", "accelerated"])

@@ -17,7 +17,7 @@ from mbdg_repro.algorithms import ALGORITHMS, Task, ddg
 from mbdg_repro.data import Batch
 from mbdg_repro.networks.ddg import ConcatGenerator, affine_map, warp
 from mbdg_repro.networks.munit import gradient_penalty
-from mbdg_repro.runs import checkpoints
+from mbdg_repro.store import checkpoints
 
 DUAL = {"margin": 0.05, "dual_step": 0.5, "multiplier": 3.0}
 RATES = {"learning_rate": 0.01, "decoder_rate": 0.002}

@@ -15,11 +15,11 @@ from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Sources
 from mbdg_repro.data.augmentation import domainbed_augmentation
 from mbdg_repro.devices import CPU, choose_device, in_precision
-from mbdg_repro.runs import loop
-from mbdg_repro.runs.acceleration import Acceleration
-from mbdg_repro.runs.train import Trainer
 from mbdg_repro.sweeps.local import slots
-from mbdg_repro.transformations.fixed import FIXED
+from mbdg_repro.training import loop
+from mbdg_repro.training.acceleration import Acceleration
+from mbdg_repro.training.trainer import Trainer
+from mbdg_repro.transformations.registry import fixed_transformations, make_transformation
 
 
 @pytest.mark.parametrize(
@@ -39,10 +39,12 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(colored, algorithm, s
         assert all(state["exp_avg"].is_meta for state in optimizer.state.values())
 
 
-@pytest.mark.parametrize("name", FIXED)
+@pytest.mark.parametrize("name", fixed_transformations())
 def test_a_fixed_g_never_waits_for_the_device(name):
     with OneDevice():
-        assert FIXED[name](torch.empty(60, 3, 8, 8, device=META), torch.arange(60)).is_meta
+        assert make_transformation(name)(
+            torch.empty(60, 3, 8, 8, device=META), torch.arange(60)
+        ).is_meta
 
 
 @pytest.mark.parametrize(
@@ -83,7 +85,7 @@ def test_a_g_that_refuses_the_cpu_is_probed_on_the_device(folder, monkeypatch):
                 raise RuntimeError("Expected all tensors to be on the same device")
             return images
 
-    monkeypatch.setattr("mbdg_repro.runs.own.choose_device", lambda name: card)
+    monkeypatch.setattr("mbdg_repro.training.fit.choose_device", lambda name: card)
     options = {"profile": "smoke", "settings": {"steps": 1}, "progress": False}
     run = mbdg_repro.fit(mbdg_repro.load(folder), "mbda", transformation=OnlyOnTheCard(), **options)
     assert moves == [CPU, card, card] and "OnlyOnTheCard" in run.record.spec.transformation
@@ -111,8 +113,8 @@ def test_a_finished_model_is_freed_without_the_garbage_collector(
     colored = few["colored"]
     spec, untrained, alive = small(colored, algorithm, steps=1, **settings), Trainer.untrained, []
 
-    def watched(trainer, spec):
-        model = untrained(trainer, spec)
+    def watched(*arguments):
+        model = untrained(*arguments)
         alive.extend(map(weakref.ref, (model, *model.modules(), *model.optimizers.values())))
         return model
 

@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import shutil
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -11,7 +13,7 @@ from helpers import ROOT
 from image_sets import write_folder
 
 import mbdg_repro
-from mbdg_repro import cli
+from mbdg_repro.cli import app
 from mbdg_repro.profiles import PROFILES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,8 +40,9 @@ def run_page(tmp_path, monkeypatch, plugins):
 
 
 def test_every_page_with_python_is_run_below():
-    with_python = {page.name for page in PAGES if blocks(page, "python")}
-    assert with_python == {"README.md", "api.md", "extending.md", "shipping.md"}
+    source = Path(__file__).read_text("utf-8")
+    for page in PAGES:
+        assert not blocks(page, "python") or f'"{page.relative_to(ROOT).as_posix()}"' in source
 
 
 def test_the_readme_and_the_api_page(run_page):
@@ -72,15 +75,55 @@ def test_the_readme_and_the_api_page(run_page):
     torch.testing.assert_close(shipped["logits"], readme["run"].model().predict(images))
 
 
-def test_the_page_on_extending(run_page, home):
-    assert run_page("docs/extending.md")["run"].record.spec.transformation == "gamma"
-    trained = {folder.name.rsplit("-", 1)[0] for folder in (home / "runs").iterdir()}
-    assert trained == {"logit-decay", "logit-pairing", "munit", "mbdg"}
+def test_the_page_on_extending(run_page):
+    page = run_page("docs/extending.md")
+    assert page["run"].record.spec.transformation == "gamma"
+    assert page["steady"].model().constraint.multiplier > 1
+    usual = mbdg_repro.fit(page["data"], "mbdg", "-90%", profile="smoke")
+    assert page["worst"].record.curves["distance"][0] > usual.record.curves["distance"][0]
+
+
+@pytest.mark.parametrize("profile", ["laptop", "paper"])
+@pytest.mark.parametrize("method", [mbdg_repro.MBDG, mbdg_repro.DDG])
+def test_a_subclass_keeps_its_methods_settings_and_search(colored, plugins, method, profile):
+    class Mine(method, name="mine"):
+        pass
+
+    ours, theirs = (
+        mbdg_repro.plan(colored, name, "-90%", profile=profile, settings={"draw": 1})
+        for name in (method.name, "mine")
+    )
+    aside = {"algorithm", "code", "plugins"}
+    assert theirs.model_dump(exclude=aside) == ours.model_dump(exclude=aside)
+
+
+def test_the_page_on_notebooks(run_page):
+    page = run_page("docs/notebooks.md")
+    assert {record.spec.profile for record in page["trained"]} == {"smoke"}
+    assert page["results"].is_recorded and page["scores"]["step"].max() > 1000
+
+
+@pytest.mark.parametrize("name", ["data.md", "real-images.md", "shipping.md", "extending.md"])
+def test_commands_run_as_written_at_the_smoke_size(name, run_page, tmp_path, monkeypatch, cli):
+    for profile in ("foundation", "scratch"):
+        monkeypatch.setitem(PROFILES, profile, PROFILES["smoke"])
+    (tmp_path / "slides").mkdir()
+    for number, domain in enumerate(sorted((tmp_path / "photos").iterdir())):
+        shutil.copytree(domain, tmp_path / "slides" / f"lab-{4 - number}")
+    algorithm, *_, g_and_backbone = blocks(ROOT / "docs/extending.md", "python")
+    definitions = [algorithm.split("data = ")[0], g_and_backbone.split("settings = ")[0]]
+    (tmp_path / "mine.py").write_text("".join(definitions), encoding="utf-8")
+    run = mbdg_repro.fit("photos", "erm", "night")
+    run.export("classifier.onnx")
+    for line in "".join(blocks(ROOT / "docs" / name, "sh")).splitlines():
+        if "download" not in line:
+            code, _, errors = cli(*shlex.split(line.replace("RUN", run.path.name), True)[1:])
+            assert code == 0, (line, errors)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse_and_links_resolve(page):
-    commands = typer.main.get_command(cli.app).commands
+    commands = typer.main.get_command(app).commands
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         program, first, *arguments = shlex.split(line, comments=True)

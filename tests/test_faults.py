@@ -17,16 +17,17 @@ from warm import python
 import mbdg_repro
 from mbdg_repro import DivergedError, InputError, RunError
 from mbdg_repro.algorithms import mbdg
-from mbdg_repro.runs import checkpoints, loop
-from mbdg_repro.runs.store import RunFolder
+from mbdg_repro.store import checkpoints
+from mbdg_repro.store.folder import RunFolder
+from mbdg_repro.training import loop
 
 CHILD = """
 import os, pathlib, signal, sys
 import mbdg_repro
-from mbdg_repro.runs import loop
+from mbdg_repro.store import checkpoints
 
 spec, victim = mbdg_repro.RunSpec.model_validate_json(sys.argv[1]), sys.argv[2]
-loop.CHECKPOINT_SECONDS = 0
+checkpoints.CHECKPOINT_SECONDS = 0
 rename = pathlib.Path.replace
 
 def die_while_saving(partial, path):
@@ -43,7 +44,7 @@ print(run.record.model_dump_json())
 
 @pytest.fixture(autouse=True)
 def checkpoint_every_step(monkeypatch):
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "CHECKPOINT_SECONDS", 0)
 
 
 def flip_a_bit(path):

@@ -10,7 +10,10 @@ from image_sets import picture, save, write_folder
 import mbdg_repro
 from mbdg_repro import InputError
 from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.runs import features, loop
+from mbdg_repro.devices import CPU
+from mbdg_repro.inference.stem import Stem
+from mbdg_repro.report.outcomes import outcome_of
+from mbdg_repro.training.trainer import Trainer
 
 STORED = {"stored_features": True, "augmentation": "none"}
 WITH_G = STORED | {"transformation": "colour", "stored_draws": 2}
@@ -21,9 +24,12 @@ def data(tmp_path):
     return mbdg_repro.load(write_folder(tmp_path / "pets", count=20))
 
 
-def keys(spec, draws):
-    runs = [run for run in spec.prerequisites if run.algorithm == "features"]
-    return {run.key for run in runs if (run.hyperparameters["draw"] > 0) == draws}
+@pytest.fixture
+def met(monkeypatch):
+    """The size of each batch that the backbone is given."""
+    sizes, encode = [], Stem.encode
+    monkeypatch.setattr(Stem, "encode", lambda *call: sizes.append(len(call[1])) or encode(*call))
+    return sizes
 
 
 def settings_for(name):
@@ -31,26 +37,38 @@ def settings_for(name):
     return usual | ({"blurred_weight": 0} if name.startswith("ddg") else {})
 
 
-def test_the_backbone_meets_each_image_once_and_once_for_each_draw(data, monkeypatch):
-    encode, met = features.Encoder.encode, []
-    monkeypatch.setattr(
-        features.Encoder, "encode", lambda *call: met.append(len(call[1])) or encode(*call)
-    )
+def test_the_backbone_meets_each_image_once_and_once_for_each_draw(data, met):
     for trial, held_out, algorithm in [(0, "day", "erm"), (1, "night", "coral")]:
-        train(small(data, algorithm, held_out, trial, **STORED), data)
+        train(small(data, algorithm, held_out, trial, **STORED), data).evaluate(data)
     assert sum(met) == 120
     for trial, algorithm in enumerate(["mbdg", "mbda"]):
         train(small(data, algorithm, "night", trial, **WITH_G), data)
     assert sum(met) == 120 + 2 * 80
 
 
-def test_only_a_g_that_learned_nothing_is_shared_between_held_out_domains(data):
-    def shared(**settings):
-        first, second = (small(data, "mbdg", d, **WITH_G | settings) for d in ("day", "night"))
-        assert keys(first, False) == keys(second, False)
-        return len(keys(first, True) & keys(second, True))
+def test_an_added_image_is_the_only_one_that_is_computed(data, tmp_path, met):
+    train(small(data, "erm", **STORED), data)
+    save(picture(999), tmp_path / "pets/day/cat/new.png")
+    met.clear()
+    grown = mbdg_repro.load(tmp_path / "pets")
+    assert train(small(grown, "erm", **STORED), grown).record.seen["day"] == 33 and met == [1]
 
-    assert [shared(transformation=g) for g in ("colour", "learned", "stain")] == [0, 0, 2]
+
+@pytest.mark.parametrize("change", [{"pixels": 16}, {"width": 16}, {"precision": "bfloat16"}])
+def test_another_backbone_shares_no_feature(data, met, change):
+    for settings in (STORED, STORED | change):
+        train(small(data, "erm", **settings), data)
+    assert sum(met) == 240
+
+
+@pytest.mark.parametrize(("name", "domains"), [("colour", 4), ("learned", 4), ("stain", 3)])
+def test_only_a_g_that_learned_nothing_is_shared_between_held_out_domains(data, met, name, domains):
+    for held_out in ("day", "night"):
+        train(small(data, "mbdg", held_out, **WITH_G | {"transformation": name}), data)
+    assert sum(met) == 120 + 2 * 40 * domains
+
+
+def test_the_draws_of_a_g_that_saw_the_target_are_refused(data):
     leaky = small(data, "mbdg", "day", **WITH_G).generator
     with pytest.raises(InputError, match="has seen the held-out domain night"):
         small(data, "mbdg", "night", generator=leaky, **WITH_G)
@@ -71,10 +89,10 @@ def test_each_row_has_its_own_images_features_in_any_trial_and_after_renaming(da
     for number, file in enumerate(sorted((tmp_path / "pets").rglob("*.png"))):
         file.rename(file.with_name(f"other-{-number}.png"))
     renamed = mbdg_repro.load(tmp_path / "pets")
-    _, stored, _ = features.featurized(
-        renamed, spec, lambda each: train(each, renamed).weights()["features"]
-    )
     backbone = run.model().classifier.featurizer.backbone
+    stem = Trainer(renamed, CPU)._stem(spec)
+    stem.encode = None  # Every feature is in the cache.
+    (_, stored, _), _ = stem.in_place_of(renamed, None)
     raw = backbone(renamed.domain("dusk", 3, spec.pixels).train.images())
     expected = (raw - raw.mean(1, keepdim=True)) / (raw.var(1, False, True) + 1e-5).sqrt()
     torch.testing.assert_close(stored.train.images()[:, 0, :, 0], expected, atol=1e-4, rtol=0)
@@ -98,23 +116,23 @@ def test_resume_is_exact_and_held_out_images_reach_no_weight(data, tmp_path, new
         assert (digest == unbroken.record.weights_sha256) == same
 
 
-def test_interrupted_features_resume_exactly(data, new_home, monkeypatch):
-    spec = small(data, "mbdg", **WITH_G).needs[features.role_of("day", 2)]
-    unbroken, encode = train(spec, data), features.Encoder.encode
+def test_interrupted_or_damaged_features_are_completed_exactly(data, home, met, monkeypatch):
+    spec, encode = small(data, "mbdg", **WITH_G), Stem.encode
 
-    def stopping(self, chunk, position):
-        if position == 2:
+    def stopping(self, images):
+        if len(met) == 13:
             raise KeyboardInterrupt
-        return encode(self, chunk, position)
+        return encode(self, images)
 
-    new_home()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-        patch.setattr(features.Encoder, "encode", stopping)
+        patch.setattr(Stem, "encode", stopping)
         train(spec, data)
     resumed = train(spec, data)
-    assert first_steps(resumed) == [0, 2]
-    assert resumed.record.weights_sha256 == unbroken.record.weights_sha256
+    assert sum(met) == 120 + 2 * 80
+    shutil.rmtree(resumed.path)
+    for file in home.glob("cache/features/*/*.pt"):
+        file.write_bytes(file.read_bytes()[:300])
+    assert outcome(train(spec, data)) == outcome(resumed) and sum(met) == 2 * (120 + 2 * 80)
 
 
 def test_a_run_exports_and_moves_with_its_backbone(data, tmp_path, new_home):
@@ -135,12 +153,11 @@ def test_a_sweep_is_costed_and_run_and_has_no_published_column(data):
     arguments = (data, ["erm", "mbdg"], "transformed-validation")
     options = {"profile": "smoke", "draws": 1, "trials": 1, "settings": WITH_G, "hold_out": "day"}
     planned = mbdg_repro.sweep(*arguments, dry_run=True, **options).runs
-    assert (planned.query("algorithm == 'features'")["seconds"] > 0).sum() == 3 + 2 * 2
+    assert set(planned["algorithm"]) == {"backbone", "colour", "erm", "mbdg"}
+    assert (planned.query("algorithm != 'backbone'")["seconds"] > 0).all()
     result = mbdg_repro.sweep(*arguments, workers=1, progress=False, **options)
     assert set(result.runs["state"]) == {"done"} and len(result.records) == 2
-    assert not any(
-        mbdg_repro.runs.results.outcome_of(r).method.as_published for r in result.records
-    )
+    assert not any(outcome_of(r).method.as_published for r in result.records)
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,17 @@ from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 from mbdg_repro import InputError
 from mbdg_repro.data.augmentation import domainbed_augmentation
 from mbdg_repro.data.operations import STAINS, carry_out, plan_of, stains
-from mbdg_repro.transformations.fixed import FIXED
+from mbdg_repro.transformations.registry import fixed_transformations, make_transformation
 
-DRAWS = {name: g.sample for name, g in FIXED.items()} | {"domainbed": domainbed_augmentation}
+DRAWS = {name: g.sample for name, g in fixed_transformations().items()} | {
+    "domainbed": domainbed_augmentation
+}
 IMAGE = torch.randint(30, 220, (1, 3, 24, 24), generator=torch.Generator().manual_seed(0)) / 255
 
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_each_image_gets_its_own_draw(name):
-    changed = DRAWS[name](IMAGE.expand(40, -1, -1, -1))
+    changed = DRAWS[name](IMAGE.repeat(40, 1, 4, 4))
     assert len(changed.unique(dim=0)) > 30
 
 
@@ -34,17 +36,19 @@ def test_blank_images_stay_in_range(name, channels):
 def test_cj_is_pillows_colour_enhancement():
     factor = 1 + Random(5).uniform(-0.9, 0.9)
     expected = pil_to_tensor(ImageEnhance.Color(to_pil_image(IMAGE[0])).enhance(factor)) / 255
-    np.testing.assert_allclose(FIXED["cj"](IMAGE, torch.tensor([5]))[0], expected, atol=2.5 / 255)
+    np.testing.assert_allclose(
+        make_transformation("cj")(IMAGE, torch.tensor([5]))[0], expected, atol=2.5 / 255
+    )
 
 
 def test_colour_operations_move_nothing_and_geometric_ones_add_no_colour():
     image = torch.full((60, 3, 16, 16), 0.3)
     image[:, 0, :, :8] = 0.6
     codes = torch.arange(60)
-    coloured = FIXED["ra-color"](image, codes)
+    coloured = make_transformation("ra-color")(image, codes)
     # Sharpening leaves the border and changes the pixels at the edge.
     assert coloured[:, :, :, :6].std(dim=(2, 3)).max() < 1e-2
-    moved = FIXED["ra-geom"](image, codes)
+    moved = make_transformation("ra-geom")(image, codes)
     torch.testing.assert_close(moved[:, 1], moved[:, 2])
 
 

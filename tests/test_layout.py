@@ -1,6 +1,7 @@
 """The imports of the package point one way. docs/architecture.md has the reasons."""
 
 import ast
+import sys
 
 import pytest
 from helpers import ROOT, python
@@ -9,13 +10,15 @@ PACKAGE = ROOT / "mbdg_repro"
 FILES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     {"__version__", "errors", "primal_dual", "seeding"},
-    {"formats", "spec", "system", "devices"},
-    {"search", "plugins"},
-    {"profiles", "report", "data"},
-    {"networks", "inference"},
+    {"spec", "system", "devices"},
+    {"search", "plugins", "store"},
+    {"profiles", "data"},
+    {"networks"},
     {"transformations"},
     {"algorithms"},
-    {"runs"},
+    {"report"},
+    {"inference"},
+    {"training"},
     {"sweeps", "analysis", "theory"},
     {"assess"},
     {"notebook"},
@@ -44,7 +47,14 @@ def test_imports_point_downwards():
     assert not upwards
 
 
-@pytest.mark.parametrize("module", ["cli", "runs.results"])
+@pytest.mark.parametrize("module", ["cli", "report.reading"])
 def test_tables_and_the_command_line_start_without_torch(module):
     child = python("-c", f"import sys, mbdg_repro.{module}; print('torch' in sys.modules)")
     assert child.stdout == "False\n", child.stderr
+
+
+def test_the_constraint_needs_only_torch():
+    code = "import sys, torch; before = set(sys.modules); from mbdg_repro import Constraint; "
+    code += "print(*{name.split('.')[0] for name in set(sys.modules) - before})"
+    child = python("-c", code)
+    assert set(child.stdout.split()) - set(sys.stdlib_module_names) == {"mbdg_repro"}, child.stderr

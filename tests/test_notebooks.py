@@ -1,5 +1,6 @@
 """What `pytest --nbval` does not see: papermill's parameters, the wheel, and the saved files."""
 
+import ast
 import os
 import re
 import tomllib
@@ -14,8 +15,8 @@ from image_sets import write_folder
 from warm import python
 
 from mbdg_repro import InputError, system
+from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.parameters import Parameters, declared_parameters, find_notebooks
-from mbdg_repro.notebook.results import ResultsFolder
 from mbdg_repro.notebook.study import Study
 
 RUN = r"[a-z-]+-[0-9a-f]{16}"
@@ -38,6 +39,18 @@ def test_a_notebook_is_small_executed_and_smoke_by_default(path):
     assert Parameters(**declared_parameters(path)).profile == "smoke"
     assert path.stat().st_size < 10**6
     assert str(ROOT) not in path.read_text(encoding="utf-8")
+
+
+def test_notebooks_import_only_documented_modules_and_names():
+    pages = {"mbdg_repro": "api.md", "mbdg_repro.notebook": "notebooks.md"}
+    for path in find_notebooks([]):
+        code = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+        for node in ast.walk(ast.parse("\n".join(code))):
+            if isinstance(node, ast.Import):
+                assert not any(alias.name.startswith("mbdg_repro.") for alias in node.names), path
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("mbdg_repro"):
+                page = (ROOT / "docs" / pages[node.module]).read_text()
+                assert all(re.search(rf"`{alias.name}\b", page) for alias in node.names), path
 
 
 def recorded_runs(notebooks="*"):
@@ -68,12 +81,12 @@ def test_a_misspelt_parameter_given_to_papermill_stops_it_before_training(tmp_pa
 
 def test_changed_parameters_never_overwrite_the_recorded_results(tmp_path):
     given = declared_parameters(*find_notebooks(["00"])) | {"output": str(tmp_path)}
-    Study("00_quickstart", given | {"profile": "laptop", "held_out": 75}).keep_runs("runs", [])
+    Study("00_quickstart", **given | {"profile": "laptop", "held_out": 75}).keep_runs("runs", [])
     assert (tmp_path / "00_quickstart/held_out=75/records/runs.jsonl").is_file()
     assert system.default_figures("smoke") is None
     assert system.default_figures("laptop").is_relative_to(ROOT / "outputs")
     with pytest.raises(InputError, match="trial='first'"):
-        Study("00_quickstart", given | {"trial": "first"})
+        Study("00_quickstart", **given | {"trial": "first"})
 
 
 def test_the_wheel_reproduces_and_takes_a_plug_in_outside_the_checkout(tmp_path):

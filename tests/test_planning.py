@@ -21,7 +21,7 @@ from mbdg_repro.profiles import PROFILES
         ({"settings": {"steps": 0}}, "steps=0 .* greater than 0"),
         ({"settings": {"width": 12}}, "multiple of 8"),
         ({"settings": {"constraint": "each"}}, "'pooled' or 'per-domain'"),
-        ({"settings": {"transformation": "nown"}}, "learned, colour, colour.zoom, known"),
+        ({"settings": {"transformation": "nown"}}, "Did you mean 'known'"),
         ({"settings": {"generator.stps": 1}}, "Did you mean 'generator.steps'"),
         ({"settings": {"generator.pixels": 15}}, "multiple of 2"),
         ({"settings": {"transformation": "known", "generator.steps": 1}}, "learns no generator"),

@@ -13,7 +13,8 @@ from PIL import Image
 
 import mbdg_repro
 from mbdg_repro import InputError, RunError
-from mbdg_repro.runs import checkpoints, loop
+from mbdg_repro.store import checkpoints
+from mbdg_repro.training import loop
 
 
 def manifest(folder, notes, suffix=".png"):

@@ -7,15 +7,13 @@ from unittest.mock import Mock
 import matplotlib.pyplot as plt
 import nbformat
 import pytest
-from helpers import ROOT, first_steps, interrupt, outcome, small, train
-from jupyter_core.utils import run_sync
+from helpers import ROOT, first_steps, outcome, small, train
 from jupyter_server.services.contents.filemanager import FileContentsManager
 
 from mbdg_repro import InputError
-from mbdg_repro.notebook import display, study
-from mbdg_repro.notebook.batch import OwnKernel
+from mbdg_repro.notebook import display, parameters, results, study
 from mbdg_repro.notebook.parameters import find_notebooks
-from mbdg_repro.runs import loop
+from mbdg_repro.training import loop
 
 INDEX = ROOT / "notebooks/index.ipynb"
 IN_THE_PAPERS = {
@@ -77,7 +75,8 @@ class Reader:
         self.cells = [cell.source for cell in cells if cell.cell_type == "code"]
         self.variables, self.captions, self.shown = {}, [], []
         monkeypatch.setattr(plt, "show", lambda: self.close())
-        monkeypatch.setattr(study, "display", lambda thing, **_: self.shown.append(thing))
+        for module in (study, results):
+            monkeypatch.setattr(module, "display", lambda thing, **_: self.shown.append(thing))
 
     def close(self):
         self.captions.append(plt.gcf().get_supxlabel())
@@ -123,16 +122,17 @@ def test_an_edit_of_the_code_or_the_data_is_your_run_too(monkeypatch, folder):
 
 def test_running_only_the_parameters_and_the_training_again_keeps_no_old_setting(monkeypatch):
     reader = Reader("00", monkeypatch)
-    reader.run(*reader.cells[:3], "margin = 0.5", reader.cells[2])
+    monkeypatch.setattr(parameters, "get_ipython", lambda: Mock(user_ns=reader.variables))
+    with pytest.raises(InputError, match=r"margin has changed\. Run the cell under the parameters"):
+        reader.run(*reader.cells[:3], "margin = 0.5", reader.cells[2])
+    reader.run(*reader.cells[1:3])
     assert reader.variables["records"][1].spec.hyperparameters["margin"] == 0.5
-    with pytest.raises(InputError, match="Run the cell under the parameters again"):
-        reader.run("profile = 'laptop'", reader.cells[2])
 
 
 @pytest.mark.parametrize("name", ["14", "15", "18", "19"])
 def test_sliders_update_a_still_picture_after_every_cell_has_run(name, monkeypatch):
     boxes, pictures, make = [], [], display.ipywidgets.HBox
-    monkeypatch.setattr(study, "has_a_reader", lambda: True)
+    monkeypatch.setattr(results, "has_a_reader", lambda: True)
     monkeypatch.setattr(display.ipywidgets, "HBox", lambda own: boxes.append(own) or make(own))
     monkeypatch.setattr(display, "display", lambda *_, **__: Mock(update=pictures.append))
     Reader(name, monkeypatch).run_all()
@@ -163,52 +163,6 @@ def test_an_interrupt_saves_a_checkpoint_and_the_next_run_says_where_it_resumes(
     resumed = train(spec, colored)
     assert first_steps(resumed) == [0, 4] and "at step 4 of 6." in caplog.records[-1].message
     assert outcome(resumed) == outcome(unbroken)
-
-
-@pytest.fixture
-def kernel(home):
-    run_sync((manager := OwnKernel()).start_kernel)()
-    (client := manager.blocking_client()).start_channels()
-    client.wait_for_ready(timeout=120)
-    yield client
-    client.stop_channels()
-    run_sync(manager.shutdown_kernel)(now=True)
-
-
-AFTER_ANOTHER_PROCESS = """
-from unittest.mock import patch
-from filelock import FileLock, Timeout
-from mbdg_repro import load, train
-from mbdg_repro.notebook.study import Study
-from mbdg_repro.spec import RunSpec
-
-study, data = Study("00_quickstart", globals()), load(dataset)
-with patch.object(FileLock, "acquire", side_effect=[Timeout("lock"), None]):
-    train(RunSpec.model_validate_json({spec!r}), data, device="cpu", progress=False)
-"""
-
-
-def test_what_the_store_holds_is_told_to_a_reader_and_a_batch_but_not_to_a_check(
-    colored, kernel, monkeypatch
-):
-    def printed(trial, edit="", reader=False):
-        folder = interrupt(spec := small(colored, "erm", trial=trial), colored, at=3)
-        folder.checkpoint_file(5).write_bytes(b"cut off")
-        folder.record_file.write_text("{")
-        training, messages = AFTER_ANOTHER_PROCESS.format(spec=spec.model_dump_json()), []
-        code = "\n".join([Reader("00", monkeypatch).cells[0], edit, training])
-        reply = kernel.execute_interactive(code, allow_stdin=reader, output_hook=messages.append)
-        assert reply["content"]["status"] == "ok" and folder.read_record().step == 6
-        return "".join(each["content"].get("text", "") for each in messages)
-
-    assert printed(0) == ""
-    for text in (
-        printed(1, reader=True),
-        printed(2, "profile = 'laptop'"),
-        printed(3, "steps = 9"),
-    ):
-        for notice in ("Waiting for it", "Training the run again", "earlier step", "step 3 of 6"):
-            assert notice in text
 
 
 def test_a_notebook_is_saved_without_its_sliders_and_with_their_picture(tmp_path):

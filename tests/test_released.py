@@ -36,10 +36,11 @@ def test_the_same_request_finds_the_stored_run_and_its_generator(colored):
     assert mbdg_repro.open_run(spec.generator.key).transformation().seen == ("+90%", "+80%")
 
 
-def test_a_spec_is_stored_with_the_fields_that_it_had():
+def test_opening_a_store_rewrites_none_of_it(home):
+    assert set(mbdg_repro.list_runs()["profile"]) == {"smoke"}
     for file in STORE.glob("runs/*/record.json"):
-        again = mbdg_repro.open_run(file.parent).record.spec.model_dump(mode="json")
-        assert again == json.loads(file.read_text())["spec"]
+        mbdg_repro.open_run(file.parent.name).model()
+        assert (home / file.relative_to(STORE)).read_bytes() == file.read_bytes()
 
 
 def test_its_records_make_a_table(home):
@@ -62,3 +63,39 @@ def test_an_unfinished_run_resumes(colored, home):
     # The first steps were rounded by another processor.
     torch.testing.assert_close(weights, unbroken.model().state_dict(), atol=2e-3, rtol=0)
     assert [e.step for e in resumed.record.evaluations] == [4, 8, 12, 16, 20]
+
+
+IMAGES = ROOT / "tests/released/format-1-images"
+ANSWERS = json.loads((IMAGES / "answers.json").read_text())
+STORED = {"stored_features": True, "augmentation": "none", "transformation": "colour"}
+
+
+@pytest.fixture
+def of_images(home):
+    shutil.copytree(IMAGES, home, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_a_run_on_image_files_answers_as_it_did(of_images, folder, name):
+    run = mbdg_repro.open_run(name)
+    found = run.predict(folder / "night", probabilities=True)["probability:cat"]
+    assert run.record.spec.key == name and list(found) == pytest.approx(ANSWERS[name], abs=1e-4)
+    assert run.evaluate(folder)["accuracy"][2] == run.record.target_accuracy
+
+
+def test_runs_on_stored_features_are_found_listed_and_resumed(of_images, folder, new_home):
+    def fit(algorithm):
+        return mbdg_repro.fit(folder, algorithm, "night", profile="smoke", settings=STORED)
+
+    listed = mbdg_repro.list_runs()
+    assert set(listed["status"]) == {"done", "begun"}
+    features = list(listed["run"][listed["algorithm"] == "features"])
+    assert [mbdg_repro.open_run(name).record.spec.key for name in features] == features
+    mbdg_repro.remove_runs(features)
+    assert fit("mbdg").record.spec.key in ANSWERS
+    resumed = fit("mbda")
+    assert mbdg_repro.open_run(resumed.path).record.spec.key == resumed.path.name
+    new_home()
+    unbroken = fit("mbda")
+    assert (first_steps(resumed), first_steps(unbroken)) == ([0, 6], [0])
+    assert resumed.record.curves["loss"] == pytest.approx(unbroken.record.curves["loss"], abs=1e-3)

@@ -5,6 +5,7 @@ import pytest
 
 import mbdg_repro
 from mbdg_repro import RunError
+from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.grids import Rows, plan_rows, searched
 from mbdg_repro.notebook.parameters import (
     COST,
@@ -13,7 +14,6 @@ from mbdg_repro.notebook.parameters import (
     declared_parameters,
     find_notebooks,
 )
-from mbdg_repro.notebook.results import ResultsFolder
 from mbdg_repro.notebook.study import Study
 from mbdg_repro.profiles import PROFILES
 from mbdg_repro.system import bundled
@@ -82,8 +82,9 @@ def test_the_laptop_batch_trains_only_what_the_records_lack(
 
     def trained(*rows):
         new_home()
-        study = Study("04_colored_mnist", given)
-        assert len(study.keep_runs("classifiers", study.sweep(colored, rows))) == len(rows)
+        study = Study("04_colored_mnist", **given)
+        study.keep_runs("classifiers", study.sweep(colored, rows))
+        assert len(study.yours.runs("classifiers")) == len(rows)
         return sorted(mbdg_repro.list_runs()["algorithm"])
 
     assert trained(Rows(["erm"]), Rows(["irm"])) == ["erm", "irm"]
@@ -101,12 +102,12 @@ def test_a_run_that_only_another_notebook_records_is_free_but_not_yet_this_ones(
         "mbdg_repro.notebook.runner.display", lambda _, metadata: shown.append(metadata)
     )
     given = {"profile": "laptop", "output": str(tmp_path), "held_out": "-90%", "trials": 1}
-    first = Study("04_colored_mnist", declared_parameters(*find_notebooks(["04"])) | given)
+    first = Study("04_colored_mnist", **declared_parameters(*find_notebooks(["04"])) | given)
     records = first.sweep(colored, [Rows(["erm"])])
     ResultsFolder(tmp_path / "04_colored_mnist").write_runs("classifiers", records)
     new_home()
     given = declared_parameters(*find_notebooks(["12"])) | given | {"dry_run": True}
-    Study("12_selection", given).sweep(colored, [Rows(["erm"])], more=True)
+    Study("12_selection", **given).sweep(colored, [Rows(["erm"])], more=True)
     assert shown == [{COST: {}, UNRECORDED: [records[0].spec.key]}]
 
 
@@ -118,7 +119,7 @@ def test_a_failed_draw_is_left_out_and_a_failed_default_stops_the_notebook(
     monkeypatch.setitem(PROFILES, "laptop", {"digits": {"classifier": diverging}})
     given = declared_parameters(*find_notebooks(["04"]))
     given |= {"profile": "laptop", "output": str(tmp_path), "held_out": "-90%", "trials": 1}
-    study = Study("04_colored_mnist", given)
+    study = Study("04_colored_mnist", **given)
 
     (record,) = study.sweep(colored, [Rows(["erm"], draws=2)])
     assert (record.spec.draw, record.spec.held_out) == (0, ("-90%",))

@@ -11,8 +11,9 @@ from helpers import python, small, train
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.report.results import tabulate
-from mbdg_repro.report.selection import RULES, Evaluation, Experiment, Method, Outcome
+from mbdg_repro.report.accuracy import tabulate
+from mbdg_repro.report.selection import RULES, Experiment, Method, Outcome
+from mbdg_repro.store.record import Evaluation
 
 
 def outcome(held_out, evaluations, draw=0, trial=0, domains="abc", dataset="toy"):

@@ -15,9 +15,9 @@ from sklearn.metrics import balanced_accuracy_score, confusion_matrix
 
 import mbdg_repro
 from mbdg_repro import InputError
+from mbdg_repro.report.outcomes import chosen_step
 from mbdg_repro.report.recall import scores_of
-from mbdg_repro.report.selection import Balanced, Evaluation
-from mbdg_repro.runs.results import chosen_step
+from mbdg_repro.store.record import Balanced, Evaluation
 
 UNSTEADY = {"steps": 12, "evaluate_every": 2, "learning_rate": 0.05}
 STORED = {"stored_features": True, "augmentation": "none"}

@@ -107,6 +107,5 @@ def test_a_login_node_needs_no_card_to_send_runs_to_one(submit, cli, monkeypatch
         assert cli(*command.split(), "--executor=slurm", "--device=cuda", *extra)[0] == 0
     assert sent == ["cuda"]
     given = Parameters(profile="paper", output="", executor="slurm", device="cuda")
-    runner = Runner()
-    runner.parameters = given
+    runner = Runner(given, {}, {})
     assert (runner._execution().device, runner.device[:4] != "cuda") == ("cuda", True)

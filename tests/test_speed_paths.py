@@ -11,13 +11,14 @@ from helpers import assert_same_steps, interrupt, outcome, python, ready, small,
 import mbdg_repro
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.networks import winograd
-from mbdg_repro.report.results import tabulate
+from mbdg_repro.networks.speed import has_bfloat16
+from mbdg_repro.report.accuracy import tabulate
+from mbdg_repro.report.outcomes import outcome_of
 from mbdg_repro.report.selection import RULES
-from mbdg_repro.runs import evaluate, loop
-from mbdg_repro.runs.acceleration import Acceleration, accelerate, choose_acceleration, has_bfloat16
-from mbdg_repro.runs.results import outcome_of
 from mbdg_repro.seeding import seeded
 from mbdg_repro.sweeps.grid import plan_grid
+from mbdg_repro.training import loop, scoring
+from mbdg_repro.training.acceleration import Acceleration, accelerate, choose_acceleration
 from mbdg_repro.transformations.known import Recolouring
 
 GPU_LIKE = Acceleration(channels_last=True, fused=True, joint_passes=True, prefetch=True)
@@ -156,9 +157,9 @@ def test_scoring_only_selected_checkpoints_gives_the_same_tables(colored, new_ho
     settings = {"steps": 24, "evaluate_every": 3, "learning_rate": 0.05, "validate_under": "known"}
     always = train(small(colored, "erm", **settings), colored).record
 
-    scored, predict = [], evaluate.predicted_labels
+    scored, predict = [], scoring.predicted_labels
     monkeypatch.setattr(
-        evaluate, "predicted_labels", lambda *call: scored.append(len(call[1])) or predict(*call)
+        scoring, "predicted_labels", lambda *call: scored.append(len(call[1])) or predict(*call)
     )
     spec = small(colored, "erm", score_target="selected", **settings)
     interrupt(spec, colored, at=22)
@@ -183,7 +184,7 @@ def test_keeping_the_transformed_images_changes_no_score(few, new_home, monkeypa
     kept, through_g = train(spec, colored), sum(shown)
 
     new_home()
-    monkeypatch.setattr(evaluate, "BYTES_KEPT", 0)
+    monkeypatch.setattr(scoring, "BYTES_KEPT", 0)
     assert outcome(train(spec, colored)) == outcome(kept)
     validation = sum(len(colored.domain(name, 0, 14).validation) for name in kept.record.seen)
     assert sum(shown) - 2 * through_g == 2 * validation

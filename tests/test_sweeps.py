@@ -66,7 +66,7 @@ def test_a_setting_reaches_the_algorithms_that_have_it_and_is_not_searched(color
     specs = grid(colored, ["erm", "mbdg"], "transformed-validation", "-90%", settings=settings)
     erm, mbdg = specs[0::2], specs[1::2]
     assert {spec.hyperparameters["margin"] for spec in mbdg} == {0.5}
-    assert [spec.validation_generator for spec in erm] == [spec.generator for spec in mbdg]
+    assert [spec.needs["validation_generator"] for spec in erm] == [spec.generator for spec in mbdg]
     assert mbdg[0].generator.steps == 3
 
 
@@ -113,6 +113,7 @@ def test_bad_sweeps_are_refused_before_anything_runs(
 def test_workers_are_dealt_to_the_gpus_several_to_each_if_the_runs_are_small(colored, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("mbdg_repro.devices._has_kernels", lambda card: True)
     monkeypatch.setattr(local, "capacity", lambda: 16)
     specs = [small(colored, "erm")] * 20
     assert local.slots(specs, "auto", None) == ["cuda:0", "cuda:1"] * 4

@@ -23,7 +23,8 @@ class WithMean(Featurizer):
 
     def __init__(self, inner: Featurizer) -> None:
         super().__init__()
-        self.inner, self.size = inner, 2 * inner.size
+        self.inner = inner
+        self.size = 2 * inner.size
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.inner(images)
@@ -55,7 +56,8 @@ class MTL(Algorithm, name="mtl", title="MTL"):
         return WithMean(super().make_featurizer())
 
     def loss(self, batch: Batch) -> Terms:
-        featurizer, rate = self.classifier.featurizer, self.hyperparameters.embedding_rate
+        featurizer = self.classifier.featurizer
+        rate = self.hyperparameters.embedding_rate
         assert isinstance(featurizer, WithMean)
         features = self.by_domain(featurizer.inner(batch.images))
         embeddings = rate * features.mean(dim=1) + (1 - rate) * self.embeddings
@@ -70,7 +72,8 @@ class WithContext(Featurizer):
 
     def __init__(self, inner: Featurizer, channels: int, width: int) -> None:
         super().__init__()
-        self.inner, self.size = inner, inner.size
+        self.inner = inner
+        self.size = inner.size
         layers: list[nn.Module] = []
         for inputs in (channels, width):
             convolution = nn.Conv2d(inputs, width, 5, padding=2)
@@ -78,8 +81,8 @@ class WithContext(Featurizer):
         self.context = nn.Sequential(*layers, nn.Conv2d(width, 1, 5, padding=2))
 
     def forward(self, images: Tensor, groups: int = 1) -> Tensor:
-        each = self.context(images).unflatten(0, (groups, -1))
-        shared = each.mean(dim=1, keepdim=True).expand_as(each).flatten(0, 1)
+        contexts = self.context(images).unflatten(0, (groups, -1))
+        shared = contexts.mean(dim=1, keepdim=True).expand_as(contexts).flatten(0, 1)
         return self.inner(torch.cat([images, shared], dim=1))
 
 

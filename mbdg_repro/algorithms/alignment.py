@@ -31,8 +31,8 @@ class Matching(Algorithm):
     def loss(self, batch: Batch) -> Terms:
         features = self.classifier.featurizer(batch.images)
         risk = F.cross_entropy(self.classifier.head(features), batch.labels)
-        each = [self.discrepancy(*pair) for pair in combinations(self.by_domain(features), 2)]
-        penalty = torch.stack(each).mean() if each else torch.zeros_like(risk)
+        gaps = [self.discrepancy(*pair) for pair in combinations(self.by_domain(features), 2)]
+        penalty = torch.stack(gaps).mean() if gaps else torch.zeros_like(risk)
         loss = risk + self.hyperparameters.weight * penalty
         return {"risk": risk, "penalty": penalty, "loss": loss}
 
@@ -118,36 +118,40 @@ class DANN(Algorithm, name="dann", title="DANN"):
 
     def __init__(self, spec: RunSpec, task: Task) -> None:
         super().__init__(spec, task)
-        given = self.hyperparameters
-        hidden = [given.discriminator_width] * (given.discriminator_layers - 1)
+        settings = self.hyperparameters
+        hidden = [settings.discriminator_width] * (settings.discriminator_layers - 1)
         self.discriminator = DomainDiscriminator(
             [self.classifier.head.in_features, *hidden, len(task.sources)],
-            given.discriminator_dropout,
+            settings.discriminator_dropout,
             len(task.classes) if self.conditional else None,
         )
-        betas = (given.beta1, 0.9)
+        betas = (settings.beta1, 0.9)
         self.add_optimizer("classifier", self.classifier.parameters(), betas=betas)
-        rate, decay = given.discriminator_rate, given.discriminator_decay
+        rate = settings.discriminator_rate
+        decay = settings.discriminator_decay
         self.add_optimizer("discriminator", self.discriminator.parameters(), rate, betas, decay)
 
     def loss(self, batch: Batch) -> Terms:
-        given = self.hyperparameters
+        settings = self.hyperparameters
         features = self.classifier.featurizer(batch.images).requires_grad_()
         risk = F.cross_entropy(self.classifier.head(features), batch.labels)
         guesses = self.discriminator(features, batch.labels)
-        each = F.cross_entropy(guesses, batch.domains, reduction="none")
-        domain_loss = self.average(each, batch.labels)
-        if given.gradient_penalty:
-            (slopes,) = torch.autograd.grad(each.sum(), features, create_graph=True)
-            domain_loss = domain_loss + given.gradient_penalty * slopes.square().sum(dim=1).mean()
-        loss = risk - given.weight * domain_loss
+        domain_losses = F.cross_entropy(guesses, batch.domains, reduction="none")
+        domain_loss = self.average(domain_losses, batch.labels)
+        if settings.gradient_penalty:
+            (slopes,) = torch.autograd.grad(domain_losses.sum(), features, create_graph=True)
+            domain_loss = (
+                domain_loss + settings.gradient_penalty * slopes.square().sum(dim=1).mean()
+            )
+        loss = risk - settings.weight * domain_loss
         return {"risk": risk, "discriminator": domain_loss, "loss": loss}
 
     def average(self, losses: Tensor, labels: Tensor) -> Tensor:
         return losses.mean()
 
     def update(self, batch: Batch) -> Terms:
-        terms, turns = self.loss(batch), self.hyperparameters.discriminator_steps
+        terms = self.loss(batch)
+        turns = self.hyperparameters.discriminator_steps
         if (batch.step + 1) % (turns + 1) < turns:
             self.descend("discriminator", terms["discriminator"], batch.step)
         else:

@@ -24,8 +24,8 @@ class AugMix(Algorithm, name="augmix", title="AugMix"):
     needs_pixels = True
 
     def augment(self, images: Tensor) -> Tensor:
-        given = self.hyperparameters
-        return augmix(images, given.severity, given.images_per_draw)
+        settings = self.hyperparameters
+        return augmix(images, settings.severity, settings.images_per_draw)
 
     def loss(self, batch: Batch) -> Terms:
         views = self.augment(batch.images.repeat(2, 1, 1, 1)).chunk(2)

@@ -12,14 +12,15 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from mbdg_repro.data import Batch
-from mbdg_repro.errors import InputError
+from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.networks.adapter import Adapter
 from mbdg_repro.networks.backbones import featurizer_for
 from mbdg_repro.networks.classifiers import NORM_GROUPS, Classifier, Featurizer
 from mbdg_repro.plugins import note_code
 from mbdg_repro.primal_dual import Constraint
 from mbdg_repro.search import Range
-from mbdg_repro.spec import LEARNED_BY, RunSpec, Settings
+from mbdg_repro.seeding import seeded
+from mbdg_repro.spec import RunSpec, Settings
 from mbdg_repro.transformations import Transformation
 
 Terms = dict[str, Tensor]
@@ -44,7 +45,7 @@ class Task:
     architecture: Mapping[str, Any] | None = None
     """For a backbone from the Hub or a folder: what it is built from."""
     feature_size: int = 0
-    """Of the stored features, if the spec asks for them."""
+    """If its inputs are features that something frozen has computed, and no images: their size."""
 
 
 class Algorithm(nn.Module):
@@ -75,7 +76,7 @@ class Algorithm(nn.Module):
     smallest_batch: ClassVar[int] = 1
     """The fewest images of each domain that its loss is defined for."""
     needs_pixels: ClassVar[bool] = False
-    """Whether it works on the images themselves, so that stored features cannot serve it."""
+    """Whether it works on the images themselves, so that features cannot serve it."""
     needs_partners = False
     """Whether its batches must carry `partners`."""
     context_size: int | None = None
@@ -87,13 +88,15 @@ class Algorithm(nn.Module):
     def __init_subclass__(cls, name: str | None = None, title: str | None = None) -> None:
         super().__init_subclass__()
         if name is not None:
-            cls.name, cls.title = name, title or name
+            cls.name = name
+            cls.title = title or name
             ALGORITHMS[name] = cls
             note_code("algorithm", name, cls)
 
     def __init__(self, spec: RunSpec, task: Task) -> None:
         super().__init__()
-        self.spec, self.task = spec, task
+        self.spec = spec
+        self.task = task
         self.hyperparameters: Any = self.Hyperparameters.model_validate(spec.hyperparameters)
         self.optimizers: dict[str, torch.optim.Optimizer] = {}
         if self.classifies:
@@ -125,8 +128,9 @@ class Algorithm(nn.Module):
         return self.deployed(images)
 
     def make_featurizer(self, extra_channels: int = 0) -> Featurizer:
-        spec, task = self.spec, self.task
-        if spec.stored_features:
+        spec = self.spec
+        task = self.task
+        if task.feature_size:
             return Adapter(task.feature_size, self.hyperparameters.width, spec.dropout)
         return featurizer_for(spec, task.channels, extra_channels, task.backbone, task.architecture)
 
@@ -135,13 +139,17 @@ class Algorithm(nn.Module):
         """Raise `InputError` if the settings, each valid alone, do not fit together."""
 
     @classmethod
+    def check_without_pixels(cls, spec: RunSpec) -> None:
+        """In place of `check`, where its inputs are features."""
+        cls.check(spec)
+
+    @classmethod
     def needs(cls, spec: RunSpec) -> Needs:
-        """The runs that are trained, or taken from the store, before this one."""
-        return learning_g("generator", spec.transformation, spec)
+        """The runs that are trained, or taken from the store, before this one. G's come unasked."""
+        return {}
 
     def use(self, role: str, trained: "Algorithm") -> None:
         """Take what is wanted from the finished, frozen run that `needs` named for `role`."""
-        self.transformation = trained.as_transformation()
 
     def as_transformation(self) -> Transformation:
         raise InputError(f"{self.spec.key} learned no G. Only a run of munit or colour does.")
@@ -172,8 +180,10 @@ class Algorithm(nn.Module):
 
     def make_constraint(self, count: int | None = None) -> Constraint:
         """From the hyperparameters of `Constrained`."""
-        given = self.hyperparameters
-        return Constraint(given.margin, given.dual_step, given.multiplier, count, self.spec.steps)
+        settings = self.hyperparameters
+        return Constraint(
+            settings.margin, settings.dual_step, settings.multiplier, count, self.spec.steps
+        )
 
     def through(self, network: nn.Module, *batches: Tensor) -> list[Tensor]:
         """The output of `network` for each of several batches of one size."""
@@ -239,10 +249,14 @@ class Algorithm(nn.Module):
             self.optimizers[name].step()
 
 
-def learning_g(role: str, name: str | None, spec: RunSpec) -> Needs:
-    """The run that learns the G `name` for `spec`, if that G is learned."""
-    settings = {"pixels": spec.pixels} if LEARNED_BY.get(name or "") == "colour" else {}
-    return {role: (LEARNED_BY[name], settings)} if name and name in LEARNED_BY else {}
+def build_algorithm(spec: RunSpec, task: Task) -> Algorithm:
+    """Untrained, with the first weights of the spec's trial."""
+    require_choice("algorithm", spec.algorithm, ALGORITHMS)
+    with seeded(spec.trial, "initial weights"):
+        algorithm = ALGORITHMS[spec.algorithm](spec, task)
+    if spec.weight_averaging:
+        algorithm.start_average()
+    return algorithm
 
 
 class Constrained(Algorithm.Hyperparameters):

@@ -22,8 +22,10 @@ class Colour(Algorithm, name="colour", title="Colour G"):
         self.register_buffer("moments", torch.zeros(2, STATISTICS))
 
     def update(self, batch: Batch) -> Terms:
-        each = colour_statistics(batch.images)
-        self.moments.lerp_(torch.stack([each, each.square()]).mean(dim=1), 1 / (batch.step + 1))
+        statistics = colour_statistics(batch.images)
+        self.moments.lerp_(
+            torch.stack([statistics, statistics.square()]).mean(dim=1), 1 / (batch.step + 1)
+        )
         return {"spread": self._deviation().mean()}
 
     def as_transformation(self) -> ColourShift:

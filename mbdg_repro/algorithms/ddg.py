@@ -21,7 +21,7 @@ from mbdg_repro.networks.ddg import AdaINGenerator, ConcatGenerator, Generator
 from mbdg_repro.networks.layers import centre
 from mbdg_repro.networks.munit import Discriminator, gradient_penalty, least_squares
 from mbdg_repro.search import choice
-from mbdg_repro.spec import NETWORK_SETTINGS, WITHOUT_ADDITIONS, RunSpec
+from mbdg_repro.spec import GENERATOR, NETWORK_SETTINGS, WITHOUT_ADDITIONS, RunSpec
 
 
 class DDG(Algorithm, name="ddg", title="DDG"):
@@ -42,18 +42,20 @@ class DDG(Algorithm, name="ddg", title="DDG"):
     augments = False
 
     def update(self, batch: Batch) -> Terms:
-        given, x, D = self.hyperparameters, batch.images, self.generator.decode
+        settings = self.hyperparameters
+        x = batch.images
+        D = self.generator.decode
         if batch.step == 0 and self.trains_generator:
             self.generator.start_at_mean_colour(x)
         partners = [batch.partners] if self.needs_partners and batch.partners is not None else []
         s, *s_of_partners = self.through(self.classifier.featurizer, x, *partners)
         code = self.generator.encode(x)
-        v = additions.with_noise(code, self.generator, given)
+        v = additions.with_noise(code, self.generator, settings)
         others = send(derangement(len(x)), code)  # x̃ is x[others].
 
-        if given.reading == "printed":
+        if settings.reading == "printed":
             errors = D(s, v[others]) - x
-            distance = (errors.abs().flatten(1).mean(dim=1) - given.margin).relu().mean()
+            distance = (errors.abs().flatten(1).mean(dim=1) - settings.margin).relu().mean()
         else:
             errors = D(s_of_partners[0], v) - x
             distance = errors.abs().mean()
@@ -64,7 +66,7 @@ class DDG(Algorithm, name="ddg", title="DDG"):
         if self.trains_generator:
             terms |= additions.penalties(code, errors, batch.labels, self.generator)
             terms |= self.swap_terms(batch, s.detach(), v, others)
-            weights = given.generator_weights(batch.step)
+            weights = settings.generator_weights(batch.step)
             terms["generator"] = distance + sum(w * terms[n] for n, w in weights.items() if w)
         terms["loss"] = risk + self.constraint.penalty(distance)
         losses = {name: terms["loss" if name == "classifier" else name] for name in self.optimizers}
@@ -82,32 +84,36 @@ class DDG(Algorithm, name="ddg", title="DDG"):
 
     def augment(self, images: Tensor, semantics: Tensor, other_variation: Tensor) -> Tensor:
         """The x* that DDG-Aug trains on."""
-        given = self.hyperparameters
-        return additions.training_swaps(images, semantics, other_variation, self.generator, given)
+        settings = self.hyperparameters
+        return additions.training_swaps(
+            images, semantics, other_variation, self.generator, settings
+        )
 
     def swap_terms(self, batch: Batch, s: Tensor, v: Tensor, others: Tensor) -> Terms:
         """For the AdaIN decoder of the paper's appendix. x̃* is the swap with x's variation.
 
         adversarial  (Dis(x*) − 1)²     cycle  |D(s(x*), v(x̃*)) − x|
         """
-        given, generator = self.hyperparameters, self.generator
+        settings = self.hyperparameters
+        generator = self.generator
         terms: Terms = {}
-        if not (given.class_weight or given.cycle_weight or given.adversarial_weight):
+        if not (settings.class_weight or settings.cycle_weight or settings.adversarial_weight):
             return terms
         swaps = generator.decode(s, v[others])
-        if given.class_weight or given.cycle_weight:
+        if settings.class_weight or settings.cycle_weight:
             reread = self.classifier.featurizer(swaps)
             cycled = generator.decode(reread, generator.encode(swaps)[others.argsort()])
             terms |= additions.class_term(self.classifier.head(reread), batch.labels)
             terms["cycle"] = F.l1_loss(cycled, batch.images)
-        if given.adversarial_weight:
+        if settings.adversarial_weight:
             real = centre(batch.images).requires_grad_()
-            real_scores, swap_scores = self.discriminator(real), self.discriminator(centre(swaps))
+            real_scores = self.discriminator(real)
+            swap_scores = self.discriminator(centre(swaps))
             terms["adversarial"] = least_squares(swap_scores, 1)
             terms["discriminator"] = (
                 least_squares(real_scores, 1)
                 + least_squares(swap_scores, 0)
-                + given.gradient_penalty * gradient_penalty(real_scores, real)
+                + settings.gradient_penalty * gradient_penalty(real_scores, real)
             )
         return terms
 
@@ -119,50 +125,66 @@ class DDG(Algorithm, name="ddg", title="DDG"):
 
     def swap(self, semantic_donors: Tensor, variation_donors: Tensor) -> Tensor:
         """D(s(a), v(b)) for each pair of images a and b."""
-        if self.spec.stored_features:
+        if self.task.feature_size:
             raise InputError(f"{self.spec.key} decodes stored features, so it draws no images.")
         variation = self.generator.encode(variation_donors)
         return self.generator.decode(self.semantics(semantic_donors), variation)
 
     def __init__(self, spec: RunSpec, task: Task) -> None:
         super().__init__(spec, task)
-        given = self.hyperparameters
+        settings = self.hyperparameters
         self.constraint = self.make_constraint()
-        self.needs_partners = given.reading == "partner"
+        self.needs_partners = settings.reading == "partner"
         self.trains_generator = spec.generator is None
         if spec.generator is None:
             self._add_generator()
         else:  # An untrained one, for stored weights to be loaded into.
-            self.use("generator", DDGGenerator(spec.generator, task))
+            self.use(GENERATOR, DDGGenerator(spec.generator, task))
 
     def _add_generator(self) -> None:
-        given, channels = self.hyperparameters, self.task.channels
-        shape, features = (channels, self.spec.pixels), self.classifier.head.in_features
-        sizes = (shape, features, given.decoder_width, given.downsamplings, given.variation_size)
+        settings = self.hyperparameters
+        channels = self.task.channels
+        shape = (channels, self.spec.pixels)
+        features = self.classifier.head.in_features
+        sizes = (
+            shape,
+            features,
+            settings.decoder_width,
+            settings.downsamplings,
+            settings.variation_size,
+        )
         self.generator: Generator
-        if self.spec.stored_features:
-            self.generator = FeatureGenerator(features, given.variation_size)
-        elif given.decoder == "concat":
-            self.generator = ConcatGenerator(*sizes, given.upsamplings, given.warp, given.tint)
+        if self.task.feature_size:
+            self.generator = FeatureGenerator(features, settings.variation_size)
+        elif settings.decoder == "concat":
+            self.generator = ConcatGenerator(
+                *sizes, settings.upsamplings, settings.warp, settings.tint
+            )
         else:
-            self.generator = AdaINGenerator(*sizes, given.residual_blocks)
-        self.add_optimizer("generator", self.generator.parameters(), given.decoder_rate)
-        if given.adversarial_weight:
-            depth = (given.discriminator_layers, given.discriminator_scales)
-            self.discriminator = Discriminator(channels, given.decoder_width, *depth)
+            self.generator = AdaINGenerator(*sizes, settings.residual_blocks)
+        self.add_optimizer("generator", self.generator.parameters(), settings.decoder_rate)
+        if settings.adversarial_weight:
+            depth = (settings.discriminator_layers, settings.discriminator_scales)
+            self.discriminator = Discriminator(channels, settings.decoder_width, *depth)
             parameters = self.discriminator.parameters()
-            self.add_optimizer("discriminator", parameters, given.decoder_rate, betas=(0.5, 0.999))
+            self.add_optimizer(
+                "discriminator", parameters, settings.decoder_rate, betas=(0.5, 0.999)
+            )
 
     @classmethod
     def needs(cls, spec: RunSpec) -> Needs:
-        if not spec.hyperparameters.get("pretrained") or spec.stored_features:
+        if not spec.hyperparameters.get("pretrained"):
             return {}
         shared = {name: spec.hyperparameters[name] for name in JointSettings.model_fields}
         shared |= {
             n: getattr(spec, n) for n in ("pixels", "steps", "batch_size", *NETWORK_SETTINGS)
         }
         shared["backbone"] = spec.backbone_folder or spec.backbone
-        return {"generator": (DDGGenerator.name, shared)}
+        return {GENERATOR: (DDGGenerator.name, shared)}
+
+    @classmethod
+    def check_without_pixels(cls, spec: RunSpec) -> None:
+        cls.Hyperparameters.model_validate(spec.hyperparameters).require_no_pixels()
 
     def use(self, role: str, trained: Algorithm) -> None:
         assert isinstance(trained, DDGGenerator)
@@ -171,17 +193,15 @@ class DDG(Algorithm, name="ddg", title="DDG"):
 
     @classmethod
     def check(cls, spec: RunSpec) -> None:
-        given = cls.Hyperparameters.model_validate(spec.hyperparameters)
-        if spec.stored_features:
-            return given.require_no_pixels()
+        settings = cls.Hyperparameters.model_validate(spec.hyperparameters)
         if spec.generator is None:
-            return given.require_fit(spec.pixels)
-        own, frozen = (s.hyperparameters | dict(s) for s in (spec, spec.generator))
+            return settings.require_fit(spec.pixels)
+        ours, frozen = (s.hyperparameters | dict(s) for s in (spec, spec.generator))
         for name in ("pixels", "width", "backbone"):
-            if own[name] != frozen[name]:
+            if ours[name] != frozen[name]:
                 raise InputError(
                     f"The generator has {name}={frozen[name]}, so it cannot decode the features "
-                    f"of a classifier with {name}={own[name]}. Give both the same."
+                    f"of a classifier with {name}={ours[name]}. Give both the same."
                 )
 
 

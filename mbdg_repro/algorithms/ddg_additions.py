@@ -13,9 +13,9 @@ from mbdg_repro.devices import send
 from mbdg_repro.networks.ddg import Generator, strain
 
 
-def with_noise(code: Tensor, generator: Generator, given: JointSettings) -> Tensor:
+def with_noise(code: Tensor, generator: Generator, settings: JointSettings) -> Tensor:
     """Noise on v, which with the penalty on its size limits what it can carry."""
-    noise = given.variation_noise * torch.randn(code.shape)
+    noise = settings.variation_noise * torch.randn(code.shape)
     noise[:, : generator.pose_size] = 0
     return code + send(noise, code)
 
@@ -49,11 +49,11 @@ def training_swaps(
     semantics: Tensor,
     other_variation: Tensor,
     generator: Generator,
-    given: AugmentedSettings,
+    settings: AugmentedSettings,
 ) -> Tensor:
     """D(s(x), v(x̃)), with the variation stretched and with what decoding lost of x, if asked."""
-    variation = given.extrapolation * other_variation
+    variation = settings.extrapolation * other_variation
     swaps = generator.decode(semantics, variation)
-    if given.keep_detail:
+    if settings.keep_detail:
         swaps = swaps + generator.detail(images, semantics, variation)
     return swaps.clamp(*generator.limits)

@@ -58,10 +58,10 @@ class JointSettings(Constrained):
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in_by_reading_and_decoder(cls, given: Any) -> Any:
-        by_reading = {} if given.get("reading") == "printed" else AGAINST_LEAKS
-        by_decoder = WITH_ADAIN if given.get("decoder") == "adain" else {}
-        return by_reading | by_decoder | given
+    def _fill_in_by_reading_and_decoder(cls, values: Any) -> Any:
+        by_reading = {} if values.get("reading") == "printed" else AGAINST_LEAKS
+        by_decoder = WITH_ADAIN if values.get("decoder") == "adain" else {}
+        return by_reading | by_decoder | values
 
     def generator_weights(self, step: int) -> dict[str, float]:
         growth = min(1, step / self.warm_up) ** 2
@@ -95,7 +95,8 @@ class JointSettings(Constrained):
     def require_no_pixels(self) -> None:
         """Stored features have a decoder of their own, and no second network to train it with."""
         on = [name for name in OF_PIXELS if getattr(self, name, False)]
-        if unfit := ["decoder=adain"] if self.decoder == "adain" else on:
+        unfit = ["decoder=adain"] if self.decoder == "adain" else on
+        if unfit:
             raise InputError(
                 f"{unfit[0]} needs images. Leave it out, or set stored_features=false."
             )

@@ -26,8 +26,9 @@ def _shuffled(features: Tensor) -> Tensor:
 
 def with_mixed_style(features: Tensor) -> Tensor:
     content, mean, variance = split_style(features)
-    others, own = _shuffled(features), send(torch.rand(len(features), 1), features)
-    mean, variance = (own * part + (1 - own) * part[others] for part in (mean, variance))
+    others = _shuffled(features)
+    share = send(torch.rand(len(features), 1), features)
+    mean, variance = (share * part + (1 - share) * part[others] for part in (mean, variance))
     return content * (variance + EPSILON).sqrt() + mean
 
 
@@ -96,9 +97,10 @@ class RSC(Algorithm, name="rsc", title="RSC"):
 
     @torch.no_grad()
     def _kept(self, features: Tensor, labels: Tensor) -> Tensor:
-        given, head = self.hyperparameters, self.classifier.head
+        settings = self.hyperparameters
+        head = self.classifier.head
         slopes = head.weight[labels]  # Of the true class's logit, since the head is linear.
-        weak = slopes < slopes.quantile(1 - given.feature_drop, dim=1, keepdim=True)
+        weak = slopes < slopes.quantile(1 - settings.feature_drop, dim=1, keepdim=True)
         change = head(features).softmax(dim=1) - head(features * weak).softmax(dim=1)
         lost = change.gather(1, labels[:, None])
-        return weak | (lost < lost.quantile(1 - given.batch_drop))
+        return weak | (lost < lost.quantile(1 - settings.batch_drop))

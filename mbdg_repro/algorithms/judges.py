@@ -31,7 +31,8 @@ class Judges(Algorithm, name="judges", title="Judges"):
         self.add_optimizer("judges", self.parameters())
 
     def _network(self, outputs: int) -> nn.Sequential:
-        width, side = self.hyperparameters.width, (self.spec.pixels + 1) // 2
+        width = self.hyperparameters.width
+        side = (self.spec.pixels + 1) // 2
         layers = [nn.Conv2d(self.task.channels, width, 3, padding=1), nn.ReLU()]
         layers += [nn.Conv2d(width, 2 * width, 3, 2, padding=1), nn.ReLU()]
         while side > 7:

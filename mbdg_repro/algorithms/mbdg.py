@@ -17,6 +17,7 @@ from mbdg_repro.errors import InputError
 from mbdg_repro.primal_dual import prediction_distance
 from mbdg_repro.search import uniform
 from mbdg_repro.spec import RunSpec
+from mbdg_repro.transformations.registry import can_aim
 
 
 class MBDG(Algorithm, name="mbdg", title="MBDG"):
@@ -77,11 +78,11 @@ class MBDG(Algorithm, name="mbdg", title="MBDG"):
 
     @classmethod
     def check(cls, spec: RunSpec) -> None:
-        aims = spec.transformation in ("learned", "colour", "known") and not spec.stored_features
-        if spec.hyperparameters["constraint"] == "per-domain" and not aims:
+        if spec.hyperparameters["constraint"] == "per-domain" and not can_aim(spec):
             raise InputError(
                 "constraint=per-domain needs a G that can send an image to a given domain: "
-                "learned, colour or known, and without stored features. Use constraint=pooled."
+                "learned, colour or known, alone and without stored features. Use "
+                "constraint=pooled."
             )
 
 
@@ -133,10 +134,13 @@ class MBDGReg(ModelBased, name="mbdg-reg", title="MBDG-Reg"):
     search = {"weight": uniform(0.5, 10)}
 
     def terms(self, labels: Tensor, *logits: Tensor) -> Terms:
-        risk, distance = summed_risk(labels, *logits), prediction_distance(*logits).mean()
+        risk = summed_risk(labels, *logits)
+        distance = prediction_distance(*logits).mean()
         loss = risk + self.hyperparameters.weight * distance
         return {"risk": risk, "distance": distance, "loss": loss}
 
 
 def summed_risk(labels: Tensor, first: Tensor, *others: Tensor) -> Tensor:
-    return sum((F.cross_entropy(each, labels) for each in others), F.cross_entropy(first, labels))
+    return sum(
+        (F.cross_entropy(logits, labels) for logits in others), F.cross_entropy(first, labels)
+    )

@@ -53,23 +53,28 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
 
     def __init__(self, spec: RunSpec, task: Task) -> None:
         super().__init__(spec, task)
-        given = self.hyperparameters
-        sides = range(1 if given.shared else 2)
+        settings = self.hyperparameters
+        sides = range(1 if settings.shared else 2)
         autoencoders = [
             Autoencoder(
                 task.channels,
-                given.width,
-                given.downsamplings,
-                given.residual_blocks,
-                given.style_size,
-                given.style_downsamplings,
+                settings.width,
+                settings.downsamplings,
+                settings.residual_blocks,
+                settings.style_size,
+                settings.style_downsamplings,
             )
             for _ in sides
         ]
-        if given.colour_blind_start:
+        if settings.colour_blind_start:
             for autoencoder in autoencoders:
                 autoencoder.content_encoder.start_colour_blind()
-        shape = (task.channels, given.width, given.discriminator_layers, given.discriminator_scales)
+        shape = (
+            task.channels,
+            settings.width,
+            settings.discriminator_layers,
+            settings.discriminator_scales,
+        )
         discriminators = [Discriminator(*shape) for _ in sides]
         self.autoencoders = nn.ModuleList(autoencoders)
         self.discriminators = nn.ModuleList(discriminators)
@@ -82,13 +87,15 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
 
     @classmethod
     def check(cls, spec: RunSpec) -> None:
-        given = cls.Hyperparameters.model_validate(spec.hyperparameters)
-        multiple = 2**given.downsamplings
+        settings = cls.Hyperparameters.model_validate(spec.hyperparameters)
+        multiple = 2**settings.downsamplings
         smallest = max(
             4,
             2 * multiple,
-            2**given.style_downsamplings,
-            Discriminator.smallest_input(given.discriminator_layers, given.discriminator_scales),
+            2**settings.style_downsamplings,
+            Discriminator.smallest_input(
+                settings.discriminator_layers, settings.discriminator_scales
+            ),
         )
         if spec.pixels < smallest or spec.pixels % multiple:
             raise InputError(

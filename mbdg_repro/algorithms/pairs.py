@@ -29,7 +29,8 @@ class Mixup(Algorithm, name="mixup", title="Mixup"):
     search = {"alpha": power(10, -1, 1)}
 
     def loss(self, batch: Batch) -> Terms:
-        alpha, pairs = self.hyperparameters.alpha, cyclic_pairs(len(self.task.sources))
+        alpha = self.hyperparameters.alpha
+        pairs = cyclic_pairs(len(self.task.sources))
         mixes = [(i, j, float(np.random.beta(alpha, alpha))) for i, j in pairs]
 
         def mixed(values: Tensor) -> Tensor:
@@ -54,9 +55,13 @@ class MLDG(Algorithm, name="mldg", title="MLDG"):
     search = {"weight": power(10, -1, 1)}
 
     def loss(self, batch: Batch) -> Terms:
-        images, labels = self.by_domain(batch.images), self.by_domain(batch.labels)
+        images = self.by_domain(batch.images)
+        labels = self.by_domain(batch.labels)
         named = {name: w for name, w in self.classifier.named_parameters() if w.requires_grad}
-        weights, risks, meta_risks, linear = list(named.values()), [], [], []
+        weights = list(named.values())
+        risks = []
+        meta_risks = []
+        linear = []
         for i, j in cyclic_pairs(len(images)):
             risks.append(F.cross_entropy(self.classifier(images[i]), labels[i]))
             gradients = torch.autograd.grad(risks[-1], weights, materialize_grads=True)
@@ -75,7 +80,7 @@ class MLDG(Algorithm, name="mldg", title="MLDG"):
         return {"risk": risk, "meta_risk": meta_risk, "loss": loss}
 
     def _first_adam_step(self, weight: Tensor, gradient: Tensor, step: int) -> Tensor:
-        given = self.hyperparameters
-        decayed = gradient + given.weight_decay * weight
-        rate = given.learning_rate * self.rate_factor(step)
+        settings = self.hyperparameters
+        decayed = gradient + settings.weight_decay * weight
+        rate = settings.learning_rate * self.rate_factor(step)
         return rate * decayed / (decayed.abs() + ADAM_EPSILON)

@@ -39,9 +39,11 @@ class Annealed(Algorithm):
     def penalty(self, logits: Tensor, labels: Tensor) -> Tensor: ...
 
     def loss(self, batch: Batch) -> Terms:
-        given, logits = self.hyperparameters, self.classifier(batch.images)
-        risk, penalty = F.cross_entropy(logits, batch.labels), self.penalty(logits, batch.labels)
-        weight = given.weight if batch.step >= given.anneal_steps else 1.0
+        settings = self.hyperparameters
+        logits = self.classifier(batch.images)
+        risk = F.cross_entropy(logits, batch.labels)
+        penalty = self.penalty(logits, batch.labels)
+        weight = settings.weight if batch.step >= settings.anneal_steps else 1.0
         return {"risk": risk, "penalty": penalty, "loss": risk + weight * penalty}
 
     def update(self, batch: Batch) -> Terms:

@@ -16,7 +16,7 @@ from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError
 from mbdg_repro.inference.predictor import apply_to
-from mbdg_repro.runs.run import Run
+from mbdg_repro.inference.run import Run
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from mbdg_repro.data import Benchmark
-from mbdg_repro.runs.run import Run
+from mbdg_repro.inference.run import Run
 from mbdg_repro.seeding import seeded
 
 IMAGES = 1000
@@ -24,7 +24,7 @@ class Change:
 
 
 def change_between(real: Tensor, restyled: Tensor) -> Change:
-    before, after = (each.sum(dim=(2, 3)).argmax(dim=1) for each in (real, restyled))
+    before, after = (images.sum(dim=(2, 3)).argmax(dim=1) for images in (real, restyled))
     shape = real.sum(dim=1)
     return Change(
         recoloured=(before != after).double().mean().item(),
@@ -36,7 +36,8 @@ def change_between(real: Tensor, restyled: Tensor) -> Change:
 
 def change_by(generator: Run, data: Benchmark, pixels: int | None = None) -> Change:
     """On validation images of a domain that G has seen. `pixels` defaults to G's own size."""
-    spec, transformation = generator.record.spec, generator.transformation()
+    spec = generator.record.spec
+    transformation = generator.transformation()
     domain = data.domain(transformation.seen[0], spec.trial, pixels or spec.pixels)
     real = domain.validation[:IMAGES].images()
     with seeded(spec.trial, "scores"):

@@ -14,24 +14,27 @@ from mbdg_repro.assess.findings import Audit, Example
 from mbdg_repro.assess.subject import Subject, subject_of
 from mbdg_repro.data import Benchmark, Split
 from mbdg_repro.data.catalog import opened
-from mbdg_repro.errors import require_choice
 from mbdg_repro.inference.predictor import OfImages, Predictor
+from mbdg_repro.inference.run import Run
 from mbdg_repro.inference.scores import Part, describe_left_out, score_parts, unseen_parts
 from mbdg_repro.primal_dual import prediction_distance
-from mbdg_repro.runs.own import fit
-from mbdg_repro.runs.run import Run
 from mbdg_repro.seeding import seeded, stream
-from mbdg_repro.spec import LEARNED_BY, OWN, Settings, validate
+from mbdg_repro.spec import OWN, Settings, validate
 from mbdg_repro.system import PathLike
+from mbdg_repro.training.fit import fit
 from mbdg_repro.transformations import Transformation
-from mbdg_repro.transformations.colour import as_named
-from mbdg_repro.transformations.fixed import FIXED, ImageFunction, OwnTransformation
-from mbdg_repro.transformations.known import KNOWN
+from mbdg_repro.transformations.function import ImageFunction, OwnTransformation
+from mbdg_repro.transformations.registry import (
+    fitting,
+    learning,
+    make_transformation,
+    require_fitting,
+)
 
 USUAL = ("hue", "colour", "stain", "b+c", "ra-geom")
 WORST = 6
 TRAINED_ON = "trained on"
-Given = str | Sequence[str] | Mapping[str, ImageFunction | Transformation]
+Asked = str | Sequence[str] | Mapping[str, ImageFunction | Transformation]
 
 
 class Sample(Settings):
@@ -41,7 +44,7 @@ class Sample(Settings):
 def audit(
     model: Run | PathLike | OfImages,
     data: Benchmark | PathLike,
-    transformations: Given = (),
+    transformations: Asked = (),
     *,
     images: int = 200,
     pixels: int | None = None,
@@ -73,7 +76,9 @@ def audit(
     chosen = _transformations(transformations, run, data, predictor.preprocessing.pixels, device)
     parts, warnings = _parts(subject, data)
 
-    rows, worst, answers = [], dict[str, list[Example]](), set[int]()
+    rows = []
+    worst = dict[str, list[Example]]()
+    answers = set[int]()
     for domain, sample in _samples(parts, count).items():
         batches = [sample[batch] for batch in predictor.batches(len(sample))]
         before = [predictor.logits(batch.images()) for batch in batches]
@@ -86,7 +91,7 @@ def audit(
                 row, examples = _measure(predictor, G, batches, before)
             rows.append({"transformation": name, "domain": domain} | row | {"accuracy": accuracy})
             examples = [*worst.get(name, []), *(replace(e, domain=domain) for e in examples)]
-            worst[name] = sorted(examples, key=lambda each: -each.distance)[:WORST]
+            worst[name] = sorted(examples, key=lambda example: -example.distance)[:WORST]
     if len(answers) == 1:
         warnings.append(
             f"It gives one answer, {predictor.classes[answers.pop()]}, to every image. Such a "
@@ -127,7 +132,9 @@ def _samples(parts: Sequence[Part], count: int) -> dict[str, Split]:
 def _measure(
     predictor: Predictor, G: Transformation, batches: list[Split], before: list[Tensor]
 ) -> tuple[dict[str, Any], list[Example]]:
-    flips, distances, examples = [], [], []
+    flips = []
+    distances = []
+    examples = []
     for batch, logits in zip(batches, before, strict=True):
         images = batch.images()
         changed = G.sample(images)
@@ -135,10 +142,10 @@ def _measure(
         flips.append(logits.argmax(dim=1) != after.argmax(dim=1))
         distances.append(prediction_distance(logits.double(), after.double()).clamp(min=0))
         for row in distances[-1].argsort(descending=True)[:WORST].tolist():
-            answers = [_answer(each[row], predictor.classes) for each in (logits, after)]
+            answers = [_answer(scores[row], predictor.classes) for scores in (logits, after)]
             pair = torch.stack([images[row], changed[row]])
             examples.append(Example(pair, answers, distances[-1][row].item()))
-        examples = sorted(examples, key=lambda each: -each.distance)[:WORST]
+        examples = sorted(examples, key=lambda example: -example.distance)[:WORST]
     row = {
         "images": sum(map(len, batches)),
         "flip_rate": torch.cat(flips).double().mean().item(),
@@ -152,31 +159,37 @@ def _answer(logits: Tensor, classes: Sequence[str]) -> str:
 
 
 def _transformations(
-    given: Given, run: Run | None, data: Benchmark, pixels: int, device: str
+    asked: Asked, run: Run | None, data: Benchmark, pixels: int, device: str
 ) -> dict[str, Transformation]:
-    if isinstance(given, Mapping):
+    if isinstance(asked, Mapping):
         return {
             str(name): G if isinstance(G, Transformation) else OwnTransformation(G)
-            for name, G in given.items()
+            for name, G in asked.items()
         }
-    own = run.record.spec.name_of_g if run else None
-    own = None if run and own and own.startswith(OWN) and run.function is None else own
-    known = ["known"] if data.families[-1] in KNOWN else []
-    names = ([given] if isinstance(given, str) else given) or [own or "", *known, *USUAL]
-    chosen = {}
-    for name in dict.fromkeys(filter(None, names)):
-        if run and name == own:
-            chosen[name] = run.transformation()
-            continue
-        require_choice("transformation", name, [*LEARNED_BY, *known, *FIXED])
-        if name in LEARNED_BY:
-            options: dict[str, Any] = {"settings": {"pixels": pixels} if name != "learned" else {}}
-            learned = fit(
-                data, LEARNED_BY[name], device=device, progress=name == "learned", **options
-            )
-            chosen[name] = as_named(name, learned.transformation())
-        else:
-            chosen[name] = (
-                KNOWN[data.families[-1]](data.domains) if name == "known" else FIXED[name]
-            )
-    return chosen
+    of_run = _name_of_its_g(run)
+    names = [asked] if isinstance(asked, str) else list(asked)
+    if not names:
+        names = [*filter(None, [of_run]), *fitting(data.families), *USUAL]
+    return {
+        name: run.transformation() if run and name == of_run else _made(name, data, pixels, device)
+        for name in dict.fromkeys(names)
+    }
+
+
+def _name_of_its_g(run: Run | None) -> str | None:
+    """If the run has one that it can rebuild."""
+    name = None if run is None else run.record.spec.name_of_g
+    if run and name and name.startswith(OWN) and run.function is None:
+        return None
+    return name
+
+
+def _made(name: str, data: Benchmark, pixels: int, device: str) -> Transformation:
+    """A G that is learned is learned from the audited images."""
+    require_fitting(name, 1, data.families)
+    learned = {
+        link: fit(data, algorithm, settings=settings, device=device, progress=not settings)
+        for link, (algorithm, settings) in learning(name, pixels).items()
+    }
+    links = {link: run.transformation() for link, run in learned.items()}
+    return make_transformation(name, dataset=data.name, sources=data.domains, learned=links)

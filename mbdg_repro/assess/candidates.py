@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.profiles import require_fit
-from mbdg_repro.runs.plan import GENERATOR, draft, plan, setting_names
-from mbdg_repro.runs.results import label
+from mbdg_repro.report.labels import label
 from mbdg_repro.spec import RunSpec
+from mbdg_repro.training.plan import draft, plan
+from mbdg_repro.training.settings import OF_GENERATOR, setting_names
 
 MOST_FOLDS = 5
 NETWORKS = ("foundation", "scratch", "laptop")
@@ -52,9 +53,11 @@ def plan_candidates(
         )
     folds = [sources[start::MOST_FOLDS] for start in range(min(MOST_FOLDS, len(sources)))]
     candidates = {}
-    for name, profile, own in _requests(data, algorithms, profiles, settings):
+    for name, profile, its_settings in _requests(data, algorithms, profiles, settings):
         final, *inner = (
-            plan(data, name, [*held_out, *fold], profile=profile, trial=trial, settings=own)
+            plan(
+                data, name, [*held_out, *fold], profile=profile, trial=trial, settings=its_settings
+            )
             for fold in [(), *folds]
         )
         candidates[final.key] = Candidate(_title(final), inner, final)
@@ -62,7 +65,7 @@ def plan_candidates(
 
 
 def _requests(
-    data: Benchmark, algorithms: Sequence[str], profiles: Sequence[str], given: Mapping[str, Any]
+    data: Benchmark, algorithms: Sequence[str], profiles: Sequence[str], asked: Mapping[str, Any]
 ) -> list[tuple[str, str, dict[str, Any]]]:
     images = data.families[0] == "images"
     for name in algorithms:
@@ -76,26 +79,27 @@ def _requests(
     elif not profiles:
         pairs = [(n, p) for n, p in pairs if not (ALGORITHMS[n].needs_pixels and p == "foundation")]
     known = {name: setting_names(ALGORITHMS[name]) for name in names}
-    for setting in (each for each in given if not each.startswith(GENERATOR)):
-        choices = dict.fromkeys(each for own in known.values() for each in own)
+    for setting in (key for key in asked if not key.startswith(OF_GENERATOR)):
+        choices = dict.fromkeys(chain.from_iterable(known.values()))
         require_choice(f"setting of {', '.join(names)}", setting, choices)
-    unused = [key for key in given if key.startswith(GENERATOR)]
+    unused = [key for key in asked if key.startswith(OF_GENERATOR)]
     requests = []
     for name, profile in pairs:
         usual: dict[str, Any] = FOR_ALL | (FOR_IMAGES if images else {})
-        usual |= FINE_TUNED if images and profile == "laptop" and "backbone" not in given else {}
-        own = {key: value for key, value in (usual | dict(given)).items() if key in known[name]}
-        own.pop("select_by", None)  # It scores the candidates, and changes no run.
-        if draft(data, name, (), profile, 0, own).generator:
-            own |= {key: value for key, value in given.items() if key.startswith(GENERATOR)}
+        usual |= FINE_TUNED if images and profile == "laptop" and "backbone" not in asked else {}
+        taken = {key: value for key, value in (usual | dict(asked)).items() if key in known[name]}
+        taken.pop("select_by", None)  # It scores the candidates, and changes no run.
+        if draft(data, name, (), profile, 0, taken).generator:
+            taken |= {key: value for key, value in asked.items() if key.startswith(OF_GENERATOR)}
             unused = []
-        requests.append((name, profile, own))
+        requests.append((name, profile, taken))
     if unused:
         raise InputError(f"No candidate learns a generator, so leave out {unused[0]}.")
     return requests
 
 
 def _title(spec: RunSpec) -> str:
-    pretrained = spec.backbone_weights == "pretrained"
-    how = "frozen" if spec.stored_features else "fine-tuned" if pretrained else "from scratch"
+    how = "fine-tuned" if spec.backbone_weights == "pretrained" else "from scratch"
+    if spec.stored_features:
+        how = "frozen"
     return f"{label(spec)}, {spec.backbone} {how}, {spec.pixels} px"

@@ -13,13 +13,13 @@ from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, RunError, require_choice
 from mbdg_repro.networks.backbones import fetch_pretrained
 from mbdg_repro.report.tables import duration
-from mbdg_repro.runs.plan import held_out_of
-from mbdg_repro.runs.train import Trainer
-from mbdg_repro.spec import RunSpec
-from mbdg_repro.sweeps.jobs import is_finished, unfinished
+from mbdg_repro.spec import BACKBONE, RunSpec
+from mbdg_repro.sweeps.jobs import unfinished
 from mbdg_repro.sweeps.launch import Execution
 from mbdg_repro.sweeps.local import slots
 from mbdg_repro.system import PathLike
+from mbdg_repro.training.plan import held_out_of
+from mbdg_repro.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -50,21 +50,24 @@ def compare(
 
     See `sweep` for the others.
     """
-    data, settings = opened(data), settings or {}
+    data = opened(data)
+    settings = settings or {}
     execution = Execution.of(executor, workers, slurm or {}, device)
-    require_choice("select_by", metric := settings.get("select_by", METRICS[0]), METRICS)
+    metric = settings.get("select_by", METRICS[0])
+    require_choice("select_by", metric, METRICS)
     held_out = held_out_of(data, hold_out)
     algorithms, profiles = ([n] if isinstance(n, str) else n for n in (algorithms, profiles))
     planned = plan_candidates(data, algorithms, profiles, held_out, trial, settings)
-    left_out = {each.title: cause for each in planned if (cause := _lacks_weights(each))}
+    lacks = {candidate.title: _lacks_weights(candidate) for candidate in planned}
+    left_out = {title: cause for title, cause in lacks.items() if cause}
     planned = _without(planned, left_out)
 
-    specs = [spec for each in planned for spec in each.folds]
+    specs = [spec for candidate in planned for spec in candidate.folds]
     # Without a held-out domain to report on, only the winner is trained on all the domains.
-    finals = [each.final for each in planned]
+    finals = [candidate.final for candidate in planned]
     if progress or dry_run:
         cost = _cost(execution, specs + (finals if held_out else finals[-1:]), data)
-        print(*(f"  {each.title}" for each in planned), cost, sep="\n", file=sys.stderr)
+        print(*(f"  {candidate.title}" for candidate in planned), cost, sep="\n", file=sys.stderr)
     if dry_run:
         return None
     # The costliest come first, so that no worker is left alone with one at the end.
@@ -74,7 +77,8 @@ def compare(
     planned = _without(planned, failed)
 
     result = Comparison(data, planned, metric, left_out | failed, execution.device_here)
-    if failures := execution.make([result.winner.final], data, progress):
+    failures = execution.make([result.winner.final], data, progress)
+    if failures:
         raise RunError(str(failures[-1]))
     # A sweep knows a finished run by its record. This also mends its weights and what it needs.
     Trainer(data, choose_device(execution.device_here), progress).train(result.winner.final)
@@ -85,8 +89,9 @@ def compare(
 
 def _lacks_weights(candidate: Candidate) -> str | None:
     try:
-        if not all(map(is_finished, [*candidate.folds, candidate.final])):
-            fetch_pretrained(candidate.final)
+        missing = unfinished([*candidate.folds, candidate.final])
+        for spec in {s.backbone: s for s in missing if BACKBONE not in s.needs}.values():
+            fetch_pretrained(spec)
     except InputError as error:
         return str(error)
     return None
@@ -95,13 +100,15 @@ def _lacks_weights(candidate: Candidate) -> str | None:
 def _without(candidates: list[Candidate], causes: Mapping[str, str]) -> list[Candidate]:
     for title, cause in causes.items():
         log.warning("Leaving out %s. %s", title, cause)
-    if not (rest := [each for each in candidates if each.title not in causes]):
+    rest = [candidate for candidate in candidates if candidate.title not in causes]
+    if not rest:
         raise RunError(f"No candidate is left. {next(iter(causes.values()))}")
     return rest
 
 
 def _cost(execution: Execution, specs: Sequence[RunSpec], data: Benchmark) -> str:
-    if not (seconds := execution.estimate(specs, data)):
+    seconds = execution.estimate(specs, data)
+    if not seconds:
         return "Every run is in the store."
     total = sum(seconds.values())
     text = f"{len(seconds)} runs to make: about {duration(total)} for one worker on this machine"

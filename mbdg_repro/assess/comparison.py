@@ -12,11 +12,11 @@ from mbdg_repro.assess.candidates import Candidate
 from mbdg_repro.data import Benchmark, Domain
 from mbdg_repro.data.images import describe_files
 from mbdg_repro.data.inspection import inspect
+from mbdg_repro.inference.run import Run, open_run
 from mbdg_repro.report.recommendation import recommend
 from mbdg_repro.report.tables import Table, percent
-from mbdg_repro.runs.run import Run, open_run
-from mbdg_repro.runs.store import RunFolder, open_record
-from mbdg_repro.runs.warnings import SIGNS_OF_TRAINING
+from mbdg_repro.report.warnings import SIGNS_OF_TRAINING
+from mbdg_repro.store.folder import RunFolder, open_record
 from mbdg_repro.system import PathLike
 
 METRICS = ("balanced_accuracy", "accuracy")
@@ -33,13 +33,17 @@ class Comparison:
         left_out: Mapping[str, str],
         device: str,
     ) -> None:
-        self.data, self.planned, self.metric = data, planned, metric
-        self.left_out, self.device = dict(left_out), device
+        self.data = data
+        self.planned = planned
+        self.metric = metric
+        self.left_out = dict(left_out)
+        self.device = device
         self.held_out = planned[0].final.held_out
         self.sources = list(data.sources(self.held_out))
         self.contents = inspect(data)
         self.scores = {
-            name: np.array([self._on_sources(each, name) for each in planned]) for name in METRICS
+            name: np.array([self._on_sources(candidate, name) for candidate in planned])
+            for name in METRICS
         }
         self.choice = recommend(self.scores[metric], self._errors())
         self.winner = planned[self.choice.chosen]
@@ -52,8 +56,12 @@ class Comparison:
     @property
     def expected(self) -> dict[str, dict[str, float]]:
         """At a new domain, by metric: the mean, lowest and highest of the winner's scores."""
-        own = {name: scores[self.choice.chosen].tolist() for name, scores in self.scores.items()}
-        return {n: {"mean": sum(s) / len(s), "low": min(s), "high": max(s)} for n, s in own.items()}
+        winners = {
+            name: scores[self.choice.chosen].tolist() for name, scores in self.scores.items()
+        }
+        return {
+            n: {"mean": sum(s) / len(s), "low": min(s), "high": max(s)} for n, s in winners.items()
+        }
 
     @property
     def candidates(self) -> pd.DataFrame:
@@ -78,7 +86,8 @@ class Comparison:
         texts = list(self.contents["warnings"])
         if self.data.skipped:
             texts.append(f"Left out {' '.join(describe_files(self.data.skipped).split())}")
-        if left_out := self._images_left_out():
+        left_out = self._images_left_out()
+        if left_out:
             counts = ", ".join(f"{count:,} of {name}" for name, count in left_out.items())
             texts.append(
                 "Images that are left out of the scores, since an identical image, a near copy or "
@@ -89,7 +98,7 @@ class Comparison:
                 RunFolder.of(s.key).read_record() for s in (candidate.final, *candidate.folds)
             ]
             for sign in SIGNS_OF_TRAINING:
-                found = [text for record in records if record and (text := sign(record))]
+                found = list(filter(None, (sign(record) for record in records if record)))
                 texts += [f"{candidate.title}. {text}" for text in found[:1]]
         return texts
 
@@ -112,10 +121,12 @@ class Comparison:
         """Write one HTML file, which holds some of the data's images."""
         frames = []
         for spec in [*self.winner.folds, self.winner.final]:
-            own = set(spec.held_out) - set(() if spec is self.winner.final else self.held_out)
-            if own:
+            unseen = set(spec.held_out) - set(() if spec is self.winner.final else self.held_out)
+            if unseen:
                 scores = open_run(spec.key).evaluate(self.data, device=self.device)
-                frames.append(scores[scores["domain"].isin(own) & (scores["part"] == "held out")])
+                frames.append(
+                    scores[scores["domain"].isin(unseen) & (scores["part"] == "held out")]
+                )
         about = (
             "Each source domain is scored by the run of this candidate that did not train on it."
         )
@@ -126,14 +137,16 @@ class Comparison:
             pages.of_scores(pd.concat(frames), about),
             pages.of_curves(self.run.record),
         ]
-        finals = [self.winner.final, *(each.final for each in self.planned)]
+        finals = [self.winner.final, *(candidate.final for candidate in self.planned)]
         with_g = [spec for spec in [*finals, *self.planned[-1].folds] if spec.transformation]
-        if done := [spec for spec in with_g if RunFolder.of(spec.key).read_record()]:
+        done = [spec for spec in with_g if RunFolder.of(spec.key).read_record()]
+        if done:
             sections.append(pages.of_transformation(open_run(done[0].key), self.data))
         pages.write(path, f"Which model to ship for {self.data.name}", sections)
 
     def table(self, with_verdict: bool = True) -> Table:
-        rows, names = self._rows(), ", ".join(self.held_out)
+        rows = self._rows()
+        names = ", ".join(self.held_out)
         columns = [
             *self.sources,
             "mean",
@@ -171,7 +184,7 @@ class Comparison:
     def _errors(self) -> Any:
         """Binomial. For a balanced accuracy, as if every class had that recall: an upper bound."""
         counts = [self._scored[name].train.labels.bincount().numpy() for name in self.sources]
-        counts = [each[each > 0] for each in counts]
+        counts = [by_class[by_class > 0] for by_class in counts]
         balanced = self.metric != "accuracy"
         sizes = [len(n) ** 2 / (1 / n).sum() if balanced else n.sum() for n in counts]
         return np.sqrt(self.scores[self.metric] * (1 - self.scores[self.metric]) / sizes)
@@ -198,7 +211,8 @@ class Comparison:
         return rows
 
     def _verdict(self) -> list[str]:
-        choice, titles = self.choice, [each.title for each in self.planned]
+        choice = self.choice
+        titles = [candidate.title for candidate in self.planned]
         near = [t for t, within in zip(titles, choice.within_noise, strict=True) if within]
         if choice.chosen != choice.best:
             why = f"It is within noise of the best, {titles[choice.best]}, and it is simpler."

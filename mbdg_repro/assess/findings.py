@@ -11,8 +11,8 @@ from torch import Tensor
 from mbdg_repro.assess import pages
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.inspection import inspect
+from mbdg_repro.inference.run import Run
 from mbdg_repro.report.tables import Table, percent
-from mbdg_repro.runs.run import Run
 from mbdg_repro.system import PathLike
 
 MEANING = [
@@ -49,10 +49,12 @@ class Audit:
         """For each G: its means over all the images, and those of each domain."""
         found = {}
         for name, rows in self.numbers.groupby("transformation", sort=False):
-            own = rows.drop(columns=["transformation", "accuracy"]).set_index("domain")
-            means = np.average(own[["flip_rate", "distance"]], axis=0, weights=own["images"])
+            by_domain = rows.drop(columns=["transformation", "accuracy"]).set_index("domain")
+            means = np.average(
+                by_domain[["flip_rate", "distance"]], axis=0, weights=by_domain["images"]
+            )
             found[name] = dict(zip(("flip_rate", "distance"), means.tolist(), strict=True))
-            found[name]["domains"] = own.to_dict("index")
+            found[name]["domains"] = by_domain.to_dict("index")
         return {
             "model": self.model,
             "dataset": self.data.name,
@@ -70,7 +72,8 @@ class Audit:
         return {"accuracy": together, "accuracy_by_domain": by_domain}
 
     def table(self) -> Table:
-        summary, domains = self.summary(), self.numbers["domain"].unique()
+        summary = self.summary()
+        domains = self.numbers["domain"].unique()
         found = summary["transformations"]
         accuracies = [*map(summary["accuracy_by_domain"].get, domains), summary["accuracy"]]
         cells = [

@@ -17,11 +17,11 @@ from mbdg_repro import __version__
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.benchmark import to_rgb
 from mbdg_repro.data.inspection import class_counts
+from mbdg_repro.inference.run import Run
 from mbdg_repro.report.tables import Table, percent, templates
-from mbdg_repro.runs.record import Record
-from mbdg_repro.runs.run import Run
-from mbdg_repro.runs.warnings import warnings_of
+from mbdg_repro.report.warnings import warnings_of
 from mbdg_repro.seeding import seeded
+from mbdg_repro.store.record import Record
 from mbdg_repro.system import PathLike, write_atomically
 
 CURVES = {
@@ -90,7 +90,8 @@ def of_scores(scores: pd.DataFrame, about: str) -> Section:
         ]
         for row in rows
     ]
-    domains, columns = list(scores["domain"]), ["images", "accuracy", "balanced accuracy"]
+    domains = list(scores["domain"])
+    columns = ["images", "accuracy", "balanced accuracy"]
     recall = pd.DataFrame(list(scores["recall"]), domains).T.map(percent, na_action="ignore")
     tables = [
         Table(pd.DataFrame(overall, domains, columns), scores, "In percent, with 95% intervals."),
@@ -146,7 +147,9 @@ def of_curves(record: Record) -> Section:
 
 
 def of_transformation(run: Run, data: Benchmark) -> Section:
-    spec, G, groups = run.record.spec, run.transformation(), []
+    spec = run.record.spec
+    G = run.transformation()
+    groups = []
     for name in data.domains[:MOST_DOMAINS_SHOWN]:
         image = data.domain(name, spec.trial, spec.pixels).whole[:1].images()
         with seeded("report", name):
@@ -161,5 +164,6 @@ def of_transformation(run: Run, data: Benchmark) -> Section:
 
 
 def _inline(save: Any) -> str:
-    save(buffer := io.BytesIO(), format="png")
+    buffer = io.BytesIO()
+    save(buffer, format="png")
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -15,11 +15,11 @@ from mbdg_repro.devices import CPU, choose_device
 from mbdg_repro.errors import InputError
 from mbdg_repro.inference.export import open_exported
 from mbdg_repro.inference.predictor import OfImages, Predictor, Preprocessing
-from mbdg_repro.runs.checks import LIMITS
-from mbdg_repro.runs.run import Run, open_run
-from mbdg_repro.runs.store import RunFolder
+from mbdg_repro.inference.run import Run, open_run
 from mbdg_repro.spec import Settings, validate
+from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.system import PathLike
+from mbdg_repro.training.checks import LIMITS
 
 
 class Size(Settings):
@@ -67,7 +67,8 @@ def subject_of(
 def _own_predictor(
     model: OfImages, classes: tuple[str, ...], how: Preprocessing, device: str
 ) -> Predictor:
-    name, place = getattr(model, "__name__", type(model).__name__), CPU
+    name = getattr(model, "__name__", type(model).__name__)
+    place = CPU
     if isinstance(model, nn.Module):
         place = choose_device(device)
         model = copy.deepcopy(model).to(place).eval()

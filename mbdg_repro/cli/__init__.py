@@ -13,9 +13,9 @@ import typer
 
 from mbdg_repro import __version__
 from mbdg_repro.cli.assess import audit, compare
-from mbdg_repro.cli.results import reproduce, sweep, table
-from mbdg_repro.cli.runs import download, export, inspect, predict, train
+from mbdg_repro.cli.single import download, export, inspect, predict, train
 from mbdg_repro.cli.store import runs
+from mbdg_repro.cli.tables import reproduce, sweep, table
 from mbdg_repro.errors import InputError, RunError
 
 app = typer.Typer(

@@ -78,7 +78,7 @@ def load_plugins(plugins: list[str] | None) -> None:
 
 
 def names_in(*lists: list[str] | None) -> list[str]:
-    return [name for given in lists for each in given or [] for name in each.split(",")]
+    return [name for texts in lists for text in texts or [] for name in text.split(",")]
 
 
 def require_a_file_name(path: Path | None) -> None:
@@ -114,14 +114,16 @@ class Reading:
 def reads_data(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer the fields of `Reading` in place of the command's first parameter."""
     shared = signature(Reading).parameters
-    _, *own = signature(command).parameters.values()
+    _, *others = signature(command).parameters.values()
 
     def with_options(**arguments: Any) -> None:
         reading = Reading(**{name: arguments.pop(name) for name in shared})
         command(reading, **arguments)
 
     update_wrapper(with_options, command, assigned=("__name__", "__doc__"))
-    parameters = [*own, *shared.values()]
+    parameters = [*others, *shared.values()]
     with_options.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-    with_options.__annotations__ = {each.name: each.annotation for each in parameters}
+    with_options.__annotations__ = {
+        parameter.name: parameter.annotation for parameter in parameters
+    }
     return with_options

@@ -38,7 +38,8 @@ class Draws:
 
     @classmethod
     def of(cls, count: int, height: int, width: int) -> Self:
-        flips, greys = torch.rand(count) < 0.5, torch.rand(count) < 0.1
+        flips = torch.rand(count) < 0.5
+        greys = torch.rand(count) < 0.1
         strengths = 0.6 * torch.rand(count, 4) + torch.tensor([0.7, 0.7, 0.7, -0.3])
         orders = torch.rand(count, 4).argsort(dim=1)
         return cls(_boxes(count, height, width), flips, orders, strengths, greys)
@@ -61,7 +62,8 @@ def domainbed_augmentation(images: Tensor, draws: Draws | None = None) -> Tensor
     """(N, C, H, W) in [0, 1]: a crop, a flip, a colour jitter and sometimes grey."""
     draws = draws or Draws.of(len(images), *images.shape[2:])
     result = _crop(to_rgb(images), draws)
-    kinds, strengths = torch.tensor(JITTERS)[draws.orders], draws.strengths.gather(1, draws.orders)
+    kinds = torch.tensor(JITTERS)[draws.orders]
+    strengths = draws.strengths.gather(1, draws.orders)
     for plan in torch.stack([kinds, strengths], dim=2).unbind(1):
         op.carry_out(result, plan)
     to_grey = torch.where(draws.greys, op.saturation, op.NOTHING)
@@ -76,7 +78,8 @@ def _crop(images: Tensor, draws: Draws) -> Tensor:
         inside = ((torch.arange(size) + 0.5) * length / size - 0.5).clamp(min=0)
         return (2 * (start + inside.minimum(length - 1)) + 1) / size - 1
 
-    down, across = positions(top, height, images.shape[2]), positions(left, width, images.shape[3])
+    down = positions(top, height, images.shape[2])
+    across = positions(left, width, images.shape[3])
     across = across.flip(1).where(draws.flips[:, None], across)
     axes = torch.broadcast_tensors(send(across, images)[:, None], send(down, images)[:, :, None])
     return F.grid_sample(images, torch.stack(axes, dim=-1), align_corners=False)
@@ -112,8 +115,8 @@ def augmix(images: Tensor, severity: int = 3, images_per_draw: int = 1) -> Tenso
         op.carry_out(copies, plan.flatten(0, 1))
 
     shares = (-torch.rand(CHAINS, count)).log1p()  # Normalised, a flat Dirichlet's draw.
-    own = torch.rand(1, count)
-    weights = send(torch.cat([own, (1 - own) * shares / shares.sum(dim=0)]), images)
+    kept = torch.rand(1, count)
+    weights = send(torch.cat([kept, (1 - kept) * shares / shares.sum(dim=0)]), images)
     mixed = weights[0, :, None, None, None] * images
     for weight, copy in zip(weights[1:, :, None, None, None], copies.chunk(CHAINS), strict=True):
         mixed.addcmul_(weight, copy)
@@ -124,7 +127,8 @@ def augmix(images: Tensor, severity: int = 3, images_per_draw: int = 1) -> Tenso
 def augmix_steps(severity: int, height: int, width: int) -> Tensor:
     """A plan with each of AugMix's 13 operations, at each level under `severity` and each sign."""
     steps: list[op.Step] = []
-    aspect, enhancers = width / height, (op.brightness, op.saturation, op.contrast, op.sharpness)
+    aspect = width / height
+    enhancers = (op.brightness, op.saturation, op.contrast, op.sharpness)
     for share in (sign * level / 9 for level in range(severity) for sign in (1, -1)):
         steps += [
             op.shear(0.3 * share, 0, aspect, fill=0, about=-1),

@@ -70,20 +70,23 @@ class Sources:
         balance_classes: bool = False,
     ) -> None:
         self.splits = {domain.name: domain.train for domain in domains}
-        self.trial, self.augment = trial, augment
+        self.trial = trial
+        self.augment = augment
         sizes = torch.tensor([len(split) for split in self.splits.values()])
         self.offsets = sizes.cumsum(0) - sizes
         self.labels = torch.cat([split.labels for split in self.splits.values()])
         self.rows = torch.cat([split.rows for split in self.splits.values()])
         self.classmates = Classmates(self.labels) if partners else None
         self.balanced = {n: Classmates(s.labels) for n, s in self.splits.items() if balance_classes}
-        self.first, self.resident = domains[0].train, torch.empty(0)
+        self.first = domains[0].train
+        self.resident = torch.empty(0)
         self.dtype = torch.from_numpy(np.empty(0, self.first.array.dtype)).dtype
 
     def keep_on(self, device: torch.device, room: int) -> bool:
         """Copy every image to `device`, if they take at most `room` bytes. Returns whether."""
         shape = (len(self.labels), *self.first.array.shape[1:])
-        if fits := math.prod(shape) * self.dtype.itemsize <= room:
+        fits = math.prod(shape) * self.dtype.itemsize <= room
+        if fits:
             resident = torch.empty(shape, dtype=self.dtype, device=device)
             for positions in torch.arange(len(resident)).split(1024):
                 resident[positions[0] : positions[-1] + 1] = self._gather(positions, pinned=False)
@@ -97,21 +100,22 @@ class Sources:
     def read(self, step: int, size: int, device: torch.device) -> Batch:
         """Bytes: the images, and then their partners. Any thread may call it."""
         drawn = [self._draw(name, size, stream(self.trial, name, step)) for name in self.splits]
-        positions = own = (torch.stack(drawn) + self.offsets[:, None]).flatten()
+        positions = originals = (torch.stack(drawn) + self.offsets[:, None]).flatten()
         if self.classmates is not None:
             draws = stream(self.trial, "partners", step, 0)
-            positions = torch.cat([own, self.classmates.draw(own, draws)])
+            positions = torch.cat([originals, self.classmates.draw(originals, draws)])
         if len(self.resident):
             stored = self.resident.index_select(0, move(positions, device))
         else:
             with torch.cuda.device(device if device.type == "cuda" else -1):
                 stored = self._gather(positions, pinned=device.type == "cuda")
         domains = torch.arange(len(drawn)).repeat_interleave(size)
-        return Batch(stored, self.labels[own], domains, step)
+        return Batch(stored, self.labels[originals], domains, step)
 
     def finish(self, stored: Batch, device: torch.device) -> Batch:
         """From what `read` gave. It draws from the global generators."""
-        batch, count = stored.to(device), len(stored.labels)
+        batch = stored.to(device)
+        count = len(stored.labels)
         images = self.first.from_bytes(batch.images)
         if self.augment is not None:
             with seeded(self.trial, "augment", batch.step):
@@ -144,11 +148,12 @@ class Classmates:
         self.counts = labels.bincount()
         self.starts = self.counts.cumsum(0) - self.counts
 
-    def draw(self, own: Tensor, draws: torch.Generator) -> Tensor:
+    def draw(self, positions: Tensor, draws: torch.Generator) -> Tensor:
         """Uniform over the rest of the class. Only an image alone in its class gets itself."""
-        start, count = self.starts[self.labels[own]], self.counts[self.labels[own]]
-        jump = 1 + torch.randint(2**62, own.shape, generator=draws) % (count - 1).clamp(min=1)
-        return self.by_class[start + (self.ranks[own] - start + jump) % count]
+        start = self.starts[self.labels[positions]]
+        count = self.counts[self.labels[positions]]
+        jump = 1 + torch.randint(2**62, positions.shape, generator=draws) % (count - 1).clamp(min=1)
+        return self.by_class[start + (self.ranks[positions] - start + jump) % count]
 
     def draw_evenly(self, size: int, draws: torch.Generator) -> Tensor:
         """Deal the classes that are present in turn, from a random order. Then an image of each."""
@@ -169,5 +174,6 @@ def feed(
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(sources.read, steps.start, size, device)
         for step in steps:
-            stored, coming = coming.result(), thread.submit(sources.read, step + 1, size, device)
+            stored = coming.result()
+            coming = thread.submit(sources.read, step + 1, size, device)
             yield sources.finish(stored, device)

@@ -48,7 +48,8 @@ class Split:
         return len(self.rows)
 
     def __getitem__(self, positions: Tensor | slice) -> "Split":
-        rows, labels = self.rows[positions], self.labels[positions]
+        rows = self.rows[positions]
+        labels = self.labels[positions]
         regions = None if self.regions is None else self.regions[positions]
         return replace(self, rows=rows, labels=labels, regions=regions)
 
@@ -139,6 +140,10 @@ class Benchmark(ABC):
         """Every domain as `spec` trains on it and scores it."""
         split = (spec.trial, spec.pixels, spec.validation_share)
         return [self.domain(name, *split) for name in self.domains]
+
+    def numbers(self, split: Split) -> list[int]:
+        """One for each image, from its pixels. Only image files have them."""
+        raise NotImplementedError
 
     def traces(self, split: Split) -> dict[str, Tensor]:
         """That by which these images are known again in other data. Digits have none."""

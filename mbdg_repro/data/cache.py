@@ -144,7 +144,8 @@ class ImageCache:
         return Survey.model_validate_json(file.read_bytes()) if _is_whole(file) else None
 
     def _decode(self, sizes: list[int]) -> None:
-        survey, checksums = Survey(), [0] * len(sizes)
+        survey = Survey()
+        checksums = [0] * len(sizes)
         with ExitStack() as stack:
             stack.enter_context(truncated_images(self.reads_truncated))
             files = [stack.enter_context(writing_atomically(self._file(size))) for size in sizes]
@@ -170,7 +171,8 @@ class ImageCache:
         self._survey = survey
 
     def _read_all(self, sizes: list[int]) -> Iterator[Read]:
-        count, threads = len(self.paths), min(MOST_THREADS, os.cpu_count() or 1)
+        count = len(self.paths)
+        threads = min(MOST_THREADS, os.cpu_count() or 1)
         bar = progress_bar("Decoding images", count, 0, "image", show=count >= BAR_FROM)
         with ThreadPoolExecutor(threads) as pool, bar:
             for start in range(0, count, CHUNK):
@@ -193,7 +195,7 @@ def _is_whole(file: Path) -> bool:
     checksum = 0
     try:
         with file.open("rb") as stream:
-            while block := stream.read(2**22):
+            for block in iter(partial(stream.read, 2**22), b""):
                 checksum = zlib.crc32(block, checksum)
         return file.with_suffix(CHECKSUM).read_bytes() == b"%d" % checksum
     except FileNotFoundError:

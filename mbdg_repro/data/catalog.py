@@ -51,7 +51,8 @@ def _domain_folders(
     counts = OFFICIAL_COUNTS[name]
     spelling = {domain.lower(): domain for domain in counts}
     domains = [spelling.get(domain.lower(), domain) for domain in table.rows["domain"]]
-    if unknown := sorted(set(domains) - set(counts)):
+    unknown = sorted(set(domains) - set(counts))
+    if unknown:
         raise InputError(
             f"{folder} has the domain folders {', '.join(unknown)}, but {name} has "
             f"{', '.join(counts)}. Rename them, or give the folder's path in place of {name}."
@@ -117,10 +118,11 @@ def load(
     origin = validate(Origin, plain | options).model_copy(
         update={"data": where, "class_map": class_map}
     )
+    chosen = [option for option, value in options.items() if value]
     if name is None:
         benchmark: Benchmark = _own_images(os.fspath(data), origin)
-    elif given := [option for option, value in options.items() if value]:
-        raise InputError(f"{name} has a fixed form. Leave out {given[0]}, or give a path instead.")
+    elif chosen:
+        raise InputError(f"{name} has a fixed form. Leave out {chosen[0]}, or give a path instead.")
     else:
         benchmark = _named(name, class_map, skip_unreadable)
     benchmark.origin = origin
@@ -152,17 +154,17 @@ def _named(name: str, class_map: Mapping[str, str], skip_unreadable: bool) -> Be
     return PUBLISHED[name].read(folder, skip_unreadable, *([class_map] if class_map else []))
 
 
-def own_table(given: str, columns: Mapping[str, str], layout: str | None) -> ImageTable:
-    path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100  (keeps a link's name)
-    if not (given and path.exists()):
-        if os.sep in given or path.suffix:
-            raise InputError(f"There is no folder or manifest {given}.")
-        require_choice("dataset or path", given, [*DIGITS, *PUBLISHED])
+def own_table(location: str, columns: Mapping[str, str], layout: str | None) -> ImageTable:
+    path = Path(os.path.abspath(Path(location).expanduser()))  # noqa: PTH100  (keeps a link's name)
+    if not (location and path.exists()):
+        if os.sep in location or path.suffix:
+            raise InputError(f"There is no folder or manifest {location}.")
+        require_choice("dataset or path", location, [*DIGITS, *PUBLISHED])
     return list_path(path, columns, layout)
 
 
-def _own_images(given: str, origin: Origin) -> OwnImages:
-    table = own_table(given, origin.columns, origin.layout)
+def _own_images(location: str, origin: Origin) -> OwnImages:
+    table = own_table(location, origin.columns, origin.layout)
     name = tidy(table.source.name if table.source.is_dir() else table.source.stem)
     # Only a copy whose counts were checked may carry a benchmark's name into a table.
     if name in (*DIGITS, *PUBLISHED):

@@ -37,7 +37,8 @@ def match_classes(table: ImageTable, class_map: Mapping[str, str]) -> ImageTable
         _require_agreement(table.rows, column, confirmed)
     names = set(table.rows["label"].unique())
     kept_apart = {name for name in names if renames.get(name) == name}
-    if alike := spelt_alike(sorted(names - kept_apart), _plain_class):
+    alike = spelt_alike(sorted(names - kept_apart), _plain_class)
+    if alike:
         raise InputError(f"{table.source} has the classes {alike}. {MAPPING}")
     if {"-1", "0"} <= names and "-1" not in confirmed:
         raise InputError(
@@ -50,7 +51,8 @@ def match_classes(table: ImageTable, class_map: Mapping[str, str]) -> ImageTable
 def split_renames(texts: Iterable[str], table: ImageTable) -> dict[str, str]:
     """OLD=NEW, where either may hold "=": at the first one that has a class before it."""
     pairs = table.rows[["domain", "label"]].drop_duplicates()
-    known, renames = {*pairs["label"], *(pairs["domain"] + "/" + pairs["label"])}, {}
+    known = {*pairs["label"], *(pairs["domain"] + "/" + pairs["label"])}
+    renames = {}
     for text in texts:
         places = [place for place, character in enumerate(text) if character == "="]
         place = next((place for place in places if tidy(text[:place]) in known), places[0])

@@ -55,13 +55,15 @@ def _near_pairs(thumbnails: Array) -> tuple[Array, Array]:
         bound = MOST_DIFFERENCE / SHARE_OF_CROWD
         _, nearest = tree.query(outlines[chunk], NEIGHBOURS + 1, distance_upper_bound=bound)
         rows, ranks = np.nonzero(nearest < len(shades))
-        first, second = chunk[rows], nearest[rows, ranks]
+        first = chunk[rows]
+        second = nearest[rows, ranks]
         errors = _beyond_sharpness(shades[first], shades[second])
         distances = np.full(nearest.shape, np.inf)
         distances[rows, ranks] = _root_mean_square(errors)
         limit = np.minimum(reach[chunk], SHARE_OF_CROWD * distances.max(axis=1))
         near = distances[rows, ranks] < limit[rows]
-        first, second = first[near], second[near]
+        first = first[near]
+        second = second[near]
         near = np.abs(errors[near]).max(axis=1) < MOST_AT_ONE_PLACE
         near &= _root_mean_square(colours[first] - colours[second]) < MOST_IN_COLOUR
         pairs.append(np.stack([first[near], second[near]]))
@@ -74,7 +76,8 @@ def _describe(thumbnails: Array) -> tuple[Array, Array, Array]:
 
     Two images are at least as far apart in their shades as in those frequencies.
     """
-    images, count = thumbnails.astype(np.float32), len(thumbnails)
+    images = thumbnails.astype(np.float32)
+    count = len(thumbnails)
     shades = np.einsum("c,nchw->nhw", LUMA, images)
     colours = (images - shades[:, None]).reshape(count, 3, 2, SIDE // 2, 2, SIDE // 2).mean((3, 5))
     outlines = dctn(shades, axes=(1, 2), norm="ortho")[:, :3, :3] / SIDE

@@ -74,7 +74,8 @@ def _parse_idx(content: bytes, shape: tuple[int, ...]) -> NDArray[np.uint8]:
     header = struct.pack(f">4B{len(shape)}I", 0, 0, 8, len(shape), *shape)
     if not content.startswith(header):
         raise ValueError(f"it is not an IDX file of shape {shape}")
-    if len(content) != (expected := len(header) + math.prod(shape)):
+    expected = len(header) + math.prod(shape)
+    if len(content) != expected:
         raise ValueError(f"it holds {len(content):,} bytes, not {expected:,}")
     return np.frombuffer(content, np.uint8, offset=len(header)).reshape(shape)
 
@@ -150,4 +151,4 @@ class RotatedMNIST(DigitBenchmark):
 def _turned(pixels: bytes, angle: int) -> NDArray[np.uint8]:
     """Bicubic, as in the DomainBed version behind the published tables. A trial's runs share it."""
     images = map(Image.fromarray, np.frombuffer(pixels, np.uint8).reshape(-1, 28, 28))
-    return np.stack([np.asarray(each.rotate(angle, Image.Resampling.BICUBIC)) for each in images])
+    return np.stack([np.asarray(image.rotate(angle, Image.Resampling.BICUBIC)) for image in images])

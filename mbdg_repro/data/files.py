@@ -39,12 +39,14 @@ class Found:
 
 def find_files(folder: Path) -> Found:
     """In order. Links are followed, but not in circles."""
-    _walk(folder, (), (), found := Found())
+    found = Found()
+    _walk(folder, (), (), found)
     return found
 
 
 def _walk(folder: Path, above: Parts, visited: Parts, found: Found) -> None:
-    if (real := os.path.realpath(folder)) in visited:
+    real = os.path.realpath(folder)
+    if real in visited:
         return
     try:
         with os.scandir(folder) as listed:
@@ -54,15 +56,18 @@ def _walk(folder: Path, above: Parts, visited: Parts, found: Found) -> None:
     for entry in entries:
         if entry.name.startswith(".") or entry.name in CLUTTER:
             continue
-        path, parts = folder / entry.name, (*above, entry.name)
+        path = folder / entry.name
+        parts = (*above, entry.name)
         if os.path.isdir(entry):  # noqa: PTH112  (entry.is_dir raises on a link to itself)
             _walk(path, parts, (*visited, real), found)
         elif path.suffix.lower() in SUFFIXES:
             found.images.append(parts)
-        elif reason := _reason_to_report(path):
-            found.passed_over[tidy("/".join(parts))] = reason
-        elif entry.name in METADATA:
-            found.metadata.append(parts)
+        else:
+            reason = _reason_to_report(path)
+            if reason:
+                found.passed_over[tidy("/".join(parts))] = reason
+            elif entry.name in METADATA:
+                found.metadata.append(parts)
 
 
 def _reason_to_report(path: Path) -> str | None:

@@ -40,8 +40,10 @@ class ImageBenchmark(Benchmark):
         skip_unreadable: bool,
         native_pixels: int | None = None,
     ) -> None:
-        self.table, self.skip_unreadable = table, skip_unreadable
-        self._cache, self._native_pixels = cache, native_pixels
+        self.table = table
+        self.skip_unreadable = skip_unreadable
+        self._cache = cache
+        self._native_pixels = native_pixels
         self.white = cache.white
         self.domains = tuple(sorted(table.rows["domain"].unique()))
         self.classes = tuple(sorted(table.rows["label"].unique()))
@@ -85,7 +87,8 @@ class ImageBenchmark(Benchmark):
                 "`mbdg-repro inspect` lists them all. Repair or remove them, or leave them out "
                 "with --skip-unreadable (skip_unreadable=True in Python)."
             )
-        if empty := sorted(set(self.domains) - set(self.readable["domain"].unique())):
+        empty = sorted(set(self.domains) - set(self.readable["domain"].unique()))
+        if empty:
             raise InputError(f"The domain {empty[0]!r} has no readable image. Repair or remove it.")
         if self.too_dark:
             raise InputError(self.too_dark)
@@ -107,7 +110,8 @@ class ImageBenchmark(Benchmark):
         )
 
     def identical(self, held_out: Sequence[str]) -> int:
-        digests, domains = self.readable["digest"], self.readable["domain"]
+        digests = self.readable["digest"]
+        domains = self.readable["domain"]
         sources = digests[domains.isin(self.sources(held_out))]
         return int(digests[domains.isin(held_out)].isin(sources).sum())
 
@@ -118,6 +122,9 @@ class ImageBenchmark(Benchmark):
 
     def prepare(self, pixels: int) -> None:
         self._array(pixels)
+
+    def numbers(self, split: Split) -> list[int]:
+        return self._numbers[split.rows.numpy()].tolist()
 
     def traces(self, split: Split) -> dict[str, Tensor]:
         return {"digests": torch.from_numpy(self._numbers[split.rows.numpy()])}

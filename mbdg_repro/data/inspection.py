@@ -93,11 +93,12 @@ def _imbalance(counts: pd.DataFrame) -> str | None:
     ratios = present.max() / present.min()
     if not (ratios >= IMBALANCED).any():
         return None
-    own = present[domain := ratios.idxmax()]
+    domain = ratios.idxmax()
+    sizes = present[domain]
     return (
-        f"The classes are imbalanced: {domain} has {own.max():,.0f} images of {own.idxmax()} and "
-        f"{own.min():,.0f} of {own.idxmin()}. Accuracy can then hide a missed class. Read the "
-        "balanced accuracy, and try --set balance_classes=true."
+        f"The classes are imbalanced: {domain} has {sizes.max():,.0f} images of {sizes.idxmax()} "
+        f"and {sizes.min():,.0f} of {sizes.idxmin()}. Accuracy can then hide a missed class. Read "
+        "the balanced accuracy, and try --set balance_classes=true."
     )
 
 
@@ -105,11 +106,12 @@ def _link(counts: pd.DataFrame) -> str | None:
     counts = counts.loc[counts.any(axis=1), counts.any()]
     if min(counts.shape) < 2 or association(counts.to_numpy()) < ASSOCIATED:
         return None
-    if (test := chi2_contingency(counts, correction=False)).pvalue > BY_CHANCE:
+    test = chi2_contingency(counts, correction=False)
+    if test.pvalue > BY_CHANCE:
         return None
     name, domain = ((counts - test.expected_freq) / test.expected_freq**0.5).stack().idxmax()
     others = counts.drop(columns=domain).sum(axis=1)
-    here, elsewhere = (own[name] / own.sum() for own in (counts[domain], others))
+    here, elsewhere = (sizes[name] / sizes.sum() for sizes in (counts[domain], others))
     return (
         f"Classes go with domains: {name} is {here:.0%} of {domain}, and {elsewhere:.0%} of the "
         "others. A classifier can take a domain's look for the class. --set balance_classes=true "

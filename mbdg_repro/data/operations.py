@@ -41,11 +41,11 @@ def carry_out(images: Tensor, plan: Tensor) -> Tensor:
     present, counts = (part.tolist() for part in kinds.unique_consecutive(return_counts=True))
     rows = send(order, images).split(counts)
     parameters = send(plan[order, 1:], images).T[:, :, None, None, None].split(counts, dim=1)
-    for kind, own, values in zip(present, rows, parameters, strict=True):
+    for kind, chosen, values in zip(present, rows, parameters, strict=True):
         if kind != NOTHING:
-            given = values[: OPERATIONS[kind].__code__.co_argcount - 1].unbind()
-            changed = OPERATIONS[kind](images.index_select(0, own), *given)
-            images.index_copy_(0, own, changed.clamp_(0, 1))
+            arguments = values[: OPERATIONS[kind].__code__.co_argcount - 1].unbind()
+            changed = OPERATIONS[kind](images.index_select(0, chosen), *arguments)
+            images.index_copy_(0, chosen, changed.clamp_(0, 1))
     return images
 
 
@@ -87,7 +87,8 @@ def hue(images: Tensor, turns: Tensor) -> Tensor:
 @operation
 def sharpness(images: Tensor, factor: Tensor) -> Tensor:
     """Blend with a smoothed copy, whose border is left as it is."""
-    smooth, inner = images.clone(), images[:, :, 1:-1, 1:-1]
+    smooth = images.clone()
+    inner = images[:, :, 1:-1, 1:-1]
     if inner.numel():
         smooth[:, :, 1:-1, 1:-1] = F.avg_pool2d(images, 3, 1).lerp_(inner, 4 / 13)
     return smooth.lerp_(images, factor)
@@ -95,7 +96,8 @@ def sharpness(images: Tensor, factor: Tensor) -> Tensor:
 
 @operation
 def autocontrast(images: Tensor) -> Tensor:
-    low, high = images.amin(dim=(2, 3), keepdim=True), images.amax(dim=(2, 3), keepdim=True)
+    low = images.amin(dim=(2, 3), keepdim=True)
+    high = images.amax(dim=(2, 3), keepdim=True)
     return torch.where(high > low, (images - low) / (high - low), images)
 
 
@@ -133,7 +135,8 @@ def affine(
     """(x, y) is read from (ax + by + c, dx + ey + f). Both run from −1 to 1 across the image."""
     height, width = images.shape[2:]
     down, across = _places(images)
-    y, x = (2 * down + 1) / height - 1, (2 * across + 1) / width - 1
+    y = (2 * down + 1) / height - 1
+    x = (2 * across + 1) / width - 1
     grid = torch.stack([a * x + (b * y + c), d * x + (e * y + f)], dim=-1)[:, 0]
     return F.grid_sample(images - fill, grid, align_corners=False).add_(fill)
 
@@ -143,7 +146,8 @@ def stains(
     images: Tensor, h: Tensor, e: Tensor, d: Tensor, more_h: Tensor, more_e: Tensor, more_d: Tensor
 ) -> Tensor:
     """Split a pixel's optical density into three stains, scale and shift each, and recombine."""
-    gains, offsets = torch.cat([h, e, d], dim=3), torch.cat([more_h, more_e, more_d], dim=3)
+    gains = torch.cat([h, e, d], dim=3)
+    offsets = torch.cat([more_h, more_e, more_d], dim=3)
     density = -images.clamp(min=1 / 255).log().movedim(1, -1)
     amounts = density @ send(STAINS.inverse(), images) * gains + offsets
     return (-amounts @ send(STAINS, images)).exp().movedim(-1, 1)
@@ -157,13 +161,15 @@ def _places(images: Tensor) -> tuple[Tensor, Tensor]:
 
 def turn(degrees: float, aspect: float, fill: float) -> Step:
     """Clockwise about the centre. `aspect` is the width over the height."""
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    cos = math.cos(math.radians(degrees))
+    sin = math.sin(math.radians(degrees))
     return affine, cos, sin / aspect, 0, -sin * aspect, cos, 0, fill
 
 
 def shear(x: float, y: float, aspect: float, fill: float, about: float = 0.0) -> Step:
     """By the slope `x` or `y`. `about` is 0 for the centre, and −1 for the top left corner."""
-    x, y = x / aspect, y * aspect
+    x = x / aspect
+    y = y * aspect
     return affine, 1, x, -x * about, y, 1, -y * about, fill
 
 

@@ -40,7 +40,8 @@ class OwnImages(ImageBenchmark):
         sizes = (copies.SIDE,)
         cache = ImageCache(table.source, table.root, paths, origin.white, usual_sizes=sizes)
         super().__init__(table, cache, origin.skip_unreadable)
-        self.name, self.origin = name, origin
+        self.name = name
+        self.origin = origin
         rows = table.rows
         self._splits = set(rows["split"].unique()) - {""}
         self._trainable = set(rows["domain"][rows["split"].isin(["", TRAIN])])
@@ -138,7 +139,8 @@ class OwnImages(ImageBenchmark):
     @cached_property
     def cautions(self) -> list[str]:  # type: ignore[override]
         cautions = list(super().cautions)
-        if contradictions := self.sets_of_copies("label"):
+        contradictions = self.sets_of_copies("label")
+        if contradictions:
             examples = "; ".join(" = ".join(paths[:4]) for paths in contradictions[:3])
             cautions.append(
                 f"Labels contradict each other. Pictures whose copies are in different classes: "
@@ -191,7 +193,8 @@ class OwnImages(ImageBenchmark):
         for part, split in domain.parts.items():
             if part not in known:
                 continue
-            rows, others = split.rows.numpy(), known[part].rows.numpy()
+            rows = split.rows.numpy()
+            others = known[part].rows.numpy()
             repeated = np.isin(self._copies[rows], self._copies[others])
             groups = self._groups[rows]
             repeated |= (groups != NO_GROUP) & np.isin(groups, self._groups[others])

@@ -26,7 +26,8 @@ def draw_validation(
     wanted = int(share * len(units))
     most = (len(units) + wanted) // 2
     left = np.bincount(labels)
-    validates, taken = np.zeros(len(units), dtype=bool), 0
+    validates = np.zeros(len(units), dtype=bool)
+    taken = 0
     for start, end in zip([0, *starts], [*starts, len(units)], strict=True):
         if taken >= wanted:
             break

@@ -49,7 +49,8 @@ class ImageTable:
                 f"{self.source} has {len(domains):,} domains, and the limit is {MOST_DOMAINS:,}. "
                 "Group them, or leave the domains out: MBDG and DDG need none."
             )
-        if alike := spelt_alike(domains):
+        alike = spelt_alike(domains)
+        if alike:
             raise InputError(
                 f"{self.source} has the domains {alike}. Holding out one would leave the other in "
                 "training. Spell them the same, or clearly apart."

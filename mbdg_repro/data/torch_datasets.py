@@ -23,11 +23,13 @@ MANIFEST = "torch-datasets.csv"
 
 def write_datasets(datasets: Mapping[str, Any]) -> Path:
     """The manifest of a lossless copy under MBDG_HOME, in a folder named by its content."""
-    store, sha = home_folder() / "datasets", hashlib.sha256()
+    store = home_folder() / "datasets"
+    sha = hashlib.sha256()
     try:
         store.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=store) as scratch, seeded("datasets"):
-            folder, rows = Path(scratch, "copy"), [("path", "label", "domain")]
+            folder = Path(scratch, "copy")
+            rows = [("path", "label", "domain")]
             folder.mkdir()
             for domain, dataset in datasets.items():
                 for image, label in _items(str(domain), dataset):
@@ -36,7 +38,8 @@ def write_datasets(datasets: Mapping[str, Any]) -> Path:
                     sha.update(repr((rows[-1], image.size)).encode() + image.tobytes())
             with (folder / MANIFEST).open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file).writerows(rows)
-            if not (final := store / sha.hexdigest()[:16]).exists():
+            final = store / sha.hexdigest()[:16]
+            if not final.exists():
                 folder.rename(final)
     except OSError as error:
         raise unwritable_home(store, error) from error
@@ -47,7 +50,8 @@ def _items(domain: str, dataset: Any) -> Iterator[tuple[Image.Image, str]]:
     iterable = isinstance(dataset, IterableDataset)
     if isinstance(dataset, str) or not (iterable or hasattr(dataset, "__len__")):
         raise InputError(f"The domain {domain!r} must be a Dataset, not {type(dataset).__name__}.")
-    whole, count = dataset, 0
+    whole = dataset
+    count = 0
     while isinstance(whole, Subset):
         whole = whole.dataset
     classes = getattr(whole, "classes", None)

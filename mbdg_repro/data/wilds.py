@@ -41,7 +41,8 @@ def fmow_wilds(folder: Path, skip_unreadable: bool = False) -> PublishedImages:
     table = table[table["split"] != "seq"]
     times = pd.to_datetime(table["timestamp"], format="ISO8601", utc=True, errors="coerce")
     _require_all(times.notna(), table["timestamp"], file, "an ISO 8601 time")
-    year, split = times.dt.year, table["split"]
+    year = times.dt.year
+    split = table["split"]
     domain = np.select(
         [
             (year < 2013) & split.isin(["train", "val"]),

@@ -21,8 +21,8 @@ from torch import Tensor, nn
 
 from mbdg_repro.devices import CPU, in_precision
 from mbdg_repro.errors import InputError
-from mbdg_repro.formats import FORMAT, require_known_format
 from mbdg_repro.inference.predictor import OfImages, Predictor, Preprocessing
+from mbdg_repro.store.formats import FORMAT, require_known_format
 from mbdg_repro.system import write_atomically, writing_atomically
 
 ABOUT = "about.json"
@@ -45,7 +45,8 @@ class WithProbabilities(nn.Module):
 
 def export(predictor: Predictor, step: int, path: Path) -> None:
     """As ONNX if `path` ends in .onnx, and otherwise for `torch.export.load`."""
-    how, module = predictor.preprocessing, predictor.network
+    how = predictor.preprocessing
+    module = predictor.network
     assert isinstance(module, nn.Module)
     about = {
         "format": FORMAT,

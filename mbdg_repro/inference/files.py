@@ -27,7 +27,9 @@ def predict_files(
     files = list(_files(paths))
     names = [tidy(str(file)) for file in files]
     answers: dict[int, list[float]] = {}
-    unreadable, dark, with_more_pages = {}, [], []
+    unreadable = {}
+    dark = []
+    with_more_pages = []
     for positions in predictor.batches(len(files)):
         images = {}
         for at in positions.tolist():
@@ -66,13 +68,13 @@ def predict_files(
 
 
 def _files(paths: Iterable[PathLike]) -> Iterator[Path]:
-    for given in paths:
-        if not isinstance(given, str | os.PathLike):
+    for location in paths:
+        if not isinstance(location, str | os.PathLike):
             raise InputError(
-                f"predict takes paths, not a {type(given).__name__}. For a tensor of images, "
+                f"predict takes paths, not a {type(location).__name__}. For a tensor of images, "
                 "use run.model().predict."
             )
-        path = Path(given).expanduser()
+        path = Path(location).expanduser()
         if not path.exists():
             raise InputError(f"There is no image or folder {path}.")
         found = find_files(path) if path.is_dir() else None

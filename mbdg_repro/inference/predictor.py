@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Benchmark, Split
 from mbdg_repro.data.benchmark import from_rgb
 from mbdg_repro.data.catalog import reopened
@@ -94,7 +95,8 @@ class Predictor:
 
     def class_positions(self, data: Benchmark) -> Tensor:
         """Where each class of `data` is among ours, if we can read the data."""
-        if unknown := [name for name in data.classes if name not in self.classes]:
+        unknown = [name for name in data.classes if name not in self.classes]
+        if unknown:
             raise InputError(
                 f"{self.name} knows the classes {', '.join(self.classes)}, but the data also has "
                 f"{', '.join(unknown)}. Rename them with class_map when you load it."
@@ -103,6 +105,26 @@ class Predictor:
         if data.channels != channels:
             raise InputError(f"{self.name} reads {channels} channels, not {data.channels}.")
         return torch.tensor([self.classes.index(name) for name in data.classes])
+
+
+class Predicting(nn.Module):
+    """For an algorithm with a `predict` of its own, so that an export answers as it does."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        super().__init__()
+        self.algorithm = algorithm
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.algorithm.predict(images)
+
+
+def predictor_of(algorithm: Algorithm, white: White = None) -> Predictor:
+    spec = algorithm.spec
+    task = algorithm.task
+    how = Preprocessing(spec.pixels, task.channels, white)
+    overridden = type(algorithm).predict is not Algorithm.predict
+    network = Predicting(algorithm) if overridden else algorithm.deployed
+    return Predictor(spec.key, network, task.classes, how, algorithm.device, algorithm.context_size)
 
 
 def images_at_once(pixels: int, device: torch.device) -> int:

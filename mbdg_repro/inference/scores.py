@@ -63,7 +63,8 @@ def describe_left_out(parts: Iterable[Part]) -> list[str]:
 
 def score_parts(predictor: Predictor, parts: Iterable[Part], data: Benchmark) -> pd.DataFrame:
     """A row for each part that has images."""
-    positions, size = predictor.class_positions(data), len(predictor.classes)
+    positions = predictor.class_positions(data)
+    size = len(predictor.classes)
     rows = []
     for part in parts:
         if not len(part.images):

@@ -21,7 +21,8 @@ class Adapter(Featurizer):
 
     def __init__(self, size: int, width: int, dropout: float) -> None:
         super().__init__()
-        self.size, self.dropout = size, nn.Dropout(dropout)
+        self.size = size
+        self.dropout = nn.Dropout(dropout)
         last = nn.Linear(width, size, bias=False)
         self.correction = nn.Sequential(nn.Linear(size, width), nn.GELU(), last)
         nn.init.zeros_(last.weight)
@@ -29,8 +30,8 @@ class Adapter(Featurizer):
 
     def features(self, images: Tensor) -> Tensor:
         stored = images if self.backbone is None else as_stored(self.backbone(images))
-        own = stored[:, 0, :, 0]
-        return self.dropout(own + self.correction(own))
+        vectors = stored[:, 0, :, 0]
+        return self.dropout(vectors + self.correction(vectors))
 
 
 class FeatureGenerator(Generator):

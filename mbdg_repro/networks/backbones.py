@@ -14,7 +14,7 @@ from mbdg_repro.networks.sources import folder_of
 from mbdg_repro.networks.timm_models import TimmNetwork, weights_on_disk
 from mbdg_repro.plugins import note_code
 from mbdg_repro.seeding import seeded, stream
-from mbdg_repro.spec import FOLDER, OWN, RunSpec
+from mbdg_repro.spec import BACKBONE, FOLDER, OWN, RunSpec
 
 Builder = TypeVar("Builder", bound=Callable[[], nn.Module])
 REGISTERED: dict[str, Callable[[], nn.Module]] = {}
@@ -44,7 +44,7 @@ def kind_of(backbone: str) -> Literal["small", "own", "hub", "timm"]:
 
 def architecture_of(spec: RunSpec) -> dict[str, Any] | None:
     """What a record must hold, so that its backbone can be built with no Hub and no folder."""
-    builds_one = kind_of(spec.backbone) == "hub" and not spec.stored_features
+    builds_one = kind_of(spec.backbone) == "hub" and BACKBONE not in spec.needs
     return describe(spec) if builds_one else None
 
 

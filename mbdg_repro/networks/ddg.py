@@ -54,11 +54,11 @@ class Generator(nn.Module, ABC):
 
     def detail(self, images: Tensor, semantics: Tensor, new_variation: Tensor) -> Tensor:
         """What decoding loses of each image, moved to the pose of `new_variation`."""
-        own = self.encode(images)
-        lost = images - self.decode(semantics, own)
+        variation = self.encode(images)
+        lost = images - self.decode(semantics, variation)
         if not self.pose_size:
             return lost
-        return warp(lost, affine_map(-own[:, :POSE]) @ affine_map(new_variation[:, :POSE]))
+        return warp(lost, affine_map(-variation[:, :POSE]) @ affine_map(new_variation[:, :POSE]))
 
     @abstractmethod
     def paint(self, semantics: Tensor, appearance: Tensor) -> Tensor:
@@ -83,7 +83,8 @@ class Generator(nn.Module, ABC):
     def _enlarging(self, times: int) -> list[nn.Module]:
         layers: list[nn.Module] = []
         for level in reversed(range(times)):
-            inputs, (outputs, side) = self._level(level + 1)[0], self._level(level)
+            inputs = self._level(level + 1)[0]
+            (outputs, side) = self._level(level)
             layers += [nn.Upsample(side), convolution(inputs, outputs, 3), layer_norm(outputs)]
             layers += [nn.LeakyReLU(SLOPE)]
         return [*layers, convolution(self.width, self.channels, 3)]

@@ -36,7 +36,8 @@ NO_PART_OF_THE_BACKBONE = ("id2label", "label2id", "_name_or_path", "auto_map")
 
 
 def describe(spec: RunSpec) -> dict[str, Any]:
-    folder, name = folder_of(spec), spec.backbone_folder or spec.backbone
+    folder = folder_of(spec)
+    name = spec.backbone_folder or spec.backbone
     try:
         return (
             _describe_timm(folder) if is_of_timm(folder) else _describe_transformers(folder, name)
@@ -60,7 +61,7 @@ def _describe_timm(folder: Path) -> dict[str, Any]:
     if config.get("global_pool"):
         options.setdefault("global_pool", config["global_pool"])
     options.pop("num_classes", None)
-    return {"timm": config["architecture"], "options": options} | {
+    return {"timm": config["architecture"], "options": options, "order": [0, 1, 2]} | {
         name: usual[name] for name in ("mean", "std")
     }
 
@@ -98,7 +99,9 @@ def _normalisation(processor: Any, name: str) -> dict[str, Any]:
         pixels = processor(images=image, return_tensors="pt")["pixel_values"][0].double().numpy()
         return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2]
 
-    black, white, colour = processed((0, 0, 0)), processed((255, 255, 255)), (204, 102, 51)
+    black = processed((0, 0, 0))
+    white = processed((255, 255, 255))
+    colour = (204, 102, 51)
     std = 1 / (white - black)
     mean = -black * std
     shares = 255 * (processed(colour) * std + mean)
@@ -116,7 +119,8 @@ class HubNetwork(nn.Module):
 
     def __init__(self, spec: RunSpec, architecture: Mapping[str, Any]) -> None:
         super().__init__()
-        self.spec, self.architecture = spec, architecture
+        self.spec = spec
+        self.architecture = architecture
         for name, key in {"mean": "mean", "deviation": "std"}.items():
             self.register_buffer(name, torch.tensor(architecture[key]).float().view(-1, 1, 1))
         self.model = self._timm_model() if "timm" in architecture else self._transformers_model()
@@ -124,19 +128,18 @@ class HubNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         colours = to_rgb(images)
-        if self.architecture.get("order") == [2, 1, 0]:
+        if self.architecture["order"] == [2, 1, 0]:
             colours = colours.flip(1)
         inputs = (colours - self.mean) / self.deviation
         if "timm" in self.architecture:
             return self.model(inputs)
         output = self.model(pixel_values=inputs, **self._options(inputs))
-        if self.architecture.get("pooled"):
+        if self.architecture["pooled"]:
             return output.pooler_output.flatten(1)
         hidden = output.last_hidden_state
         if hidden.ndim == 4:
             return hidden
-        registers = getattr(self.model.config, "num_register_tokens", 0)
-        first_patch = 1 + self.architecture.get("other_tokens", registers)
+        first_patch = 1 + self.architecture["other_tokens"]
         return torch.cat([hidden[:, 0], hidden[:, first_patch:].mean(dim=1)], dim=1)
 
     def _options(self, inputs: Tensor) -> dict[str, Any]:
@@ -160,7 +163,8 @@ class HubNetwork(nn.Module):
         self.model.load_state_dict(loaded.state_dict())
 
     def _timm_model(self, weights: Path | None = None) -> Any:
-        name, options = self.architecture["timm"], dict(self.architecture.get("options", {}))
+        name = self.architecture["timm"]
+        options = dict(self.architecture["options"])
         if weights is not None:
             options["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": False}
         return timm_models.create(name, weights is not None, self.spec.pixels, **options)
@@ -182,7 +186,7 @@ class HubNetwork(nn.Module):
             folder, config=self.model.config, use_safetensors=True, output_loading_info=True
         )
         missing = sorted(report["missing_keys"])
-        if not self.architecture.get("pooled"):
+        if not self.architecture["pooled"]:
             missing = [name for name in missing if "pooler" not in name]
         if missing:
             raise ValueError(f"its files lack {missing[0]} and {len(missing) - 1} more")

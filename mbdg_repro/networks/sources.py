@@ -16,9 +16,9 @@ FILES = (CONFIGURATION, *PROCESSORS, "*.safetensors", "*.safetensors.index.json"
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 
 
-def locate(given: str) -> dict[str, str]:
-    """The fields of a spec for the backbone `given`. A folder is named by what it holds."""
-    name = re.sub(r"^(hf[-_]hub|local-dir):", "", given)
+def locate(text: str) -> dict[str, str]:
+    """The fields of a spec for the backbone `text`. A folder is named by what it holds."""
+    name = re.sub(r"^(hf[-_]hub|local-dir):", "", text)
     path = Path(name).expanduser()
     if (path / CONFIGURATION).is_file():
         path = path.resolve()

@@ -26,7 +26,9 @@ class TimmNetwork(nn.Module):
         self, name: str, extra_channels: int = 0, frozen_stages: int = 0, pixels: int | None = None
     ) -> None:
         super().__init__()
-        self.name, self.extra_channels, self.pixels = name, extra_channels, pixels
+        self.name = name
+        self.extra_channels = extra_channels
+        self.pixels = pixels
         self.model = self._create(pretrained=False)
         configuration = self.model.pretrained_cfg
         self.register_buffer("mean", torch.tensor(configuration["mean"]).view(-1, 1, 1))
@@ -60,7 +62,8 @@ class TimmNetwork(nn.Module):
 
     def load_pretrained(self) -> None:
         options = {}
-        if (folder := weights_on_disk(self.name)) is not None:
+        folder = weights_on_disk(self.name)
+        if folder is not None:
             source = {"file": str(folder / WEIGHTS), "custom_load": False}
             options["pretrained_cfg_overlay"] = source
         try:

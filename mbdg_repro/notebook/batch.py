@@ -19,9 +19,9 @@ from nbclient.exceptions import DeadKernelError
 from mbdg_repro.errors import InputError, RunError, require_choice
 from mbdg_repro.notebook.parameters import (
     COST,
+    FOLDED,
     RETRAIN,
     UNRECORDED,
-    YOURS,
     Parameters,
     declared_parameters,
     find_notebooks,
@@ -94,36 +94,38 @@ def reproduce_all(
     for name in parameters:
         known = dict.fromkeys(name for declared in notebooks.values() for name in declared)
         require_choice("notebook parameter", name, known)
-    given = validate(Parameters, {"output": "", **parameters})
-    profile = given.profile
+    checked = validate(Parameters, {"output": "", **parameters})
+    profile = checked.profile
     folder = output.expanduser().absolute() if output else default_outputs(profile)
     figures = committed_figures() if profile == "laptop" and not output else folder / "figures"
-    figures = Path(given.output).expanduser() if given.output else figures
+    figures = Path(checked.output).expanduser() if checked.output else figures
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise RunError(f"Cannot create {folder}: {error.strerror}. Choose an --output.") from error
 
     # Real training and a dry run's timings need the whole machine, so only smoke checks share it.
-    workers = min(capacity(), MOST_AT_ONCE) if profile == "smoke" and not given.dry_run else 1
-    kernel = SharingKernel if workers > 1 else RetrainingKernel if retrain else OwnKernel
-    rewrites = profile == "laptop" and figures == bundled("figures") and not given.dry_run
+    workers = min(capacity(), MOST_AT_ONCE) if profile == "smoke" and not checked.dry_run else 1
+    kernel: type = RetrainingKernel if retrain else OwnKernel
+    if workers > 1:
+        kernel = SharingKernel
+    rewrites = profile == "laptop" and figures == bundled("figures") and not checked.dry_run
     if rewrites:
         sys.stderr.write(f"Writing to {figures}. To leave it alone, give --output.\n")
     executed = {
-        notebook: folder / ("dry-run.ipynb" if given.dry_run else notebook.name)
+        notebook: folder / ("dry-run.ipynb" if checked.dry_run else notebook.name)
         for notebook, declared in notebooks.items()
-        if "dry_run" in declared or not given.dry_run
+        if "dry_run" in declared or not checked.dry_run
     }
 
     def attempt(notebook: Path) -> Tables | Stop:
         sys.stderr.write(f"Running {notebook.stem} at the {profile} profile\n")
-        own = {name: value for name, value in parameters.items() if name in notebooks[notebook]}
-        own = {"output": str(figures)} | own
+        values = {name: value for name, value in parameters.items() if name in notebooks[notebook]}
+        values = {"output": str(figures)} | values
         try:
-            if rewrites and "dry_run" in notebooks[notebook] and set(own) <= WHERE_IT_RUNS:
-                return _bring_up_to_date(notebook, executed[notebook], own, kernel)
-            return _execute(notebook, executed[notebook], own, kernel)
+            if rewrites and "dry_run" in notebooks[notebook] and set(values) <= WHERE_IT_RUNS:
+                return _bring_up_to_date(notebook, executed[notebook], values, kernel)
+            return _execute(notebook, executed[notebook], values, kernel)
         except papermill.PapermillExecutionError as error:
             return Stop(error.ename, error.evalue)
         except DeadKernelError:
@@ -140,10 +142,10 @@ def reproduce_all(
             for table in shown:
                 print(table["data"]["text/plain"], end="\n\n", flush=True)
                 seconds |= table["metadata"].get(COST, {})
-            if not given.dry_run:
+            if not checked.dry_run:
                 print(f"Figures and tables: {figures / notebook.stem}")
                 print(f"Executed notebook:  {executed[notebook]}\n", flush=True)
-    if given.dry_run:
+    if checked.dry_run:
         print(
             f"In all: {len(seconds):,} runs to make, in about {sum(seconds.values()) / 3600:,.1f} "
             "hours for one worker on this machine. A run that notebooks share counts once, and "
@@ -152,18 +154,20 @@ def reproduce_all(
     return succeeded
 
 
-def _bring_up_to_date(notebook: Path, executed: Path, own: dict[str, Any], kernel: type) -> Tables:
+def _bring_up_to_date(
+    notebook: Path, executed: Path, values: dict[str, Any], kernel: type
+) -> Tables:
     """If every run that it asks for is recorded, it is only redrawn, as a smoke check does."""
-    mark = Path(own["output"], notebook.stem, UNFINISHED)
+    mark = Path(values["output"], notebook.stem, UNFINISHED)
     if kernel is not RetrainingKernel and not mark.exists():
-        costs = _execute(notebook, executed, own | {"dry_run": True}, kernel)
+        costs = _execute(notebook, executed, values | {"dry_run": True}, kernel)
         missing = {run for table in costs for run in table["metadata"].get(UNRECORDED, [])}
         sys.stderr.write(f"Runs that its records lack: {len(missing)}\n")
         if not missing:
-            return _execute(notebook, executed, own | {"profile": "smoke"}, kernel)
+            return _execute(notebook, executed, values | {"profile": "smoke"}, kernel)
     write_atomically(mark, b"")
     try:
-        tables = _execute(notebook, executed, own, kernel)
+        tables = _execute(notebook, executed, values, kernel)
     except papermill.PapermillExecutionError as error:
         if error.ename == NO_DATA:
             mark.unlink()
@@ -205,4 +209,4 @@ def _execute(notebook: Path, executed: Path, parameters: dict[str, Any], kernel:
     )
     shown = (item for cell in result.cells for item in cell.get("outputs", []))
     tables = [item for item in shown if "<table>" in item.get("data", {}).get("text/html", "")]
-    return [table for table in tables if not table["metadata"].get(YOURS)]
+    return [table for table in tables if not table["metadata"].get(FOLDED)]

@@ -33,7 +33,8 @@ class Effect:
     @property
     def interval(self) -> tuple[float, float]:
         """Student's. One trial bounds nothing."""
-        if (count := len(self.values)) < 2:
+        count = len(self.values)
+        if count < 2:
             return -math.inf, math.inf
         half = stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) * self.values.sem()
         return self.mean - half, self.mean + half

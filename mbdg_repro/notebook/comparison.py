@@ -8,12 +8,13 @@ from typing import Any
 import pandas as pd
 
 from mbdg_repro.algorithms.base import ALGORITHMS
+from mbdg_repro.report.accuracy import tabulate
+from mbdg_repro.report.labels import title_of
+from mbdg_repro.report.outcomes import outcome_of
 from mbdg_repro.report.published import published_row, row_number
-from mbdg_repro.report.results import tabulate
 from mbdg_repro.report.selection import LAST_STEP, RULES, Rule
 from mbdg_repro.report.tables import MISSING, NOT_RUN, Table, count_range, estimate, side_by_side
-from mbdg_repro.runs.record import Record
-from mbdg_repro.runs.results import outcome_of, title_of
+from mbdg_repro.store.record import Record
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ def compare(records: Sequence[Record], rule: Rule, layout: Layout) -> Table:
     as_published |= {title_of(name) for name in layout.rows if name in ALGORITHMS}
     numbers = _with_published(pd.DataFrame(rows), layout, dataset, as_published)
 
-    caption, notes = ours.caption, []
+    caption = ours.caption
+    notes = []
     if numbers["published"].notna().any():
         caption += f" Published: {layout.paper}, at full size, {RULES[layout.selection].title}."
     if _incomplete(numbers).any():
@@ -83,12 +85,14 @@ def compare(records: Sequence[Record], rule: Rule, layout: Layout) -> Table:
 
 def beside_paper(records: Sequence[Record], layout: Layout) -> Table:
     """The algorithms of `layout` alone, under its paper's rule or the nearest that they allow."""
-    own = [record for record in records if record.spec.algorithm in layout.rows]
-    return compare(own, fitting_rule(own, layout.selection), layout)
+    shown = [record for record in records if record.spec.algorithm in layout.rows]
+    return compare(shown, fitting_rule(shown, layout.selection), layout)
 
 
 def _algorithm(row: str) -> str:
-    return {each.title: name for name, each in ALGORITHMS.items()}.get(row.split(" (")[0], row)
+    return {algorithm.title: name for name, algorithm in ALGORITHMS.items()}.get(
+        row.split(" (")[0], row
+    )
 
 
 def _with_published(

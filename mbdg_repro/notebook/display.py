@@ -4,6 +4,7 @@ import inspect
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
 import ipywidgets
@@ -19,13 +20,15 @@ from pygments.lexers import PythonLexer
 def show_source(*definitions: Any) -> None:
     """The code that really runs, so that a notebook and the library cannot drift apart.
 
+    A definition may be given by its place in the package, as in "networks.munit:Decoder".
     JupyterLab colours it to suit its theme. As Markdown, a full line would not fit 1280 pixels.
     """
     formatter = HtmlFormatter(prestyles="margin: 0; font-size: 12px; white-space: pre")
-    for each in definitions:
-        file = f"{each.__module__.replace('.', '/')}.py"
-        code = textwrap.dedent(inspect.getsource(each))
-        title = f'<p><code>{each.__qualname__}</code>, from <a href="../{file}">{file}</a>:</p>'
+    for wanted in definitions:
+        found = resolve_name(f"mbdg_repro.{wanted}") if isinstance(wanted, str) else wanted
+        file = f"{found.__module__.replace('.', '/')}.py"
+        code = textwrap.dedent(inspect.getsource(found))
+        title = f'<p><code>{found.__qualname__}</code>, from <a href="../{file}">{file}</a>:</p>'
         html = title + highlight(code, PythonLexer(), formatter)
         display({"text/html": html, "text/plain": code}, raw=True)
 
@@ -39,17 +42,8 @@ class Slider:
 
 def has_a_reader() -> bool:
     """JupyterLab offers to answer `input()`. papermill, nbclient and nbval do not."""
-    return bool(_request().get("allow_stdin"))
-
-
-def is_unattended() -> bool:
-    """Whether this is a kernel that has no reader."""
-    return bool(_request()) and not has_a_reader()
-
-
-def _request() -> Mapping[str, Any]:
-    """What the kernel was asked to run. It is empty outside a kernel."""
-    return dict(getattr(get_ipython(), "parent_header", {}).get("content", {}))
+    request = getattr(get_ipython(), "parent_header", {}).get("content", {})
+    return bool(request.get("allow_stdin"))
 
 
 def show_sliders(draw: Callable[..., Figure], sliders: Mapping[str, Slider]) -> None:
@@ -65,7 +59,8 @@ def show_sliders(draw: Callable[..., Figure], sliders: Mapping[str, Slider]) -> 
     }
 
     def drawn() -> Figure:
-        plt.close(figure := draw(**{name: control.value for name, control in controls.items()}))
+        figure = draw(**{name: control.value for name, control in controls.items()})
+        plt.close(figure)
         return figure
 
     row = ipywidgets.HBox(list(controls.values()))._repr_mimebundle_()

@@ -40,7 +40,8 @@ def example_folder() -> Path:
 
 def example_with_official_split() -> Benchmark:
     """The same images under WILDS' protocol, with made-up regions as in FMoW."""
-    rows = list_path(folder := example_folder(), {}, None).rows.reset_index(drop=True)
+    folder = example_folder()
+    rows = list_path(folder, {}, None).rows.reset_index(drop=True)
     rows = rows.assign(
         domain=rows["domain"].replace({"ink": OOD_VALIDATION, "neon": TEST}),
         split=np.where(rows.index % 5, "train", "validation"),
@@ -50,7 +51,8 @@ def example_with_official_split() -> Benchmark:
 
 
 def _paint(folder: Path) -> None:
-    digits, draws = installed_digits(), np.random.RandomState(0)
+    digits = installed_digits()
+    draws = np.random.RandomState(0)
     for name, digit in CLASSES.items():
         shapes = iter(digits.images[digits.labels == digit] / 255)
         for domain, colours in PAINTS.items():

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from mbdg_repro.errors import InputError
-from mbdg_repro.report.tables import Table, counted, estimate, standard_error
-from mbdg_repro.runs.record import Record
-from mbdg_repro.runs.results import label
-from mbdg_repro.runs.warnings import at_the_end
+from mbdg_repro.report.labels import label
+from mbdg_repro.report.tables import Table, counted, earlier_code, estimate, standard_error
+from mbdg_repro.report.warnings import at_the_end
+from mbdg_repro.store.record import Record
 
 
 def scores(records: Sequence[Record]) -> pd.DataFrame:
@@ -58,6 +58,13 @@ def defaults(records: Sequence[Record]) -> list[Record]:
     return [r for r in records if r.spec.draw == 0 and len(r.spec.held_out) == 1]
 
 
+def unlabelled(records: Sequence[Record]) -> list[Record]:
+    """Copies whose rows do not list their settings, for a caption that names them once."""
+    specs = [record.spec.model_copy(update={"changed": {}}) for record in records]
+    pairs = zip(records, specs, strict=True)
+    return [record.model_copy(update={"spec": spec}) for record, spec in pairs]
+
+
 def balanced(records: Sequence[Record]) -> list[Record]:
     """Copies with balanced accuracy in the place of accuracy, for any table or rule to read."""
     return [
@@ -82,12 +89,12 @@ def gains(numbers: pd.DataFrame, over: str = "ERM") -> pd.DataFrame:
 
 def endings(records: Sequence[Record]) -> pd.DataFrame:
     """A row for each run that has a multiplier: its last scores, and where its constraint stood."""
-    own = [record for record in defaults(records) if "multiplier" in record.curves]
-    frame = scores(own).query("last").drop(columns=["step", "last"]).reset_index(drop=True)
+    constrained = [record for record in defaults(records) if "multiplier" in record.curves]
+    frame = scores(constrained).query("last").drop(columns=["step", "last"]).reset_index(drop=True)
     for setting in ("margin", "dual_step"):
-        frame[setting] = [record.spec.hyperparameters[setting] for record in own]
+        frame[setting] = [record.spec.hyperparameters[setting] for record in constrained]
     for term in ("distance", "multiplier"):
-        frame[term] = [at_the_end(record, term) for record in own]
+        frame[term] = [at_the_end(record, term) for record in constrained]
     return frame
 
 
@@ -137,9 +144,11 @@ def describe(records: Sequence[Record]) -> str:
     cells: dict[tuple[object, ...], set[int]] = defaultdict(set)
     for spec in specs:
         cells[spec.algorithm, spec.held_out, *sorted(spec.changed.items())].add(spec.trial)
-    fewest, most = min(map(len, cells.values())), max(map(len, cells.values()))
+    fewest = min(map(len, cells.values()))
+    most = max(map(len, cells.values()))
     trials = (f"{fewest} to " if fewest < most else "") + counted(most, "trial")
-    return f"{kinds[0][0]}, {kinds[0][1]} profile, {trials}"
+    mark = earlier_code(record.superseded for record in records)
+    return f"{kinds[0][0]}, {kinds[0][1]} profile, {trials}{mark}"
 
 
 def spread(summary: pd.DataFrame, rows: str, columns: str, digits: int = 1) -> pd.DataFrame:

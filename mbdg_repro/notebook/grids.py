@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from mbdg_repro.data import Benchmark
+from mbdg_repro.report.labels import title_of
 from mbdg_repro.report.tables import Table
-from mbdg_repro.runs.results import title_of
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.sweeps.grid import fully_scored, plan_grid
 
@@ -54,7 +54,7 @@ def plan_rows(data: Benchmark, grid: Sequence[Rows], profile: str) -> list[RunSp
 def cost_table(specs: Sequence[RunSpec], seconds: Mapping[str, float]) -> Table:
     """A row for each algorithm. `seconds` has the runs that are still to be made."""
     runs = {run.key: run for spec in specs for run in (*spec.prerequisites, spec)}
-    each = pd.DataFrame(
+    by_run = pd.DataFrame(
         {
             "algorithm": title_of(spec.algorithm),
             "runs": 1,
@@ -64,7 +64,7 @@ def cost_table(specs: Sequence[RunSpec], seconds: Mapping[str, float]) -> Table:
         }
         for key, spec in runs.items()
     )
-    numbers = each.groupby("algorithm", sort=False).sum()
+    numbers = by_run.groupby("algorithm", sort=False).sum()
     numbers.loc["all"] = numbers.sum()
     cells = numbers.map("{:,.0f}".format).assign(hours=numbers["hours"].map("{:,.2f}".format))
     caption = (

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from IPython.core.getipython import get_ipython
 from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from mbdg_repro.errors import parse_pairs, require_choice
+from mbdg_repro.errors import InputError, parse_pairs, require_choice
 from mbdg_repro.spec import Settings, validate
 from mbdg_repro.system import bundled
 
@@ -23,7 +24,7 @@ PINNED = "mbdg_repro_defaults"
 """In a notebook's metadata: the parameters of its records. A reader's edits leave these alone."""
 RETRAIN = "MBDG_RETRAIN"
 """Set for the kernels of `reproduce --retrain`, which take no result from the records."""
-YOURS = "mbdg_repro_yours"
+FOLDED = "mbdg_repro_yours"
 """In the metadata of the table of a smoke check, which a batch does not print."""
 
 
@@ -35,8 +36,8 @@ class Parameters(Settings):
     """Every parameter that a notebook may declare. A name means the same in all of them."""
 
     profile: Literal["smoke", "laptop", "foundation", "scratch", "paper"]
-    device: str
-    output: str
+    device: str = "auto"
+    output: str = ""
     dataset: str = ""
     held_out: Name = ""
     trial: NonNegativeInt = 0
@@ -61,17 +62,30 @@ class Parameters(Settings):
         return parse_pairs("settings", shlex.split(self.settings)) | named
 
 
-def read_parameters(namespace: Mapping[str, Any], declared: Sequence[str]) -> Parameters:
-    """The `declared` variables of a notebook, checked.
+def read_parameters(values: Mapping[str, Any]) -> Parameters:
+    """papermill only warns of a name that the notebook lacks, and then trains with the default.
 
-    papermill only warns of a name that the notebook does not declare, and then trains with the
-    default. So its inserted cell is looked up in the kernel's history, and such a name is refused.
+    So its inserted cell is looked up in the kernel's history, and such a name is refused.
     """
-    for cell in namespace.get("In", []):
+    for cell in _kernels_variables().get("In", []):
         if cell.startswith(INJECTED):
             for name in _assigned_names(cell):
-                require_choice("notebook parameter", name, declared)
-    return validate(Parameters, {name: namespace[name] for name in declared})
+                require_choice("notebook parameter", name, values)
+    return validate(Parameters, values)
+
+
+def require_unchanged(values: Mapping[str, Any]) -> None:
+    """A reader may run the cell of parameters again, and skip the one that hands them over."""
+    variables = _kernels_variables()
+    for name, value in values.items():
+        if variables.get(name, value) != value:
+            raise InputError(
+                f"{name} has changed. Run the cell under the parameters again, and then this one."
+            )
+
+
+def _kernels_variables() -> Mapping[str, Any]:
+    return getattr(get_ipython(), "user_ns", {})
 
 
 def _assigned_names(source: str) -> list[str]:

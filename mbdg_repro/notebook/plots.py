@@ -107,7 +107,8 @@ def lines(ax: Axes, frame: pd.DataFrame, value: str) -> None:
 
 def rows_of(images: ArrayLike, groups: ArrayLike, count: int) -> NDArray[np.float64]:
     """(N, C, H, W) images → a grid with a row for each of `count` groups. Gaps are NaN."""
-    pictures, rows = np.asarray(images), np.asarray(groups)
+    pictures = np.asarray(images)
+    rows = np.asarray(groups)
     grid = np.full((count, np.bincount(rows, minlength=1).max(), *pictures.shape[1:]), np.nan)
     for row in range(count):
         grid[row, : (rows == row).sum()] = pictures[rows == row]

@@ -1,89 +1,170 @@
-"""A notebook's folder of results: its records, and the figures and tables drawn from them."""
+"""What a notebook draws from, and draws on: the project's recorded results, or the reader's."""
 
-import io
-import json
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+import matplotlib.pyplot as plt
 import pandas as pd
+from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
 
-from mbdg_repro.errors import InputError
-from mbdg_repro.formats import FORMAT, require_known_format
+from mbdg_repro.notebook.display import Slider, has_a_reader, show_sliders
+from mbdg_repro.notebook.folder import Images, ResultsFolder
+from mbdg_repro.notebook.parameters import find_notebooks
+from mbdg_repro.notebook.plots import plain
+from mbdg_repro.notebook.samples import Captioned
 from mbdg_repro.report.tables import Table
-from mbdg_repro.runs.record import Record
-from mbdg_repro.system import write_atomically
+from mbdg_repro.store.record import Record
+from mbdg_repro.system import bundled
 
-Images = dict[str, NDArray[np.uint8]]
+RECORDED, YOURS = "Recorded", "Your run"
 
 
-class ResultsFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.records = path / "records"
+class Page:
+    """Captions figures and tables, shows them, and saves them if it has a `destination`.
 
-    def write_runs(self, name: str, records: Sequence[Record]) -> None:
-        lines = "".join(f"{record.model_dump_json()}\n" for record in records)
-        write_atomically(self.records / f"{name}.jsonl", lines.encode())
+    Args:
+        whose: what each caption begins with.
+        beside: where the recorded figure or table is, if that is to stand beside each.
+    """
 
-    def read_runs(self, name: str) -> list[Record]:
-        path = self._recorded(f"{name}.jsonl")
-        return [Record.parse(line, path) for line in path.read_text(encoding="utf-8").splitlines()]
+    def __init__(
+        self,
+        destination: ResultsFolder | None,
+        whose: str = "",
+        beside: ResultsFolder | None = None,
+    ) -> None:
+        self._destination = destination
+        self._whose = whose
+        self._beside = beside
 
-    def runs_if_any(self, name: str) -> list[Record]:
-        return self.read_runs(name) if (self.records / f"{name}.jsonl").exists() else []
+    def show(self, name: str, figure: Figure, caption: str) -> None:
+        self._finish(name, figure, caption)
+        plt.show()
+        recorded = self._to_compare(f"{name}.png")
+        if recorded is not None:
+            display(Image(recorded.read_bytes(), width=int(figure.get_figwidth() * figure.dpi)))
 
-    def all_runs(self) -> list[Record]:
-        files = sorted(self.records.glob("*.jsonl"))
-        return [record for file in files for record in self.read_runs(file.stem)]
+    def explore(
+        self, name: str, draw: Callable[..., Figure], caption: str, **sliders: Slider
+    ) -> None:
+        """`show` what `draw` gives at the sliders' starts. A live reader can then move them."""
+        starts = {key: slider.start for key, slider in sliders.items()}
 
-    def frame_if_any(self, name: str) -> pd.DataFrame:
-        return self.read_frame(name) if (self.records / f"{name}.json").exists() else pd.DataFrame()
+        def captioned(**values: float) -> Figure:
+            where = ", ".join(f"{sliders[key].label} = {value:g}" for key, value in values.items())
+            figure = draw(**values)
+            self._finish(name if values == starts else None, figure, f"{caption} {where}.")
+            return figure
 
-    def measured_runs(self) -> set[str]:
-        """The names of the runs that it holds, or that its frames are about."""
-        frames = (self.read_frame(file.stem) for file in self.records.glob("*.json"))
-        named = {run for frame in frames for run in frame.get("run", [])}
-        return named | {record.spec.key for record in self.all_runs()}
+        if has_a_reader():
+            show_sliders(captioned, sliders)
+        else:
+            captioned(**starts)
+            plt.show()
 
-    def write_frame(self, name: str, frame: pd.DataFrame) -> None:
-        """JSON, because CSV would read the domain "15" back as a number."""
-        rows = json.loads(frame.to_json(orient="records", double_precision=6))
-        text = json.dumps({"format": FORMAT, "rows": rows}).replace("}, {", "},\n{")
-        write_atomically(self.records / f"{name}.json", f"{text}\n".encode())
+    def table(self, name: str, cells: pd.DataFrame, numbers: pd.DataFrame, caption: str) -> Table:
+        """Return it from a cell to show it."""
+        return self.keep_table(name, Table(cells, numbers, caption))
 
-    def read_frame(self, name: str) -> pd.DataFrame:
-        path = self._recorded(f"{name}.json")
-        content = json.loads(path.read_text(encoding="utf-8"))
-        require_known_format(content["format"], path)
-        return pd.DataFrame(content["rows"])
+    def keep_table(self, name: str, table: Table) -> Table:
+        table = replace(table, caption=self._labelled(table.caption))
+        if self._destination is not None:
+            self._destination.write_table(name, table)
+        recorded = self._to_compare(f"{name}.md")
+        if recorded is not None:
+            display(Markdown(recorded.read_text(encoding="utf-8")))
+        return table
 
-    def write_images(self, name: str, images: Images) -> None:
-        buffer = io.BytesIO()
-        np.savez_compressed(buffer, format=np.array(FORMAT), **images)  # type: ignore[arg-type]
-        write_atomically(self.records / f"{name}.npz", buffer.getbuffer())
+    def _finish(self, name: str | None, figure: Figure, caption: str) -> None:
+        figure.supxlabel(plain(self._labelled(caption)), fontsize="small", color="0.3", wrap=True)
+        if name is not None and self._destination is not None:
+            self._destination.write_figure(name, figure)
 
-    def read_images(self, name: str) -> Images:
-        path = self._recorded(f"{name}.npz")
-        with np.load(path, allow_pickle=False) as archive:
-            require_known_format(int(archive["format"]), path)
-            return {key: archive[key] for key in archive.files if key != "format"}
+    def _labelled(self, caption: str) -> str:
+        return f"{self._whose}. {caption}" if self._whose else caption
 
-    def write_figure(self, name: str, figure: Figure) -> None:
-        # Without a date, drawing the same figure again changes no byte.
-        for suffix, metadata in {"png": {"Software": None}, "pdf": {"CreationDate": None}}.items():
-            buffer = io.BytesIO()
-            figure.savefig(buffer, format=suffix, metadata=metadata, bbox_inches="tight")
-            write_atomically(self.path / f"{name}.{suffix}", buffer.getbuffer())
+    def _to_compare(self, file: str) -> Path | None:
+        if self._beside is None or not (self._beside.path / file).is_file():
+            return None
+        return self._beside.path / file
 
-    def write_table(self, name: str, table: Table) -> None:
-        forms = {"csv": table.to_csv(), "md": table.to_markdown(), "tex": table.to_latex()}
-        for suffix, text in forms.items():
-            write_atomically(self.path / f"{name}.{suffix}", text.encode())
 
-    def _recorded(self, file: str) -> Path:
-        if not (path := self.records / file).is_file():
-            raise InputError(f"{path} is missing. Run this notebook at the laptop profile first.")
-        return path
+class Results(Page, ABC):
+    """One source of runs, frames and images, which names itself in every caption."""
+
+    root: Path
+    """Where the other notebooks keep their results of this source."""
+
+    @property
+    def is_recorded(self) -> bool:
+        return self._whose == RECORDED
+
+    @abstractmethod
+    def runs(self, name: str) -> list[Record]: ...
+
+    @abstractmethod
+    def frame(self, name: str) -> pd.DataFrame: ...
+
+    @abstractmethod
+    def images(self, name: str) -> Images: ...
+
+    @abstractmethod
+    def show_samples(self, grids: Iterable[Captioned], prefix: str = "") -> None:
+        """Grids of a dataset's own images."""
+
+    def of_notebook(self, notebook: str) -> ResultsFolder:
+        (path,) = find_notebooks([notebook])
+        return ResultsFolder(self.root / path.stem)
+
+
+class Recorded(Results):
+    """The project's results, from `figures/`. Loading them trains nothing."""
+
+    def __init__(self, notebook: str, destination: ResultsFolder | None) -> None:
+        super().__init__(destination, RECORDED)
+        self.root = bundled("figures")
+        self.folder = ResultsFolder(self.root / notebook)
+
+    def runs(self, name: str) -> list[Record]:
+        """There are none of an experiment that the project could not run."""
+        return self.folder.runs_if_any(name)
+
+    def frame(self, name: str) -> pd.DataFrame:
+        return self.folder.read_frame(name)
+
+    def images(self, name: str) -> Images:
+        return self.folder.read_images(name)
+
+    def show_samples(self, grids: Iterable[Captioned], prefix: str = "") -> None:
+        """The project records none. Those of a smoke check are drawn, and then dropped."""
+        for _, figure, _ in grids:
+            plt.close(figure)
+
+
+class Yours(Results):
+    """What this very notebook has trained and measured, and then kept."""
+
+    def __init__(
+        self, root: Path, destination: ResultsFolder | None, whose: str, recorded: ResultsFolder
+    ) -> None:
+        super().__init__(destination, whose, recorded if whose == YOURS else None)
+        self.root = root
+        self.kept: dict[tuple[str, str], Any] = {}
+
+    def runs(self, name: str) -> list[Record]:
+        return self.kept["runs", name]
+
+    def frame(self, name: str) -> pd.DataFrame:
+        return self.kept["frame", name]
+
+    def images(self, name: str) -> Images:
+        return self.kept["images", name]
+
+    def show_samples(self, grids: Iterable[Captioned], prefix: str = "") -> None:
+        """They go to a folder that is never committed."""
+        for name, figure, caption in grids:
+            self.show(f"samples/{prefix}{name}", figure, caption)

@@ -13,19 +13,22 @@ from mbdg_repro.data import Benchmark, load
 from mbdg_repro.data.catalog import DIGITS, INSTALLED
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import MissingDataError, RunError, parse_flags
+from mbdg_repro.inference.run import Run
 from mbdg_repro.notebook.example import EXAMPLE, example_folder, example_with_official_split
+from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.grids import Rows, cost_table, plan_rows
-from mbdg_repro.notebook.parameters import COST, UNRECORDED, Parameters
+from mbdg_repro.notebook.parameters import COST, UNRECORDED, Parameters, require_unchanged
 from mbdg_repro.profiles import profile_settings
-from mbdg_repro.runs.plan import GENERATOR, plan, setting_names
-from mbdg_repro.runs.record import Record
-from mbdg_repro.runs.run import Run
-from mbdg_repro.runs.store import RunFolder
-from mbdg_repro.runs.train import Trainer
-from mbdg_repro.spec import LEARNED_BY, RunSpec
+from mbdg_repro.spec import RunSpec
+from mbdg_repro.store.folder import RunFolder
+from mbdg_repro.store.record import Record
 from mbdg_repro.sweeps.grid import fully_scored
 from mbdg_repro.sweeps.launch import Execution
 from mbdg_repro.system import data_folder
+from mbdg_repro.training.plan import plan
+from mbdg_repro.training.settings import OF_GENERATOR, setting_names
+from mbdg_repro.training.trainer import Trainer
+from mbdg_repro.transformations.registry import learning
 
 BLOOD_CELLS = "blood-cells"
 
@@ -36,19 +39,23 @@ class Runner:
     A dry run prints its cost and stops.
     """
 
-    parameters: Parameters
-    changed: Mapping[str, Any]
-    """The parameters that differ from the notebook's own, and that change the experiment."""
-    known: Mapping[str, Record]
-    """By name: recorded runs, which need no training unless their weights are wanted."""
-    measured: Collection[str]
-    """The runs that this notebook's own records and frames are about."""
+    def __init__(
+        self, parameters: Parameters, values: Mapping[str, Any], changed: Mapping[str, Any]
+    ) -> None:
+        self.parameters = parameters
+        self._values = values
+        self.changed = changed
+        """The parameters that differ from the notebook's own, and that change the experiment."""
+        self._known: dict[str, Record] = {}
+        self._measured: Collection[str] = ()
 
-    def follow_parameters(self) -> None:
-        """Called before they are used, since a reader may have run their cell again."""
-
-    def notice(self, specs: Sequence[RunSpec]) -> None:
-        """Called with the runs that the notebook asks for."""
+    def reuse(self, folders: Sequence[ResultsFolder]) -> None:
+        """Their runs need no training, unless weights are wanted. The last is this notebook's."""
+        for folder in folders:
+            for record in folder.all_runs():
+                self._known[record.spec.key] = record
+                self._known[record.spec.todays_key] = record
+        self._measured = folders[-1].measured_runs()
 
     @property
     def is_smoke(self) -> bool:
@@ -65,14 +72,14 @@ class Runner:
     @property
     def trials(self) -> range:
         """The trials to run. A smoke check needs only one."""
-        self.follow_parameters()
+        require_unchanged(self._values)
         usual = profile_settings(self.parameters.profile, ["all"], ["sweep"])["trials"]
         asked = self.changed.get("trials") if self.is_smoke else self.parameters.trials or usual
         return range(asked or 1)
 
     def load(self, dataset: str | None = None) -> Benchmark:
         """The notebook's dataset, or for a smoke check of its usual one, a stand-in."""
-        self.follow_parameters()
+        require_unchanged(self._values)
         name = dataset or self.parameters.dataset
         if name == EXAMPLE:
             return load(example_folder())
@@ -98,17 +105,19 @@ class Runner:
             return str(name)
         return (data.official_held_out or data.domains)[-1]
 
-    def settings(self, *algorithms: str, **own: Any) -> dict[str, Any]:
-        """The notebook's `own` settings, under those of the reader that the algorithms have."""
-        self.follow_parameters()
+    def settings(self, *algorithms: str, **fixed: Any) -> dict[str, Any]:
+        """The notebook's `fixed` settings, under those of the reader that the algorithms have."""
+        require_unchanged(self._values)
         classes = [ALGORITHMS[name] for name in algorithms if name in ALGORITHMS]
-        names = {name for each in classes for name in setting_names(each)}
-        given = own | self.parameters.run_settings
-        learns = "transformation" in names and given.get("transformation", "learned") in LEARNED_BY
+        names = {name for algorithm in classes for name in setting_names(algorithm)}
+        wanted = fixed | self.parameters.run_settings
+        learns = "transformation" in names and bool(
+            learning(wanted.get("transformation", "learned"), 0)
+        )
         return {
             name: value
-            for name, value in given.items()
-            if name in own or name in names or (learns and name.startswith(GENERATOR))
+            for name, value in wanted.items()
+            if name in fixed or name in names or (learns and name.startswith(OF_GENERATOR))
         }
 
     def plan(
@@ -122,12 +131,13 @@ class Runner:
         """`mbdg_repro.plan` at the notebook's profile. Notebooks draw the target's curve."""
         if algorithm in ALGORITHMS and ALGORITHMS[algorithm].classifies:
             settings.setdefault("score_target", "always")
-        settings, profile = self.settings(algorithm, **settings), self.parameters.profile
+        settings = self.settings(algorithm, **settings)
+        profile = self.parameters.profile
         hold_out = self.domain(data, hold_out) if isinstance(hold_out, str | int) else hold_out
         return plan(data, algorithm, hold_out, profile=profile, trial=trial, settings=settings)
 
     def stop_if_dry(self, specs: Sequence[RunSpec], data: Benchmark, more: bool = False) -> None:
-        self.notice(specs)
+        require_unchanged(self._values)
         if self.parameters.dry_run:
             self._show_cost(specs, data)
             if not more:
@@ -150,7 +160,8 @@ class Runner:
             # A random draw may diverge for good. Its cell says that it is missing.
             needed = {run.key for s in specs if s.draw == 0 for run in (s, *s.prerequisites)}
             failures = self._execution().make(specs, data, progress=True)
-            if fatal := [failure for failure in failures if failure.run in needed]:
+            fatal = [failure for failure in failures if failure.run in needed]
+            if fatal:
                 raise RunError("\n".join(map(str, fatal)))
 
     def sweep(
@@ -165,28 +176,35 @@ class Runner:
 
         A smoke check takes the laptop's rows, for one domain and one trial.
         """
-        self.follow_parameters()
-        given = self.parameters
-        grid = paper if paper is not None and given.profile == "paper" else laptop
-        specs = plan_rows(data, [self._sized(rows, data) for rows in grid], given.profile)
-        self.notice(specs)
-        specs = [fuller if (fuller := fully_scored(s)).key in self.known else s for s in specs]
-        self.make(
-            specs if given.dry_run else [s for s in specs if s.key not in self.known],
-            data,
-            more=more,
-        )
-        # A key leaves out `changed`, which labels a row, and a record may lack its domains.
-        return [
-            record.model_copy(update={"spec": spec, "domains": data.domains})
-            for spec in specs
-            if (record := self.known.get(spec.key) or RunFolder.of(spec.key).read_record())
-        ]
+        require_unchanged(self._values)
+        parameters = self.parameters
+        grid = paper if paper is not None and parameters.profile == "paper" else laptop
+        specs = plan_rows(data, [self._sized(rows, data) for rows in grid], parameters.profile)
+        specs = [self._as_known(spec) for spec in specs]
+        missing = [spec for spec in specs if spec.key not in self._known]
+        self.make(specs if parameters.dry_run else missing, data, more=more)
+        records = []
+        for spec in specs:
+            record = self._known.get(spec.key) or RunFolder.of(spec.key).read_record()
+            if record is not None:
+                # A key leaves out `changed`, which labels a row, and a record may lack its domains.
+                records.append(record.model_copy(update={"spec": spec, "domains": data.domains}))
+        return records
+
+    def _as_known(self, spec: RunSpec) -> RunSpec:
+        """With the name of a record that serves for it, if there is one."""
+        for candidate in (fully_scored(spec), spec):
+            if candidate.key in self._known:
+                name = self._known[candidate.key].spec.stored_as
+                return candidate.model_copy(update={"stored_as": name})
+        return spec
 
     def _sized(self, rows: Rows, data: Benchmark) -> Rows:
         """`rows`, after the notebook's parameters."""
-        given = self.parameters
-        hold_out = [self.domain(data, given.held_out)] if given.held_out else rows.hold_out
+        parameters = self.parameters
+        hold_out = (
+            [self.domain(data, parameters.held_out)] if parameters.held_out else rows.hold_out
+        )
         rows = replace(rows, settings=self.settings(*rows.algorithms, **rows.settings))
         if self.is_smoke:
             last = hold_out[-1:] or data.official_held_out or data.domains[-1:]
@@ -194,24 +212,26 @@ class Runner:
                 name: self.changed.get(name) or 1 for name in ("draws", "trials")
             }
             return replace(rows, hold_out=last, profile=None, **size)
-        draws, trials = given.draws or rows.draws, given.trials or rows.trials
+        draws = parameters.draws or rows.draws
+        trials = parameters.trials or rows.trials
         return replace(rows, hold_out=hold_out, draws=draws, trials=trials)
 
     def _execution(self) -> Execution:
-        given = self.parameters
-        options = parse_flags(shlex.split(given.slurm))
-        return Execution.of(given.executor, None, options, given.device)
+        parameters = self.parameters
+        options = parse_flags(shlex.split(parameters.slurm))
+        return Execution.of(parameters.executor, None, options, parameters.device)
 
     def _show_cost(self, specs: Sequence[RunSpec], data: Benchmark) -> None:
-        missing = [s for s in specs if s.key not in self.known and s.key not in self.measured]
+        missing = [s for s in specs if s.key not in self._known and s.key not in self._measured]
         seconds = self._execution().estimate(missing, data)
-        unrecorded = [spec.key for spec in specs if spec.key not in self.measured]
+        unrecorded = [spec.key for spec in specs if spec.key not in self._measured]
         display(cost_table(specs, seconds), metadata={COST: seconds, UNRECORDED: unrecorded})
 
 
 def _load(name: str) -> Benchmark:
     if name != BLOOD_CELLS:
         return load(name)
-    if not (folder := data_folder() / name).is_dir():
+    folder = data_folder() / name
+    if not folder.is_dir():
         raise MissingDataError(f"There is no {folder}. docs/data.md says what it holds.")
     return load(folder)

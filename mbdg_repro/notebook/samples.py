@@ -14,11 +14,12 @@ from mbdg_repro.data.augmentation import augmix
 from mbdg_repro.data.digits import DigitBenchmark, installed_digits
 from mbdg_repro.notebook import plots
 from mbdg_repro.notebook.frames import defaults
-from mbdg_repro.runs.record import Record
-from mbdg_repro.runs.train import train
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import RunSpec
-from mbdg_repro.transformations.fixed import FIXED
+from mbdg_repro.store.record import Record
+from mbdg_repro.sweeps.jobs import is_finished
+from mbdg_repro.training.trainer import train
+from mbdg_repro.transformations.registry import fixed_transformations
 
 COLUMNS = 8
 Captioned = tuple[str, Figure, str]
@@ -52,6 +53,9 @@ def _classes_in_turn(split: Split, first: int, classes: int) -> Split:
 
 def sample_grids(data: Benchmark, records: Sequence[Record]) -> Iterator[Captioned]:
     """From the first trial's G and DDG, of the runs that hold out the latest domain."""
+    if not all(is_finished(record.spec) for record in records):
+        print("The sample grids need weights, which records lack. --retrain draws them.")
+        return
     specs = sorted(
         (record.spec for record in defaults(records)),
         key=lambda spec: (spec.trial, -data.domains.index(spec.held_out[0])),
@@ -66,12 +70,13 @@ def sample_grids(data: Benchmark, records: Sequence[Record]) -> Iterator[Caption
     caption = f"Images of {data.name}, a row for each domain."
     yield "domains", _grid(dict(zip(data.domains, real, strict=True))), caption
     with seeded("figure"):
-        rows = {name: fixed.sample(images) for name, fixed in FIXED.items()}
+        rows = {name: G.sample(images) for name, G in fixed_transformations().items()}
         rows["AugMix"] = augmix(images)
     yield "fixed", _grid({"real": images} | rows), f"Altered, but for the first row. {about}."
     generated = f"Generated, but for the real images. {about}."
     for spec in generators[:1]:
-        G, images = train(spec, data, progress=False).transformation(), _training_images(data, spec)
+        G = train(spec, data, progress=False).transformation()
+        images = _training_images(data, spec)
         with seeded("figure"):
             codes = G.draw_codes(5)[:, None].expand(-1, len(images), -1)
         styled = {f"style {n}": G(images, code) for n, code in enumerate(codes, 1)}
@@ -97,7 +102,8 @@ def _training_images(data: Benchmark, spec: RunSpec) -> Tensor:
 
 
 def _swaps(model: DDG, images: Tensor, augmented: bool = False) -> Figure:
-    semantics, rows = model.semantics(images), {"real: semantics": images}
+    semantics = model.semantics(images)
+    rows = {"real: semantics": images}
     decode = partial(model.augment, images) if augmented else model.generator.decode
     for number, donor in enumerate(images[:5], 1):
         variation = model.generator.encode(donor.expand_as(images))
@@ -106,9 +112,11 @@ def _swaps(model: DDG, images: Tensor, augmented: bool = False) -> Figure:
 
 
 def _interpolation(model: DDG, images: Tensor) -> Figure:
-    others, generator = images.roll(-1, 0), model.generator
+    others = images.roll(-1, 0)
+    generator = model.generator
     semantics = model.semantics(images)
-    start, end = generator.encode(images), generator.encode(others)
+    start = generator.encode(images)
+    end = generator.encode(others)
     walk = {
         f"{share:.0%} of b's variation": generator.decode(semantics, start.lerp(end, share))
         for share in (0.0, 0.25, 0.5, 0.75, 1.0)

@@ -9,9 +9,9 @@ from torch import nn
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Batch, Sources, load
 from mbdg_repro.devices import CPU
-from mbdg_repro.runs.plan import plan
-from mbdg_repro.runs.train import Trainer
 from mbdg_repro.seeding import seeded
+from mbdg_repro.training.plan import plan
+from mbdg_repro.training.trainer import Trainer
 
 
 def untrained(dataset: str, algorithm: str, **settings: Any) -> tuple[Algorithm, list[Batch]]:
@@ -24,7 +24,7 @@ def untrained(dataset: str, algorithm: str, **settings: Any) -> tuple[Algorithm,
     trainer = Trainer(data, CPU)
     learner = trainer.untrained(spec).double().train()
     if spec.generator is not None:
-        learner.use("generator", trainer.untrained(spec.generator).double())
+        learner.transformation = trainer.untrained(spec.generator).double().as_transformation()
     domains = [data.domain(name, 0, spec.pixels) for name in learner.task.sources]
     batches = (Sources(domains, 0, partners=True).batch(step, 4) for step in (1, 2, 3))
     return learner, [b._map(lambda t: t.double() if t.is_floating_point() else t) for b in batches]
@@ -37,10 +37,8 @@ def assert_same_steps(
     batches: Iterable[Batch],
 ) -> str:
     """`step` trains `weights`, which start as the learner's. Both get the same random draws."""
-    ours, theirs = (
-        list(weights),
-        [weight for weight in learner.parameters() if weight.requires_grad],
-    )
+    ours = list(weights)
+    theirs = [weight for weight in learner.parameters() if weight.requires_grad]
     nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(theirs).detach(), ours)
     start = nn.utils.parameters_to_vector(theirs)
     for batch in batches:

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mbdg_repro.report.selection import Evaluation, Experiment, Method, Outcome
+from mbdg_repro.report.selection import Experiment, Method, Outcome
+from mbdg_repro.store.record import Evaluation
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +58,8 @@ def read_runs(file: Path) -> list[Outcome]:
     lines = [line for line in file.read_text(encoding="utf-8").splitlines() if line.strip()]
     runs: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
     for row in _rows(lines, file):
-        own = {name: value for name, value in row["args"].items() if name not in UNIMPORTANT}
-        runs[json.dumps(own, sort_keys=True)][row["step"]] = row
+        arguments = {name: value for name, value in row["args"].items() if name not in UNIMPORTANT}
+        runs[json.dumps(arguments, sort_keys=True)][row["step"]] = row
     if not runs:
         raise ValueError("it has no checkpoint")
     if not (file.parent / "done").exists():
@@ -98,8 +99,8 @@ def _outcome(name: str, steps: dict[int, dict[str, Any]]) -> Outcome:
 def told_apart(outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
     """With a row for each value of a fork's own arguments."""
     values: dict[str, set[str | None]] = {name: set() for o in outcomes for name in o.arguments}
-    for name, own in values.items():
-        own.update(outcome.arguments.get(name) for outcome in outcomes)
+    for name, found in values.items():
+        found.update(outcome.arguments.get(name) for outcome in outcomes)
     varying = sorted(
         (name for name in values if len(values[name]) > 1), key=lambda n: len(values[n])
     )
@@ -117,8 +118,8 @@ def told_apart(outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
         used += [name] if places([*used, name]) > places(used) else []
 
     def labelled(outcome: Outcome) -> Outcome:
-        own = [f"{name}={outcome.arguments[name]}" for name in used if name in outcome.arguments]
-        size = ", ".join(filter(None, [outcome.method.size, *own]))
+        found = [f"{name}={outcome.arguments[name]}" for name in used if name in outcome.arguments]
+        size = ", ".join(filter(None, [outcome.method.size, *found]))
         return replace(outcome, method=replace(outcome.method, size=size))
 
     return list(map(labelled, outcomes)) if used else outcomes

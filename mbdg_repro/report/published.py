@@ -33,8 +33,9 @@ def published_row(
     rows = _rows(dataset, selection)
     rows = rows[rows["algorithm"].str.lower().replace("ddg w/ aug", "ddg-aug") == algorithm]
     for paper in papers:
-        if len(own := rows[rows["paper"] == paper]):
-            return paper, {row.domain: (row.mean, row.stderr) for row in own.itertuples()}
+        printed = rows[rows["paper"] == paper]
+        if len(printed):
+            return paper, {row.domain: (row.mean, row.stderr) for row in printed.itertuples()}
     return "", {}
 
 

@@ -27,7 +27,8 @@ def recommend(scores: NDArray[Any], errors: NDArray[Any]) -> Recommendation:
     A gap's standard error is that of its values over the domains. A few domains can agree by
     chance, so it is never taken for less than what the numbers of images alone give.
     """
-    best, domains = int(scores.mean(axis=1).argmax()), scores.shape[1]
+    best = int(scores.mean(axis=1).argmax())
+    domains = scores.shape[1]
     gaps = scores[best] - scores
     of_domains = gaps.std(axis=1, ddof=1) / np.sqrt(domains)
     of_images = np.sqrt((errors**2 + errors[best] ** 2).sum(axis=1)) / domains

@@ -7,40 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from pydantic import BaseModel, Field
-
 from mbdg_repro.spec import OOD_VALIDATION
-
-
-class Balanced(BaseModel):
-    """Balanced accuracies: the mean recall of the classes that a split has. See `Evaluation`."""
-
-    validation: dict[str, float] = Field(default_factory=dict)
-    target: dict[str, float] = Field(default_factory=dict)
-    transformed: dict[str, float] = Field(default_factory=dict)
-    test: dict[str, float] = Field(default_factory=dict)
-
-
-class Evaluation(BaseModel):
-    """Accuracies, as fractions, after `step` updates."""
-
-    step: int
-    validation: dict[str, float]
-    """On the validation split of every domain, held out or not."""
-    target: dict[str, float]
-    """On the larger split of each held-out domain: the accuracy that tables report.
-
-    A run with `score_target="selected"` has it for few steps, and for the last step only, the
-    held-out domains' validation.
-    """
-    worst_region: dict[str, float] = Field(default_factory=dict)
-    """For FMoW: the lowest accuracy of a region, in each domain's scored split."""
-    transformed: dict[str, float] = Field(default_factory=dict)
-    """If the run has a G: on each training domain's validation split, after G."""
-    test: dict[str, float] = Field(default_factory=dict)
-    """At the last step: on the images that the data itself sets aside for testing."""
-    balanced: Balanced = Field(default_factory=Balanced)
-    """Empty in a record of the first release."""
+from mbdg_repro.store.record import Balanced, Evaluation
 
 
 @dataclass(frozen=True, order=True)
@@ -80,6 +48,8 @@ class Outcome:
     started: str = ""
     by_balanced: bool = False
     """Whether rules compare balanced accuracies. Tables report the plain one either way."""
+    superseded: str | None = None
+    """Its commit, if today's code would not repeat it."""
     arguments: Mapping[str, str] = field(default_factory=dict)
     """Of a run from a fork of DomainBed: those that DomainBed itself lacks."""
 
@@ -139,13 +109,15 @@ def _training_domain(run: Outcome, runs: Runs) -> Candidates:
     sources = run.sources
     for evaluation in run.evaluations:
         validation = run.scores(evaluation).validation
-        if scores := [validation[name] for name in sources if name in validation]:
+        scores = [validation[name] for name in sources if name in validation]
+        if scores:
             yield fmean(scores), evaluation
 
 
 def _transformed_validation(run: Outcome, runs: Runs) -> Candidates:
     for evaluation in run.evaluations:
-        if scores := run.scores(evaluation).transformed:
+        scores = run.scores(evaluation).transformed
+        if scores:
             yield fmean(scores.values()), evaluation
 
 
@@ -157,7 +129,7 @@ def _leave_one_domain_out(run: Outcome, runs: Runs) -> Candidates:
     for other in run.sources:
         pair = runs.get(run.held_out | {other})
         evaluations = pair.evaluations if pair and pair.scores_every_step else ()
-        by_step.append({each.step: run.scores(each).target[other] for each in evaluations})
+        by_step.append({scored.step: run.scores(scored).target[other] for scored in evaluations})
     for evaluation in run.evaluations:
         if by_step and all(evaluation.step in scores for scores in by_step):
             yield fmean([scores[evaluation.step] for scores in by_step]), evaluation
@@ -199,11 +171,12 @@ LAST_STEP = Rule("last-step", "the last step, with nothing selected", _last_step
 
 def select(rule: Rule, target: str, draws: Iterable[Runs]) -> Choice | None:
     """The best of one trial's draws. As in DomainBed, ties go to the first step and last draw."""
+    alone = frozenset([target])
     scored = [
-        (score, run, evaluation)
+        (score, runs[alone], evaluation)
         for runs in draws
-        if (run := runs.get(frozenset([target]))) is not None
-        for score, evaluation in rule.candidates(run, runs)
+        if alone in runs
+        for score, evaluation in rule.candidates(runs[alone], runs)
     ]
-    best = max(scored, key=lambda each: (each[0], each[1].draw, -each[2].step), default=None)
+    best = max(scored, key=lambda entry: (entry[0], entry[1].draw, -entry[2].step), default=None)
     return None if best is None else Choice(*best[1:])

@@ -60,6 +60,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def earlier_code(commits: Iterable[str | None]) -> str:
+    """For the end of a caption, from each run's `superseded`."""
+    marks = list(commits)
+    named = sorted(set(filter(None, marks)))
+    if not named:
+        return ""
+    return f", {'' if all(marks) else 'partly '}by earlier code ({', '.join(named)})"
+
+
 def count_range(numbers: pd.DataFrame) -> dict[str, str]:
     """For each label: the number of trials in its cells, such as "3" or "1–3"."""
     counts = numbers.groupby("label")["n"].agg(["min", "max"]).itertuples()
@@ -124,7 +133,7 @@ class Table:
     def _alignment(self) -> str:
         """For each column: r if each of its cells starts with a number, and otherwise l."""
         _, *columns = zip(*self._rows(), strict=True)
-        return "l" + "".join("r" if all(map(_is_number, each[1:])) else "l" for each in columns)
+        return "l" + "".join("r" if all(map(_is_number, column[1:])) else "l" for column in columns)
 
     def __repr__(self) -> str:
         header, *body = self._rows()
@@ -150,9 +159,15 @@ class Table:
             names = [header[n].removeprefix(PUBLISHED if title else "") for n in columns]
             shown = [row for row in rows if len(parts) == 1 or set(row[1:]) != {MISSING}]
             blocks.append({"header": [title, *names], "body": shown})
-        given = {"blocks": blocks, "marks": MARKS, "longest": LONGEST_UNBROKEN}
-        given["small_print"] = {r[0]: [r[n] for n in asides if r[n] != MISSING] for r in body}
-        return templates().get_template("table.html").render(vars(self) | given)
+        small_print = {row[0]: [row[n] for n in asides if row[n] != MISSING] for row in body}
+        template = templates().get_template("table.html")
+        return template.render(
+            vars(self),
+            blocks=blocks,
+            marks=MARKS,
+            longest=LONGEST_UNBROKEN,
+            small_print=small_print,
+        )
 
     def _render(self, template: str) -> str:
         header, *body = self._rows()

@@ -12,9 +12,17 @@ from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.profiles import profile_settings
 from mbdg_repro.report.selection import RULES, Rule
-from mbdg_repro.runs.plan import GENERATOR, draft, held_out_of, plan, setting_names
-from mbdg_repro.spec import OOD_VALIDATION, RunSpec, Settings, validate
+from mbdg_repro.spec import (
+    GENERATOR,
+    OOD_VALIDATION,
+    VALIDATION_GENERATOR,
+    RunSpec,
+    Settings,
+    validate,
+)
 from mbdg_repro.sweeps.jobs import is_finished
+from mbdg_repro.training.plan import draft, held_out_of, plan
+from mbdg_repro.training.settings import OF_GENERATOR, setting_names
 
 
 class Size(Settings):
@@ -47,16 +55,20 @@ def plan_grid(
     for name in names:
         require_choice("algorithm", name, sorted(classifiers))
     require_choice("selection rule", selection, RULES)
-    rule, targets = RULES[selection], _targets(data, hold_out)
-    if (objection := rule.objection(data.domains)) is not None:
+    rule = RULES[selection]
+    targets = _targets(data, hold_out)
+    objection = rule.objection(data.domains)
+    if objection is not None:
         raise InputError(f"{selection} does not fit this dataset: {objection}.")
     if rule.uses_pairs and data.sources(()) != data.domains:
         raise InputError(f"{selection} would select on a domain that has only val or test images.")
-    given = {name: value for name, value in size.items() if value is not None}
-    counts = validate(Size, profile_settings(profile, ["all"], ["sweep"]) | given)
+    asked = {name: value for name, value in size.items() if value is not None}
+    counts = validate(Size, profile_settings(profile, ["all"], ["sweep"]) | asked)
 
-    own = _share_out(data, names, rule, targets[0], profile, settings)
-    needed = dict.fromkeys(each for target in targets for each in rule.needs(target, data.domains))
+    shares = _share_out(data, names, rule, targets[0], profile, settings)
+    needed = dict.fromkeys(
+        domains for target in targets for domains in rule.needs(target, data.domains)
+    )
     trials = range(counts.first_trial, counts.first_trial + counts.trials)
     specs = [
         plan(
@@ -65,7 +77,7 @@ def plan_grid(
             [*held_out],
             profile=profile,
             trial=trial,
-            settings=own[name] | {"draw": draw},
+            settings=shares[name] | {"draw": draw},
         )
         for trial, draw, name, held_out in product(trials, range(counts.draws), names, needed)
     ]
@@ -87,8 +99,8 @@ def _targets(data: Benchmark, hold_out: str | Sequence[str]) -> tuple[str, ...]:
         raise InputError("A sweep holds out a domain, and this data has only one. Use train.")
     if OOD_VALIDATION in data.domains and not data.official_held_out:
         raise InputError(f"A domain called {OOD_VALIDATION} would be taken for WILDS'. Rename it.")
-    given = [hold_out] if isinstance(hold_out, str | int) else hold_out
-    named = {domain for name in given for domain in held_out_of(data, name)}
+    names = [hold_out] if isinstance(hold_out, str | int) else hold_out
+    named = {domain for name in names for domain in held_out_of(data, name)}
     return data.official_held_out or tuple(d for d in data.domains if d in named or not named)
 
 
@@ -109,19 +121,19 @@ def _share_out(
         validates = rule.name == "transformed-validation" or "validate_under" in settings
         names = setting_names(ALGORITHMS[algorithm], validates)
         choices |= dict.fromkeys(name for name in names if name not in ("draw", "generator"))
-        own = {name: value for name, value in settings.items() if name in names}
-        if rule.uses_pairs and own.setdefault("score_target", "always") != "always":
+        taken = {name: value for name, value in settings.items() if name in names}
+        if rule.uses_pairs and taken.setdefault("score_target", "always") != "always":
             raise InputError(f"{rule.name} reads every checkpoint. Leave out score_target.")
         if rule.name == "transformed-validation" and "validate_under" in names:
             usual = profile_settings(profile, data.families, ["classifier"]) | dict(settings)
-            own.setdefault("validate_under", usual.get("transformation", "learned"))
+            taken.setdefault("validate_under", usual.get("transformation", "learned"))
             choices["transformation"] = None
-        spec = draft(data, algorithm, target, profile, 0, own)
-        if spec.generator or spec.validation_generator:
-            nested = {name: v for name, v in settings.items() if name.startswith(GENERATOR)}
-            own |= nested
+        spec = draft(data, algorithm, target, profile, 0, taken)
+        if {GENERATOR, VALIDATION_GENERATOR} & set(spec.needs):
+            nested = {name: v for name, v in settings.items() if name.startswith(OF_GENERATOR)}
+            taken |= nested
             choices |= dict.fromkeys(nested)
-        shares[algorithm] = own
+        shares[algorithm] = taken
     for name in settings:
         require_choice(f"setting of {', '.join(algorithms)}", name, choices)
     return shares

@@ -15,8 +15,8 @@ import mbdg_repro
 from mbdg_repro.data.benchmark import Benchmark, Origin
 from mbdg_repro.data.catalog import reopened
 from mbdg_repro.errors import InputError, RunError
-from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.spec import RunSpec
+from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.system import data_folder, home_folder
 
 HEARTBEAT_SECONDS = 0.5

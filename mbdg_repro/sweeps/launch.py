@@ -13,20 +13,20 @@ from mbdg_repro.data import Benchmark
 from mbdg_repro.data.catalog import opened
 from mbdg_repro.errors import InputError, explaining_interrupts, explaining_memory
 from mbdg_repro.networks.backbones import fetch_pretrained
-from mbdg_repro.report.results import tabulate
+from mbdg_repro.report.accuracy import tabulate
+from mbdg_repro.report.outcomes import outcome_of, planned
 from mbdg_repro.report.tables import Table
-from mbdg_repro.runs.record import Record
-from mbdg_repro.runs.results import outcome_of, planned
-from mbdg_repro.runs.store import RunFolder, require_writable_store
-from mbdg_repro.runs.train import as_asked
-from mbdg_repro.runs.warnings import warn_of
-from mbdg_repro.spec import RunSpec, Settings, validate
+from mbdg_repro.report.warnings import warn_of
+from mbdg_repro.spec import BACKBONE, RunSpec, Settings, validate
+from mbdg_repro.store.folder import RunFolder, require_writable_store
+from mbdg_repro.store.record import Record
 from mbdg_repro.sweeps.estimate import estimate_seconds
 from mbdg_repro.sweeps.grid import Grid, plan_grid
 from mbdg_repro.sweeps.jobs import unfinished
 from mbdg_repro.sweeps.local import run_locally, slots
 from mbdg_repro.sweeps.slurm import Cluster, SlurmOptions, check_options
 from mbdg_repro.system import PathLike, progress_bar
+from mbdg_repro.training.trainer import as_asked
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,8 @@ def sweep(
         slurm: long options of sbatch, such as {"partition": "gpu", "gpus": 1, "time": 120}.
         dry_run: train nothing, and estimate the time of each missing run.
     """
-    data, hold_out = opened(data), () if hold_out is None else hold_out
+    data = opened(data)
+    hold_out = () if hold_out is None else hold_out
     execution = Execution.of(executor, workers, slurm or {}, device)
     size = {"draws": draws, "trials": trials, "first_trial": first_trial}
     grid = plan_grid(data, algorithms, selection, hold_out, profile, size, settings or {})
@@ -97,11 +98,20 @@ def _collect(
     grid: Grid, data: Benchmark, failures: list[Failure], seconds: Mapping[str, float]
 ) -> Sweep:
     generators = {run.key: run for spec in grid.classifiers for run in spec.prerequisites}
-    failed, rows, records, outcomes = {failure.run for failure in failures}, [], [], []
+    failed = {failure.run for failure in failures}
+    rows = []
+    records = []
+    outcomes = []
     for spec in [*generators.values(), *grid.classifiers]:
-        folder = RunFolder.of(key := spec.key)
+        key = spec.key
+        folder = RunFolder.of(key)
         record = folder.read_record()
-        state = "done" if record else "failed" if key in failed else folder.state()
+        if record is not None:
+            state = "done"
+        elif key in failed:
+            state = "failed"
+        else:
+            state = folder.state()
         identity = (key, spec.algorithm, ", ".join(spec.held_out), spec.trial, spec.draw)
         rows.append((*identity, state, seconds.get(key, 0.0)))
         if key in generators:
@@ -123,8 +133,8 @@ class Execution(Settings):
 
     @classmethod
     def of(cls, executor: str, workers: int | None, slurm: Mapping[str, Any], device: str) -> Self:
-        given = {"executor": executor, "workers": workers, "device": device}
-        checked = validate(cls, given | {"options": {}})
+        fields = {"executor": executor, "workers": workers, "device": device}
+        checked = validate(cls, fields | {"options": {}})
         if slurm and executor != "slurm":
             raise InputError("Slurm options are given, but the executor is local. Choose slurm.")
         options = check_options(({"array_parallelism": workers} if workers else {}) | dict(slurm))
@@ -140,11 +150,12 @@ class Execution(Settings):
         missing = unfinished(specs)
         with explaining_memory():
             seconds = estimate_seconds(missing, data, self.device_here)
-        return {spec.key: each for spec, each in zip(missing, seconds, strict=True)}
+        return {spec.key: cost for spec, cost in zip(missing, seconds, strict=True)}
 
     def make(self, specs: Sequence[RunSpec], data: Benchmark, progress: bool) -> list[Failure]:
         """Train what is missing of `specs` and their generators. A failed run spares the others."""
-        missing, failures = unfinished(specs), []
+        missing = unfinished(specs)
+        failures = []
         on_slurm = self.executor == "slurm"
         cluster = Cluster(data.origin, self.device, self.options) if on_slurm else None
         devices = [] if cluster else slots(missing, self.device, self.workers)
@@ -154,7 +165,7 @@ class Execution(Settings):
             for file in RunFolder.of(spec.key).checkpoint_files()[:1]:
                 log.warning("Resuming %s at step %d.", spec.key, int(file.stem.split("-")[1]))
         # Once, here: compute nodes are often offline, and one clear error beats one for each run.
-        loading = {(s.backbone, s.backbone_weights): s for s in missing if not s.stored_features}
+        loading = {(s.backbone, s.backbone_weights): s for s in missing if BACKBONE not in s.needs}
         for spec in loading.values():
             fetch_pretrained(spec)
         with progress_bar("Sweep", len(missing), 0, "run", progress and bool(missing)) as bar:

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from mbdg_repro.data.benchmark import Origin
 from mbdg_repro.devices import choose_device, usable_cards
-from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.spec import RunSpec
+from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.sweeps.jobs import Job, error_of, forget_error, is_finished
 from mbdg_repro.system import capacity
 
@@ -75,12 +75,16 @@ def run_locally(
     specs: Sequence[RunSpec], origin: Origin, devices: Sequence[str], report: Report
 ) -> None:
     workers = [Worker(device) for device in devices]
-    waiting, idle = {spec.key: spec for spec in specs}, list(workers)
+    waiting = {spec.key: spec for spec in specs}
+    idle = list(workers)
     running: dict[Future[int | None], tuple[Worker, RunSpec]] = {}
     with ThreadPoolExecutor(max(1, len(workers))) as threads:
         try:
             while waiting or running:
-                while idle and (spec := _next(waiting, [s for _, s in running.values()])):
+                while idle:
+                    spec = _next(waiting, [s for _, s in running.values()])
+                    if spec is None:
+                        break
                     del waiting[spec.key]
                     if is_finished(spec):
                         report(spec, None)

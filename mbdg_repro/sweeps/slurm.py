@@ -23,9 +23,9 @@ from pydantic import ConfigDict, Field, PositiveInt
 
 from mbdg_repro.data.benchmark import Origin
 from mbdg_repro.errors import InputError, RunError
-from mbdg_repro.formats import FORMAT, require_known_format
-from mbdg_repro.runs.store import RunFolder
 from mbdg_repro.spec import RunSpec, Settings, validate
+from mbdg_repro.store.folder import RunFolder
+from mbdg_repro.store.formats import FORMAT, require_known_format
 from mbdg_repro.sweeps.jobs import Job, carry_out, error_of, forget_error, is_finished
 from mbdg_repro.sweeps.local import Report
 from mbdg_repro.system import home_folder, write_atomically
@@ -92,12 +92,15 @@ class Task:
 
 class Cluster:
     def __init__(self, origin: Origin, device: str, options: SlurmOptions) -> None:
-        if missing := [name for name in ("sbatch", "srun", "squeue") if not shutil.which(name)]:
+        missing = [name for name in ("sbatch", "srun", "squeue") if not shutil.which(name)]
+        if missing:
             raise InputError(
                 f"This machine has no {missing[0]}. Run on a Slurm cluster's login node, or choose "
                 "the local executor."
             )
-        self.origin, self.device, self.options = origin, device, options
+        self.origin = origin
+        self.device = device
+        self.options = options
         self.folder = home_folder() / "slurm"
         self.tickets: dict[str, Ticket] = {}
         self.own: list[Ticket] = []
@@ -106,12 +109,14 @@ class Cluster:
 
     def run(self, specs: Sequence[RunSpec], report: Report) -> None:
         """Ctrl-C cancels the jobs. If this process is killed instead, they go on without it."""
-        waiting, pause = {spec.key: spec for spec in specs}, 1.0
+        waiting = {spec.key: spec for spec in specs}
+        pause = 1.0
         try:
             while waiting:
                 self._submit([spec for key, spec in waiting.items() if key not in self.tickets])
                 time.sleep(pause)
-                pause, live = min(1.1 * pause, LONGEST_POLL), live_jobs()
+                pause = min(1.1 * pause, LONGEST_POLL)
+                live = live_jobs()
                 for key in [
                     k for k in waiting if k in self.tickets and self.tickets[k] not in live
                 ]:
@@ -150,7 +155,8 @@ class Cluster:
             for spec in sorted(specs, key=_depth):
                 if len(new) >= room:
                     break
-                if (ticket := _ticket_of(spec)) in live or is_finished(spec):
+                ticket = _ticket_of(spec)
+                if ticket in live or is_finished(spec):
                     self.tickets[spec.key] = ticket or ("", "")
                     room -= ticket in live
                 else:
@@ -169,10 +175,12 @@ class Cluster:
         """False if a limit of the site forbids it now, and a smaller or a later one may pass."""
         import submitit  # Local sweeps do without it.
 
-        name, live = f"mbdg-{uuid.uuid4().hex[:8]}", live_jobs()
+        name = f"mbdg-{uuid.uuid4().hex[:8]}"
+        live = live_jobs()
         before = {self.tickets.get(run.key) for spec in specs for run in spec.prerequisites}
         flags = dict(self.options.model_extra or {}) | {"requeue": True}
-        if ids := sorted(ticket[0] for ticket in before if ticket and ticket in live):
+        ids = sorted(ticket[0] for ticket in before if ticket and ticket in live)
+        if ids:
             flags["dependency"] = f"afterany:{':'.join(ids)}"
         work = [Job.of(spec, self.origin, self.device) for spec in specs]
         on_a_card = "cuda" in self.device or any(re.match("gpus|gres", flag) for flag in flags)
@@ -221,7 +229,8 @@ def _ticket_of(spec: RunSpec) -> Ticket | None:
     file = RunFolder.of(spec.key).job_file
     try:
         note = json.loads(file.read_bytes())
-        version, ticket = note["format"], (note["job"], note["name"])
+        version = note["format"]
+        ticket = (note["job"], note["name"])
     except (OSError, ValueError, LookupError, TypeError):
         return None
     require_known_format(version, file)

@@ -40,7 +40,8 @@ class Ascent:
 
 def ascend(respond: Response, margin: float, dual_step: float, steps: int) -> Ascent:
     """Exact primal steps, and the dual step of the `Constraint` that trains the networks."""
-    constraint, rows = Constraint(margin, dual_step, multiplier=0).double(), []
+    constraint = Constraint(margin, dual_step, multiplier=0).double()
+    rows = []
     for _ in range(steps):
         multiplier = constraint.multiplier.item()
         risk, distance = respond(multiplier)

@@ -61,7 +61,8 @@ class Tabular(Population):
         domains, images = self.maps.shape
         # One more variable u for each domain and image, with u ≥ ±(f(x) − f(G(x, e))).
         differences = (np.eye(images) - np.eye(images)[self.maps]).reshape(-1, images)
-        slack, none = -np.eye(domains * images), np.zeros((domains, images))
+        slack = -np.eye(domains * images)
+        none = np.zeros((domains, images))
         means = np.kron(np.eye(domains), self.marginal)
         limits = zip(np.broadcast_to(low, images), np.broadcast_to(high, images), strict=True)
         result = linprog(

@@ -1,36 +1,11 @@
-"""Domain transformations G(x, e): the interface, and beside it known, fixed and learned ones."""
+"""G(x, e), which redraws an image as another domain would. Importing a file registers its G."""
 
-from abc import ABC, abstractmethod
+from importlib import import_module
+from pkgutil import iter_modules
 
-from torch import Tensor
+from mbdg_repro.transformations.base import Transformation
 
-from mbdg_repro.data import Batch
-from mbdg_repro.devices import send
-from mbdg_repro.errors import InputError
+__all__ = ["Transformation"]
 
-
-class Transformation(ABC):
-    """G(x, e): the image x as it would look in the domain with code e. Never trained further."""
-
-    seen: tuple[str, ...] = ()
-    """The domains whose images G was learned from."""
-
-    @abstractmethod
-    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
-        """(N, C, H, W) in [0, 1] and N codes → (N, C, H, W) in [0, 1]."""
-
-    @abstractmethod
-    def draw_codes(self, count: int) -> Tensor:
-        """`count` random codes, from torch's global CPU generator."""
-
-    def codes_towards(self, batch: Batch, examples: Batch) -> Tensor:
-        """Codes that take each image of `batch` to the domain of its row in `examples`."""
-        raise NotImplementedError(f"{type(self).__name__} cannot aim at a given domain.")
-
-    def at_strength(self, strength: float) -> "Transformation":
-        """A milder G under 1, and a stronger one above."""
-        raise InputError("Only the colour G and the built-in fixed ones have a strength.")
-
-    def sample(self, images: Tensor) -> Tensor:
-        """GenerateImage of MBDG's Algorithm 1: each image under a fresh random code."""
-        return self(images, send(self.draw_codes(len(images)), images))
+for kind in iter_modules(__path__):
+    import_module(f"{__name__}.{kind.name}")

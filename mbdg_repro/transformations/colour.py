@@ -10,12 +10,12 @@ from torch import Tensor
 from mbdg_repro.data import Batch
 from mbdg_repro.data.benchmark import from_rgb, to_rgb
 from mbdg_repro.devices import send
-from mbdg_repro.transformations import Transformation
+from mbdg_repro.transformations.base import Transformation
+from mbdg_repro.transformations.registry import register_transformation
 
 OPPONENTS = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
 """Orthonormal rows: brightness, red against blue, and purple against green."""
 STATISTICS = 6
-MOST_ZOOM = 1.3
 LEAST_DEVIATION = 0.01
 """So that a grey image has a finite logarithm, and its rounding is not blown up."""
 
@@ -30,6 +30,13 @@ def colour_statistics(images: Tensor) -> Tensor:
     return torch.cat([mean, (variance + LEAST_DEVIATION**2).log() / 2], dim=1)
 
 
+@register_transformation(
+    "colour",
+    learned_by="colour",
+    learned_at_run_size=True,
+    aims=True,
+    strength="under 1 the share of the way that an image moves, and above 1 a wider spread",
+)
 @dataclass
 class ColourShift(Transformation):
     """G(x, e) gives x the statistics `mean` + e · `deviation`, with e ~ N(0, I).
@@ -46,9 +53,12 @@ class ColourShift(Transformation):
 
     @torch.no_grad()
     def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
-        own = colour_statistics(images)
-        move = min(1, self.strength) * (self.mean + codes.to(own) * self.deviation - own)
-        centre, (shift, log_scale) = own[:, :3, None, None], move[:, :, None, None].chunk(2, dim=1)
+        statistics = colour_statistics(images)
+        move = min(1, self.strength) * (
+            self.mean + codes.to(statistics) * self.deviation - statistics
+        )
+        centre = statistics[:, :3, None, None]
+        (shift, log_scale) = move[:, :, None, None].chunk(2, dim=1)
         moved = (_opponents(images) - centre) * log_scale.exp() + centre + shift
         colours = torch.einsum("oc,nohw->nchw", send(OPPONENTS, images), moved)
         return from_rgb(colours.clamp(0, 1), images.shape[1])
@@ -63,38 +73,7 @@ class ColourShift(Transformation):
         return replace(self, strength=strength)
 
 
-@dataclass
-class Zoomed(Transformation):
-    """`G`, and then a zoom in or out about the centre. A code's last number is the zoom's."""
-
-    G: Transformation
-
-    def __post_init__(self) -> None:
-        self.seen = self.G.seen
-
-    @torch.no_grad()
-    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
-        matrices = (
-            send(torch.eye(2, 3), images) * MOST_ZOOM ** send(codes, images)[:, -1, None, None]
-        )
-        grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
-        changed = self.G(images, codes[:, :-1])
-        return F.grid_sample(changed, grid, padding_mode="reflection", align_corners=False).clamp(
-            0, 1
-        )
-
-    def draw_codes(self, count: int) -> Tensor:
-        return torch.cat([self.G.draw_codes(count), 2 * torch.rand(count, 1) - 1], dim=1)
-
-    def at_strength(self, strength: float) -> Self:
-        """Of the colours alone."""
-        return replace(self, G=self.G.at_strength(strength))
-
-
-def as_named(name: str, learned: Transformation) -> Transformation:
-    return Zoomed(learned) if name == "colour+zoom" else learned
-
-
+@register_transformation("hue")
 class HueTurn(Transformation):
     """Turns every colour about the grey axis by the angle e, and keeps each pixel's mean exactly.
 
@@ -103,7 +82,8 @@ class HueTurn(Transformation):
 
     @torch.no_grad()
     def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
-        rgb, angle = to_rgb(images), send(codes, images)[:, None, None, None]
+        rgb = to_rgb(images)
+        angle = send(codes, images)[:, None, None, None]
         grey = rgb.mean(dim=1, keepdim=True)
         across = (rgb.roll(1, dims=1) - rgb.roll(-1, dims=1)) / 3**0.5
         colour = (rgb - grey) * angle.cos() + across * angle.sin()

@@ -1,4 +1,4 @@
-"""Hand-written transformations as G: MBDG's appendix E.1, H&E stain jitter, and the user's own.
+"""Hand-written transformations as G: MBDG's appendix E.1, and H&E stain jitter.
 
 The appendix names the operations and gives no strengths, so the ranges are ours.
 """
@@ -6,28 +6,20 @@ The appendix names the operations and gives no strengths, so the ranges are ours
 from collections.abc import Callable, Mapping
 from functools import partial
 from random import Random
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from mbdg_repro.data import operations as op
 from mbdg_repro.data.benchmark import from_rgb, to_rgb
-from mbdg_repro.errors import InputError
-from mbdg_repro.plugins import note_code
-from mbdg_repro.seeding import seeded
-from mbdg_repro.spec import LEARNED_BY
-from mbdg_repro.transformations import Transformation
-from mbdg_repro.transformations.colour import HueTurn
+from mbdg_repro.transformations.base import Seeded
+from mbdg_repro.transformations.registry import register_transformation
 
-ImageFunction = Callable[[Tensor], Tensor]
-"""A batch (N, C, H, W) in [0, 1] → a batch of the same shape and range. It may draw at random."""
 Recipe = Callable[["Draws", int, int], list[op.Step]]
 """From one image's source of random strengths, its height and its width, to its steps."""
 
 STAIN_JITTER = 0.1
 GREY = 0.5
-ROUNDING = 1e-3
 
 
 class Draws(Random):
@@ -48,21 +40,12 @@ class Draws(Random):
         return [step if self.strength >= 1 or self.random() < self.strength else (op.NOTHING,)]
 
 
-class Seeded(Transformation):
-    """A code is the seed of one image's draws. Python reads it, so it stays on the CPU."""
-
-    def draw_codes(self, count: int) -> Tensor:
-        return torch.randint(2**62, (count,))
-
-    def sample(self, images: Tensor) -> Tensor:
-        return self(images, self.draw_codes(len(images)))
-
-
 class Batched(Seeded):
     """Each image draws its steps on the host, and the device takes them for the whole batch."""
 
     def __init__(self, recipe: Recipe, strength: float = 1.0) -> None:
-        self.recipe, self.strength = recipe, strength
+        self.recipe = recipe
+        self.strength = strength
 
     def at_strength(self, strength: float) -> "Batched":
         return Batched(self.recipe, strength)
@@ -74,53 +57,6 @@ class Batched(Seeded):
         for steps in zip(*drawn, strict=True):
             op.carry_out(changed, op.plan_of(steps))
         return from_rgb(changed, images.shape[1])
-
-
-class Fixed(Seeded):
-    """From a function of one RGB image in [0, 1] and of the source of its random strengths."""
-
-    def __init__(self, operation: Callable[[Tensor, Random], Tensor]) -> None:
-        self.operation = operation
-
-    @torch.no_grad()
-    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
-        pairs = zip(to_rgb(images), codes.tolist(), strict=True)
-        changed = torch.stack([self.operation(image, Random(code)) for image, code in pairs])
-        return from_rgb(changed.clamp(0, 1), images.shape[1])
-
-
-class OwnTransformation(Seeded):
-    """Calls the function on one image at a time, with the global generators seeded by its code.
-
-    So each image gets its own draw, even from a torchvision transform.
-    """
-
-    def __init__(self, function: ImageFunction) -> None:
-        self.function = function
-
-    @torch.no_grad()
-    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
-        changed = []
-        for image, code in zip(images.split(1), codes.tolist(), strict=True):
-            with seeded(code, device=images.device):
-                changed.append(self._checked(self.function(image.clone()), image))
-        joined = torch.cat(changed).to(images)
-        if not ((joined > -ROUNDING) & (joined < 1 + ROUNDING)).all():
-            raise InputError(
-                f"The transformation gave values from {joined.min():.3g} to {joined.max():.3g}. "
-                "It must stay in [0, 1]: clamp its result, and leave normalising to the backbone."
-            )
-        return joined.clamp(0, 1)
-
-    @staticmethod
-    def _checked(result: object, image: Tensor) -> Tensor:
-        if isinstance(result, Tensor) and result.shape == image.shape:
-            return result
-        got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
-        raise InputError(
-            f"Given a tensor of shape {tuple(image.shape)}, the transformation must return one of "
-            f"that shape, not {got}."
-        )
 
 
 def _enhance(kind: int, spread: float = 0.9) -> Recipe:
@@ -167,30 +103,17 @@ def _brightness_and_contrast(draws: Draws, height: int, width: int) -> list[op.S
 
 def _stain(draws: Draws, height: int, width: int) -> list[op.Step]:
     noise = [draws.amount(-STAIN_JITTER, STAIN_JITTER) for _ in range(6)]
-    return [(op.stains, *(1 + each for each in noise[:3]), *noise[3:])]
+    return [(op.stains, *(1 + amount for amount in noise[:3]), *noise[3:])]
 
 
-FIXED: dict[str, Transformation] = {
-    "cj": Batched(_enhance(op.saturation)),
-    "b+c": Batched(_brightness_and_contrast),
-    "ra": Batched(partial(_rand_augment, COLOUR | GEOMETRY)),
-    "ra-geom": Batched(partial(_rand_augment, GEOMETRY)),
-    "ra-color": Batched(partial(_rand_augment, COLOUR)),
-    "stain": Batched(_stain),
-    "hue": HueTurn(),
+RECIPES: dict[str, Recipe] = {
+    "cj": _enhance(op.saturation),
+    "b+c": _brightness_and_contrast,
+    "ra": partial(_rand_augment, COLOUR | GEOMETRY),
+    "ra-geom": partial(_rand_augment, GEOMETRY),
+    "ra-color": partial(_rand_augment, COLOUR),
+    "stain": _stain,
 }
-Definition = TypeVar("Definition", bound=Callable[..., Any])
-
-
-def register_transformation(name: str) -> Callable[[Definition], Definition]:
-    """Decorates an `ImageFunction`, or a subclass of `Transformation` that takes no argument."""
-
-    def register(definition: Definition) -> Definition:
-        if not isinstance(name, str) or name in (*LEARNED_BY, "known") or ":" in name:
-            raise InputError(f"A G cannot be called {name!r}. Give it a plain, new name.")
-        made = definition() if isinstance(definition, type) else definition
-        FIXED[name] = made if isinstance(made, Transformation) else OwnTransformation(made)
-        note_code("G", name, definition)
-        return definition
-
-    return register
+STRENGTH = "a factor on each random amount, and under 1 the chance of an operation without one"
+for name, recipe in RECIPES.items():
+    register_transformation(name, strength=STRENGTH)(Batched(recipe))

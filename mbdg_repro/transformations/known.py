@@ -1,6 +1,6 @@
 """The transformations that really separate the digit domains. Using one is prior knowledge."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mbdg_repro.data import Batch
 from mbdg_repro.devices import send
-from mbdg_repro.transformations import Transformation
+from mbdg_repro.transformations.base import Transformation
+from mbdg_repro.transformations.registry import register_transformation
 
 
 class Recolouring(Transformation):
@@ -38,7 +39,9 @@ class Rotation(Transformation):
 
     def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
         radians = codes.to(images.dtype).deg2rad()
-        cos, sin, zero = radians.cos(), radians.sin(), torch.zeros_like(radians)
+        cos = radians.cos()
+        sin = radians.sin()
+        zero = torch.zeros_like(radians)
         matrices = torch.stack([cos, -sin, zero, sin, cos, zero], dim=1).view(-1, 2, 3)
         grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
         return F.grid_sample(images, grid, align_corners=False).clamp(0, 1)
@@ -51,8 +54,8 @@ class Rotation(Transformation):
         return angles[examples.domains] - angles[batch.domains]
 
 
-KNOWN: dict[str, Callable[[Sequence[str]], Transformation]] = {
-    "colored-mnist": lambda sources: Recolouring(),
-    "rotated-mnist": lambda sources: Rotation([float(name) for name in sources]),
-}
-"""For each family of benchmarks, a function from the source domains' names to its known G."""
+@register_transformation("known", benchmarks=("colored-mnist", "rotated-mnist"), aims=True)
+def known(dataset: str, sources: Sequence[str]) -> Transformation:
+    if dataset.startswith("colored-mnist"):
+        return Recolouring()
+    return Rotation([float(name) for name in sources])

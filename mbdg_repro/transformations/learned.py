@@ -9,9 +9,11 @@ from mbdg_repro.data import Batch
 from mbdg_repro.data.benchmark import resize
 from mbdg_repro.networks.layers import centre, uncentre
 from mbdg_repro.networks.munit import Autoencoder
-from mbdg_repro.transformations import Transformation
+from mbdg_repro.transformations.base import Transformation
+from mbdg_repro.transformations.registry import register_transformation
 
 
+@register_transformation("learned", learned_by="munit", aims=True)
 @dataclass
 class Restyling(Transformation):
     """G(x, e) = Decoder_B(Content_A(x), e), with e ~ N(0, I).

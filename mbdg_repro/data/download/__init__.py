@@ -25,7 +25,8 @@ def download(name: str, archive: Path | None = None, url: str | None = None) -> 
     source = SOURCES[ALIASES.get(name, name)]
     if archive is not None and url is not None:
         raise InputError("Give either --archive or --url, not both.")
-    if archive is not None and not (archive := archive.expanduser()).is_file():
+    archive = archive and archive.expanduser()
+    if archive is not None and not archive.is_file():
         raise InputError(f"There is no archive {archive}.")
     destination = data_folder() / source.folder
     if not destination.exists():

@@ -21,7 +21,8 @@ def unpack(archive: Path, folder: Path) -> None:
     """The content decides the format, and the file's name does not."""
     bar = progress_bar("Unpacking", archive.stat().st_size, 0, "B", show=True)
     with archive.open("rb") as raw, bar:
-        start, file = raw.peek(64)[:64], CallbackIOWrapper(bar.update, raw)
+        start = raw.peek(64)[:64]
+        file = CallbackIOWrapper(bar.update, raw)
         if start.lstrip().startswith(b"<"):
             raise InputError(f"{archive} is an HTML page, not an archive. Download it again.")
         try:
@@ -56,7 +57,8 @@ def _untar(file: IO[bytes], folder: Path) -> None:
 
 
 def _inside(name: str, is_special: bool) -> str:
-    path = PurePosixPath(forward := name.replace("\\", "/"))
+    forward = name.replace("\\", "/")
+    path = PurePosixPath(forward)
     if path.is_absolute() or ".." in path.parts or PureWindowsPath(name).drive:
         raise InputError(f"The archive's member {name!r} lies outside its folder. It is refused.")
     if is_special:

@@ -57,7 +57,8 @@ class Source:
             return bool(read_mnist(folder / "raw"))
         data = next(p for p in PUBLISHED.values() if p.folder == self.folder).read(folder, False)
         present = {"/".join(parts) for parts in find_files(folder).images}
-        if lost := [path for path in data.table.rows["path"] if path not in present]:
+        lost = [path for path in data.table.rows["path"] if path not in present]
+        if lost:
             raise InputError(f"{len(lost):,} of the listed images are missing, such as {lost[0]}.")
         return not data.name.endswith(PARTIAL)
 
@@ -65,7 +66,8 @@ class Source:
 def _parquet_rows(path: Path, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
     try:
         table = ParquetFile(path)
-        if missing := [name for name in columns if name not in table.schema_arrow.names]:
+        missing = [name for name in columns if name not in table.schema_arrow.names]
+        if missing:
             raise InputError(
                 f"{path.name} has no column {', '.join(missing)}. Is it the right file?"
             )

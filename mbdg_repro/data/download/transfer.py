@@ -55,7 +55,8 @@ def fetch(remote: Remote, folder: Path) -> Path:
     """The file in `folder`. Until it is whole and verified it has another name."""
     folder = folder / hashlib.sha256(remote.url.encode()).hexdigest()[:12]
     folder.mkdir(exist_ok=True)
-    path, partial = folder / remote.name, folder / "partial"
+    path = folder / remote.name
+    partial = folder / "partial"
     if path.is_file():
         return path
     _receive(remote, partial, folder / "version")
@@ -66,13 +67,15 @@ def fetch(remote: Remote, folder: Path) -> Path:
 
 def fetch_from_hub(repository: str, revision: str, folder: Path) -> list[Path]:
     """A dataset's parquet files, checked against the checksums that the Hub lists."""
-    hub, files = HfApi(os.environ.get("HF_ENDPOINT")), []
+    hub = HfApi(os.environ.get("HF_ENDPOINT"))
+    files = []
     where: dict[str, Any] = {"repo_id": repository, "revision": revision, "repo_type": "dataset"}
     try:
         for entry in hub.list_repo_tree(recursive=True, **where):
             if isinstance(entry, RepoFile) and entry.lfs and entry.path.endswith(".parquet"):
                 # The local name keeps the path's words, which tell a shard's split.
-                files.append(path := folder / re.sub(r"[/\\]", "-", entry.path))
+                path = folder / re.sub(r"[/\\]", "-", entry.path)
+                files.append(path)
                 if not path.is_file():
                     got = hub.hf_hub_download(
                         filename=entry.path, local_dir=folder / "hub", **where
@@ -105,7 +108,8 @@ def _verify(path: Path, origin: str, kind: str, expected: str) -> None:
 def _receive(remote: Remote, partial: Path, version: Path) -> None:
     have = partial.stat().st_size if partial.is_file() else 0
     headers = {"Range": f"bytes={have}-"} if have else {}
-    if have and version.is_file() and (known := version.read_text()):
+    known = version.read_text() if have and version.is_file() else ""
+    if known:
         headers["If-Range"] = known
     with _request(remote.url, headers) as response:
         span = response.headers.get("Content-Range", "")

@@ -64,7 +64,8 @@ def list_folder(
     else:
         pattern, cells = _read_by_guessing(folder, files, has_domains)
 
-    rows, left_out = [], dict(found.passed_over)
+    rows = []
+    left_out = dict(found.passed_over)
     for parts in found.images:
         names = None if parts in reasons else cells.get(parts[:-1])
         if names is None:
@@ -132,7 +133,8 @@ def _read_by_guessing(
     levels = _guessed(folder, [(*bare[parts[:-1]], parts[-1]) for parts in labelled], has_domains)
     cells: dict[Parts, Cells | None] = {}
     for folders, names in bare.items():
-        if (place := levels.read(names)) is not None:
+        place = levels.read(names)
+        if place is not None:
             others = [name for name in folders if tidy(name) not in place]
             cells[folders] = (*place, splits.of(folders), _group_among(others))
     return "/".join([*map(tidy, levels.top), levels.pattern]), cells
@@ -165,11 +167,11 @@ def _guessed(folder: Path, files: list[Parts], has_domains: bool) -> Levels:
     inner = [parts[len(top) : -1] for parts in files if parts[: len(top)] == top]
     if depth == 1:
         raise InputError(f"The images in {folder} are not in two or more class folders. {LAYOUT}")
-    deep = sorted({each for each in inner if len(each) > 1})
+    deep = sorted({names for names in inner if len(names) > 1})
     example = "/".join([*top, *max(deep, key=len, default=())])
     if depth == 2:
         if _lines_up(deep, 1):
-            flat = min(each[0] for each in inner if len(each) == 1)
+            flat = min(names[0] for names in inner if len(names) == 1)
             raise InputError(
                 f"{folder} can be read in two ways: {example} looks like DOMAIN/CLASS, but {flat} "
                 "holds its images directly. Give --layout domain/class or --layout class."
@@ -177,7 +179,7 @@ def _guessed(folder: Path, files: list[Parts], has_domains: bool) -> Levels:
         return Levels(top, None, 0, "CLASS")
     between = range(1, min(map(len, deep)) - 1)
     places = [1] if depth == 3 and _lines_up(deep, 1) else [*between, LAST]
-    if len({len(each) for each in deep}) > 1 and 1 not in places:
+    if len({len(names) for names in deep}) > 1 and 1 not in places:
         places.insert(0, 1)
     fitting = [place for place in places if _lines_up(deep, place)]
     if fitting[1:] and fitting[-1] == LAST and not _numbered(deep, LAST):
@@ -190,30 +192,31 @@ def _guessed(folder: Path, files: list[Parts], has_domains: bool) -> Levels:
             f"The images in {folder} lie too deep to tell domain from class, as in {example}: "
             f"{why} the same names in all the folders on top. {SAY_WHICH}"
         )
-    direct = fitting == [1] or all(len(each) == 2 for each in deep)
+    direct = fitting == [1] or all(len(names) == 2 for names in deep)
     return Levels(top, 0, fitting[0], "DOMAIN/CLASS" if direct else "DOMAIN/…/CLASS")
 
 
 def _lines_up(folders: Sequence[Parts], place: int) -> bool:
     """Whether most names at that level are shared by domains, and each domain has such a one."""
     domains: dict[str, set[str]] = defaultdict(set)
-    for each in folders:
-        domains[tidy(each[place])].add(each[0])
-    shared = [own for own in domains.values() if len(own) > 1]
-    everywhere = set().union(*shared) == {each[0] for each in folders}
+    for names in folders:
+        domains[tidy(names[place])].add(names[0])
+    shared = [found_in for found_in in domains.values() if len(found_in) > 1]
+    everywhere = set().union(*shared) == {names[0] for names in folders}
     return len(shared) >= max(2, len(domains) / 2) and everywhere
 
 
 def _numbered(folders: Sequence[Parts], place: int) -> bool:
     """As batches, sessions and years are."""
-    return all(re.search(r"\d", each[place]) for each in folders)
+    return all(re.search(r"\d", names[place]) for names in folders)
 
 
 def _top_and_depth(files: list[Parts], has_domains: bool) -> tuple[Parts, int]:
     """The extra folders on top, and the number of levels below them, the file's included."""
     ((depth, _),) = Counter(map(len, files)).most_common(1)
     usual = [parts for parts in files if len(parts) >= depth]
-    extra, least = 0, 3 if has_domains else 1
+    extra = 0
+    least = 3 if has_domains else 1
     while depth - extra > least and len({parts[extra] for parts in usual}) == 1:
         extra += 1
     top = usual[0][:extra]

@@ -132,16 +132,17 @@ def _each_once(rows: pd.DataFrame, file: Path) -> pd.DataFrame:
     """
     first_rows: dict[object, tuple[int, str, str]] = {}
     lines: dict[object, int] = {}
-    for line, given, label, domain, split, group in rows.itertuples(name=None):
-        path = locate(file.parent, given)
+    for line, spelling, label, domain, split, group in rows.itertuples(name=None):
+        path = locate(file.parent, spelling)
         first_line, *names = first_rows.setdefault(_identity(path, False), (line, label, domain))
         if names != [label, domain]:
             raise InputError(
-                f"{file}: lines {first_line} and {line} give {given} different labels or "
+                f"{file}: lines {first_line} and {line} give {spelling} different labels or "
                 "domains. Keep one of them."
             )
         lines.setdefault((_identity(path, follow=True), label, domain, split, group), line)
-    if repeated := len(rows) - len(lines):
+    repeated = len(rows) - len(lines)
+    if repeated:
         log.warning("%s has %d rows that repeat a file. Each file counts once.", file, repeated)
     return rows.loc[list(lines.values())]
 

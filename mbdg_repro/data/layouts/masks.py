@@ -14,6 +14,8 @@ MASK = r"masks?|segmentations?|segs?|gt|ground[-_ ]?truths?|annotations?|anns?|l
 MASK_FOLDER = re.compile(rf"(.*[-_ ])?({MASK})([-_ ].*|class|object)?", re.IGNORECASE)
 MASK_FILE = re.compile(rf"(.+?)[-_ .]({MASK})([-_ ]?\d+)?", re.IGNORECASE)
 IMAGE_FOLDER = re.compile(r"(jpeg)?(images?|imgs?)", re.IGNORECASE)
+LOOSE = ""
+"""In place of a subfolder's name, for the files that lie in the folder itself."""
 FILES_LOOKED_AT = 3
 FEW_SHADES, MOST_OF_A_MASK = 8, 0.85
 """In a mask, so few shades cover so much of the image: any, or in a JPEG the outermost."""
@@ -41,6 +43,7 @@ def _in_folders_of_masks(root: Path, files: Sequence[Parts]) -> set[Parts]:
     for parts in files:
         for level, name in enumerate(parts[:-1]):
             inside[parts[:level]][name].append(parts)
+        inside[parts[:-1]][LOOSE].append(parts)
     masks: set[Parts] = set()
     for folders in inside.values():
         named = [name for name in folders if MASK_FOLDER.fullmatch(name)]

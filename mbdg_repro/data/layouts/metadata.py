@@ -17,7 +17,8 @@ from mbdg_repro.errors import InputError
 
 def list_metadata(folder: Path, found: Found, columns: Mapping[str, str]) -> ImageTable | None:
     """Without a domain column, the folder of each metadata file names its domain."""
-    frames, lacking = [], None
+    frames = []
+    lacking = None
     splits = find_splits([(*parts[:-1], "images", parts[-1]) for parts in found.metadata])
     for parts in found.metadata:
         file = folder.joinpath(*parts)
@@ -28,10 +29,12 @@ def list_metadata(folder: Path, found: Found, columns: Mapping[str, str]) -> Ima
             continue
         if entries.rows["label"].isin(NO_LABEL).all():
             continue
-        rows, place = image_rows(entries, file), "/".join(parts[:-1])
+        rows = image_rows(entries, file)
+        place = "/".join(parts[:-1])
         rows["path"] = [posixpath.normpath(posixpath.join(place, path)) for path in rows["path"]]
         frames.append(rows.assign(folder=tidy("/".join(splits.without(parts)[:-1]))))
-        reading, groups_from = describe(entries, parts[-1]), entries.headers.get("group")
+        reading = describe(entries, parts[-1])
+        groups_from = entries.headers.get("group")
     if not frames:
         if columns and lacking:
             raise lacking
@@ -54,10 +57,10 @@ def list_metadata(folder: Path, found: Found, columns: Mapping[str, str]) -> Ima
     return ImageTable(folder, folder, rows, passed_over | unlisted, reading, groups_from)
 
 
-def _domains(given: pd.Series, folders: pd.Series, folder: Path) -> pd.Series | str:
-    blank = given == ""
+def _domains(column: pd.Series, folders: pd.Series, folder: Path) -> pd.Series | str:
+    blank = column == ""
     if not blank.any():
-        return given
+        return column
     if not blank.all():
         raise InputError(f"Only some metadata files in {folder} have a domain. Give it in all.")
     return folders.replace("", ONLY_DOMAIN) if folders.nunique() > 1 else ONLY_DOMAIN
@@ -69,7 +72,7 @@ def _splits(rows: pd.DataFrame) -> list[str]:
     splits = find_splits(paths, strict=False)
     if not splits.are_several:
         return list(rows["split"])
-    return [given or splits.of(parts) for given, parts in zip(rows["split"], paths, strict=True)]
+    return [split or splits.of(parts) for split, parts in zip(rows["split"], paths, strict=True)]
 
 
 def one_reading(described: ImageTable, by_folders: ImageTable) -> ImageTable:
@@ -81,8 +84,8 @@ def one_reading(described: ImageTable, by_folders: ImageTable) -> ImageTable:
     same_domains = correspond(both["domain"], both["domain_of_folder"])
     if len(both) and same_labels and (same_domains or both["domain"].nunique() == 1):
         for name in ("split", "group"):
-            given = metadata[name].reindex(folders.index, fill_value="")
-            folders[name] = given.where(given != "", folders[name])
+            column = metadata[name].reindex(folders.index, fill_value="")
+            folders[name] = column.where(column != "", folders[name])
         groups_from = described.groups_from or by_folders.groups_from
         return replace(by_folders, rows=folders.reset_index(drop=True), groups_from=groups_from)
     if by_folders.rows["domain"].nunique() > 1:

@@ -35,7 +35,7 @@ def read_manifest(file: Path, columns: Mapping[str, str]) -> Entries:
     for number, line in enumerate(lines[:HEADER_WITHIN], start=1):
         for delimiter in ",\t;|":
             header = _cells(line[:10_000], delimiter)
-            below = next((each for each in lines[number : number + 9] if each.strip()), "")
+            below = next((text for text in lines[number : number + 9] if text.strip()), "")
             if _is_header(header, _cells(below[:10_000], delimiter), file, columns):
                 path_at = find_columns(header, file, columns)["path"]
                 rows = dict(_delimited(lines, number, delimiter, header, path_at, file))
@@ -93,16 +93,18 @@ def _no_header(file: Path, columns: Mapping[str, str], first: str) -> NoHeaderEr
 def _delimited(
     lines: list[str], start: int, delimiter: str, header: list[str], path_at: int, file: Path
 ) -> Iterator[tuple[int, list[str]]]:
-    reader, end = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True), start
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    end = start
     try:
         for cells in reader:
-            line, end = end + 1, start + reader.line_num
+            line = end + 1
+            end = start + reader.line_num
             if not "".join(cells).strip() or cells == header:
                 continue
             row = [cell.strip() for cell in cells[: len(header)]]
             row += [""] * (len(header) - len(row))
-            swallowed = (each.split(delimiter) for each in lines[line:end])
-            if any(_is_a_row(each, path_at, len(header), row[path_at]) for each in swallowed):
+            swallowed = (text.split(delimiter) for text in lines[line:end])
+            if any(_is_a_row(more, path_at, len(header), row[path_at]) for more in swallowed):
                 raise InputError(
                     f"{file}, line {line}: a cell spans lines, up to line {end}, and would swallow "
                     "their rows. Close its quote, or remove it."
@@ -132,23 +134,24 @@ def _json_lines(lines: list[str], file: Path, columns: Mapping[str, str]) -> pd.
                 objects[number] = {**json.loads(line, parse_int=str, parse_float=str)}
         except (ValueError, TypeError):
             raise InputError(f"{file}, line {number}: not a JSON object. Repair it.") from None
-    keys = list(dict.fromkeys(key for each in objects.values() for key in each))
+    keys = list(dict.fromkeys(key for entry in objects.values() for key in entry))
     rows = {
-        number: ["" if each.get(key) is None else str(each[key]).strip() for key in keys]
-        for number, each in objects.items()
+        number: ["" if entry.get(key) is None else str(entry[key]).strip() for key in keys]
+        for number, entry in objects.items()
     }
     if not _is_header(keys, next(iter(rows.values())), file, columns):
         raise _no_header(file, columns, ", ".join(keys))
     for role, at in find_columns(keys, file, columns).items():
-        for number, each in objects.items():
-            if isinstance(each.get(keys[at]), list | dict):
+        for number, entry in objects.items():
+            if isinstance(entry.get(keys[at]), list | dict):
                 raise InputError(f"{file}, line {number}: the {role} must be a single value.")
     return _as_sheet(rows, keys)
 
 
 def _listed(lines: list[str], file: Path) -> Iterator[tuple[int, list[str]]]:
     for number, line in enumerate(lines, start=1):
-        if match := PATH_AND_LABEL.fullmatch(line.strip()):
+        match = PATH_AND_LABEL.fullmatch(line.strip())
+        if match:
             yield number, [match[1], match[2] or match[3]]
         elif line.strip():
             raise InputError(f"{file}, line {number}: not a path and then one label. Repair it.")

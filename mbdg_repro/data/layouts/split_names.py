@@ -78,17 +78,18 @@ def find_splits(files: Sequence[Parts], strict: bool = True) -> Splits:
     for folder in {parts[:-1] for parts in files}:
         for level, name in enumerate(folder):
             children[folder[:level]].add(name)
-    folders, unlabelled = set(), set()
+    folders = set()
+    unlabelled = set()
     for parent, names in sorted(children.items()):
         nested = {name for name in names if (*parent, name) in children}
         try:
-            own = _splits_among(names, nested, "/".join(parent) or "The folder")
+            splits = _splits_among(names, nested, "/".join(parent) or "The folder")
         except InputError:
             if strict:
                 raise
-            own = set(filter(is_only_a_split, names))
-        folders |= {(*parent, name) for name in own}
-        unlabelled |= {(*parent, name) for name in own - nested if nested}
+            splits = set(filter(is_only_a_split, names))
+        folders |= {(*parent, name) for name in splits}
+        unlabelled |= {(*parent, name) for name in splits - nested if nested}
     return Splits(folders, unlabelled)
 
 
@@ -96,18 +97,20 @@ def _splits_among(names: set[str], nested: Collection[str], where: str) -> set[s
     """`nested` are those with folders of their own."""
     kinds: dict[tuple[str | None, ...], dict[str, str]] = defaultdict(dict)
     for name in sorted(names):
-        if match := SPLIT.fullmatch(name):
+        match = SPLIT.fullmatch(name)
+        if match:
             rest = (match[3] or "").strip("-_. ")
             kinds[match[1], "" if rest.isdecimal() else rest][name] = match[2].lower()
-    for (before, after), own in kinds.items():
-        several, plain = len(set(own.values())) > 1, not (before or after)
-        if len(own) == len(names) and (several or (plain and len(own) == 1 and nested)):
-            return set(own)
-        if several and set(own) & set(nested):
+    for (before, after), words in kinds.items():
+        several = len(set(words.values())) > 1
+        plain = not (before or after)
+        if len(words) == len(names) and (several or (plain and len(words) == 1 and nested)):
+            return set(words)
+        if several and set(words) & set(nested):
             raise InputError(
-                f"{where} holds {', '.join(own)}, which look like splits, beside "
-                f"{', '.join(sorted(names - set(own))[:5])}, which may be domains or more copies. "
-                f"Move one kind away. Or: {SAY_WHICH}"
+                f"{where} holds {', '.join(words)}, which look like splits, beside "
+                f"{', '.join(sorted(names - set(words))[:5])}, which may be domains or more "
+                f"copies. Move one kind away. Or: {SAY_WHICH}"
             )
     flat = {name for name in names if NEVER_A_CLASS.fullmatch(name)} - set(nested)
     if flat and len(nested) < len(names - flat):

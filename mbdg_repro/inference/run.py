@@ -1,0 +1,234 @@
+"""A finished run, and its use: on image files, on a dataset, and outside this package."""
+
+import logging
+import math
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import pandas as pd
+from torch import Tensor, nn
+
+from mbdg_repro.algorithms import Algorithm, Task
+from mbdg_repro.algorithms.base import build_algorithm
+from mbdg_repro.data import Benchmark
+from mbdg_repro.data.catalog import opened
+from mbdg_repro.devices import choose_device
+from mbdg_repro.errors import InputError, RunError
+from mbdg_repro.inference.chosen import kept_weights, step_by
+from mbdg_repro.inference.export import export
+from mbdg_repro.inference.files import predict_files
+from mbdg_repro.inference.predictor import Predictor, predictor_of
+from mbdg_repro.inference.scores import (
+    Part,
+    describe_left_out,
+    own_parts,
+    score_parts,
+    unseen_parts,
+)
+from mbdg_repro.inference.stem import Stem, attach
+from mbdg_repro.networks.backbones import featurizer_for, own_features
+from mbdg_repro.networks.classifiers import Featurizer
+from mbdg_repro.plugins import require_loaded
+from mbdg_repro.report.warnings import warnings_of
+from mbdg_repro.seeding import seeded
+from mbdg_repro.spec import BACKBONE, RunSpec
+from mbdg_repro.store import checkpoints
+from mbdg_repro.store.folder import RunFolder, open_record
+from mbdg_repro.store.record import Record
+from mbdg_repro.system import PathLike
+from mbdg_repro.transformations import Transformation
+from mbdg_repro.transformations.function import ImageFunction, on_device
+from mbdg_repro.transformations.registry import transformation_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run: its record, and the folder with its weights."""
+
+    record: Record
+    path: Path
+    backbone: nn.Module | None = field(default=None, compare=False)
+    """The user's own module, if the run has one. Its code is not stored."""
+    function: ImageFunction | None = field(default=None, compare=False)
+    """Likewise the user's own G."""
+
+    def __repr__(self) -> str:
+        return f"Run({self.record.spec.key})"
+
+    @property
+    def warnings(self) -> list[str]:
+        """Whether the margin was left unmet or G seems to destroy the class, and what to try."""
+        return warnings_of(self.record)
+
+    def step(self, selection: str | None = None) -> int:
+        """The step that a selection rule picks from this run. By default, the last."""
+        return self.record.step if selection is None else step_by(selection, self.record, self.path)
+
+    def model(self, device: str = "cpu", *, selection: str | None = None) -> Algorithm:
+        """The trained networks, frozen and in evaluation mode.
+
+        With `selection`, the classifier is that of the rule's step, and any others the last's.
+        """
+        record = self.record
+        spec = record.spec
+        if not (record.curves or record.title):
+            raise InputError(f"{spec.key} trained nothing. Open a run that was built on it.")
+        require_loaded(spec)
+        frozen = self._frozen_backbone()
+        size = 0 if frozen is None else frozen.size
+        sources = tuple(record.seen)
+        task = Task(
+            record.channels, record.classes, sources, self.backbone, record.architecture, size
+        )
+        algorithm = build_algorithm(spec, task)
+        self._load_into(algorithm)
+        step = self.step(selection)
+        if step != record.step:
+            algorithm.deployed.load_state_dict(kept_weights(record, self.path, step))
+        attach(frozen, algorithm)
+        return algorithm.to(choose_device(device)).eval().requires_grad_(False)
+
+    def transformation(self, device: str = "cpu") -> Transformation:
+        """The G that this run learned, was trained with, or else was validated under."""
+        require_loaded(self.record.spec)
+        G = transformation_of(
+            self.record.spec,
+            tuple(self.record.seen),
+            lambda needed: self._beside(needed).transformation(device),
+            self.function and on_device(self.function, choose_device(device)),
+        )
+        return G or self.model(device).as_transformation()
+
+    def predict(
+        self,
+        images: PathLike | Iterable[PathLike],
+        *,
+        skip_unreadable: bool = False,
+        device: str = "auto",
+        selection: str | None = None,
+        probabilities: bool = False,
+    ) -> pd.DataFrame:
+        """The path, label and probability of each image in the given files and folders.
+
+        `probabilities` adds a column for each class.
+        """
+        paths = [images] if isinstance(images, str | os.PathLike) else images
+        rows = predict_files(self.predictor(device, selection), paths, skip_unreadable)
+        return rows if probabilities else rows[["path", "label", "probability"]]
+
+    def evaluate(
+        self, data: Benchmark | PathLike, *, device: str = "auto", selection: str | None = None
+    ) -> pd.DataFrame:
+        """Accuracies, recalls and confusions in each domain, of images that it never trained on."""
+        spec = self.record.spec
+        predictor = self.predictor(device, selection)
+        data = predictor.preprocessing.applied_to(opened(data))
+        predictor.class_positions(data)
+        parts = self.unseen_parts(data)
+        for text in describe_left_out(parts):
+            log.warning("%s", text)
+        frozen = self._frozen_backbone()
+        if frozen is not None and data.families[0] == "images":
+            digests = {BACKBONE: self._beside(spec.needs[BACKBONE]).record.weights_sha256}
+            stem = Stem(spec, frozen, digests, predictor.device)
+            with suppress(RunError):  # Where the cache cannot be written, the backbone reads on.
+                parts = [replace(p, images=stem.features_of(data, p.images)) for p in parts]
+                assert isinstance(predictor.network, nn.Module)
+                attach(None, predictor.network)
+        return score_parts(predictor, parts, data)
+
+    def export(self, path: PathLike, *, selection: str | None = None) -> None:
+        """Write the classifier for ONNX Runtime if `path` ends in .onnx, and else for PyTorch."""
+        export(self.predictor("cpu", selection), self.step(selection), Path(path).expanduser())
+
+    def predictor(self, device: str = "cpu", selection: str | None = None) -> Predictor:
+        model = self.model(device, selection=selection)
+        if not model.classifies:
+            raise InputError(f"{self.record.spec.key} trained no classifier.")
+        return predictor_of(model, self.record.white)
+
+    def unseen_parts(self, data: Benchmark) -> list[Part]:
+        """Of the run's own data, or of any other. There, its training images are known by sight."""
+        spec = self.record.spec
+        if data.fingerprint == spec.fingerprint:
+            return own_parts(data.domains_for(spec), spec.held_out)
+        traces = checkpoints.load(RunFolder(self.path).images_file)
+        if traces is None and data.families[0] == "images":
+            log.warning(
+                "%s has no list of its training images, so any that this data holds are scored "
+                "too. Training it again on its own data writes that list, and takes no step.",
+                spec.key,
+            )
+        return unseen_parts(data, spec.pixels, traces)
+
+    def weights(self) -> dict[str, Tensor]:
+        weights = checkpoints.verified_weights(RunFolder(self.path), self.record)
+        if weights is None:
+            raise InputError(
+                f"The weights in {self.path} are missing or damaged. "
+                "Train the run again to rebuild them."
+            )
+        return weights
+
+    def featurizer(self) -> Featurizer:
+        """Of a run that holds a backbone for stored features."""
+        record = self.record
+        with seeded("initial weights"):
+            network = featurizer_for(
+                record.spec, record.channels, 0, self.backbone, record.architecture
+            )
+        self._load_into(network)
+        return network
+
+    def _frozen_backbone(self) -> Featurizer | None:
+        if BACKBONE not in self.record.spec.needs:
+            return None
+        frozen = self._beside(self.record.spec.needs[BACKBONE])
+        if self.record.built_on not in (None, frozen.record.weights_sha256):
+            raise InputError(
+                f"{self} was trained on other weights than {frozen} holds now. Remove both and "
+                "their features with `mbdg-repro runs remove`, and train it again."
+            )
+        return frozen.featurizer()
+
+    def _load_into(self, network: nn.Module) -> None:
+        try:
+            network.load_state_dict(self.weights())
+        except RuntimeError as error:
+            raise InputError(f"The backbone does not fit the weights of {self}: {error}") from None
+        expected = self.record.own_features
+        found = expected and own_features(self.record.spec, network)
+        if expected and found and not _nearly_equal(found, expected):
+            raise InputError(
+                f"With the weights of {self}, this backbone gives other features than it did in "
+                "training. Give a module with the code that the run was trained with."
+            )
+
+    def _beside(self, needed: RunSpec) -> "Run":
+        """A run that this one builds on: next to its folder, or else in the store."""
+        for folder in (RunFolder(self.path.parent / needed.key), RunFolder.of(needed.key)):
+            record = folder.read_record()
+            if record is not None:
+                return Run(record, folder.path, self.backbone)
+        raise InputError(
+            f"{self.record.spec.key} needs the run {needed.key}. Copy that folder next to its own, "
+            "or train the run again to rebuild it."
+        )
+
+
+def _nearly_equal(found: list[float], expected: list[float]) -> bool:
+    """Other hardware rounds differently."""
+    return math.dist(found, expected) <= 0.01 * math.hypot(*expected) + 1e-6
+
+
+def open_run(run: str | Path, *, backbone: nn.Module | None = None) -> Run:
+    """A finished run, by its name in the store or the path of its folder.
+
+    A run with your own backbone needs a module of the same architecture. Its weights are ignored.
+    """
+    return Run(open_record(run), RunFolder.find(run).path, backbone)

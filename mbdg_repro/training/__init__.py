@@ -1,0 +1,1 @@
+"""From a request to a finished run: planning a spec, and then the loop."""
