@@ -32,7 +32,7 @@ _NAMES = {
     "report.outcomes": ["outcome_of"],
     "report.published": ["BASELINES", "DDG_BASELINES", "ROWS", "published_row"],
     "report.selection": ["LAST_STEP", "RULES", "select"],
-    "report.tables": ["MISSING", "Table", "counted", "estimate"],
+    "report.tables": ["MISSING", "Table", "counted", "earlier_code", "estimate"],
     "seeding": ["seeded", "stream"],
     "system": ["default_outputs"],
     "theory.duality": ["ascend", "dual_of", "fitted_exponent", "vc_bound"],
