@@ -141,6 +141,7 @@ class MBDGReg(ModelBased, name="mbdg-reg", title="MBDG-Reg"):
 
 
 def summed_risk(labels: Tensor, first: Tensor, *others: Tensor) -> Tensor:
-    return sum(
-        (F.cross_entropy(logits, labels) for logits in others), F.cross_entropy(first, labels)
-    )
+    risk = F.cross_entropy(first, labels)
+    for logits in others:
+        risk = risk + F.cross_entropy(logits, labels)
+    return risk

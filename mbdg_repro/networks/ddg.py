@@ -84,7 +84,7 @@ class Generator(nn.Module, ABC):
         layers: list[nn.Module] = []
         for level in reversed(range(times)):
             inputs = self._level(level + 1)[0]
-            (outputs, side) = self._level(level)
+            outputs, side = self._level(level)
             layers += [nn.Upsample(side), convolution(inputs, outputs, 3), layer_norm(outputs)]
             layers += [nn.LeakyReLU(SLOPE)]
         return [*layers, convolution(self.width, self.channels, 3)]

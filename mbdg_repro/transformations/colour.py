@@ -54,11 +54,10 @@ class ColourShift(Transformation):
     @torch.no_grad()
     def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
         statistics = colour_statistics(images)
-        move = min(1, self.strength) * (
-            self.mean + codes.to(statistics) * self.deviation - statistics
-        )
+        drawn = self.mean + codes.to(statistics) * self.deviation
+        move = min(1, self.strength) * (drawn - statistics)
         centre = statistics[:, :3, None, None]
-        (shift, log_scale) = move[:, :, None, None].chunk(2, dim=1)
+        shift, log_scale = move[:, :, None, None].chunk(2, dim=1)
         moved = (_opponents(images) - centre) * log_scale.exp() + centre + shift
         colours = torch.einsum("oc,nohw->nchw", send(OPPONENTS, images), moved)
         return from_rgb(colours.clamp(0, 1), images.shape[1])
