@@ -191,8 +191,8 @@ class Run:
         frozen = self._beside(self.record.spec.needs[BACKBONE])
         if self.record.built_on not in (None, frozen.record.weights_sha256):
             raise InputError(
-                f"{self} was trained on other weights than {frozen} holds now. Remove both and "
-                "their features with `mbdg-repro runs remove`, and train it again."
+                f"{self} was trained on other weights than {frozen} holds now. Remove both "
+                "with `mbdg-repro runs remove`, and train it again."
             )
         return frozen.featurizer()
 

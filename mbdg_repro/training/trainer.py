@@ -135,9 +135,10 @@ class Trainer:
         return self.loop(algorithm, lambda other: self.train(other).model(str(self.device)), stem)
 
     def _stem(self, spec: RunSpec) -> Stem:
-        backbone = self.train(spec.needs[BACKBONE]).featurizer()
-        digests = {role: self.train(run).record.weights_sha256 for role, run in spec.needs.items()}
-        return Stem(spec, backbone, digests, self.device, self.progress)
+        roles = dict.fromkeys([BACKBONE, *spec.needs])
+        runs = {role: self.train(spec.needs[role]) for role in roles}
+        digests = {role: run.record.weights_sha256 for role, run in runs.items()}
+        return Stem(spec, runs[BACKBONE].featurizer(), digests, self.device, self.progress)
 
     def untrained(self, spec: RunSpec, stem: Stem | None = None) -> Algorithm:
         task = Task(
