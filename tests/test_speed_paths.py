@@ -32,8 +32,8 @@ def test_layout_fusion_and_joint_passes_change_no_step(colored, algorithm):
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float64, 1e-11), (torch.float32, 1e-4)])
-@pytest.mark.parametrize("side", [7, 14, 21])
-def test_winograd_gives_a_convolution_and_its_gradients(side, dtype, limit):
+@pytest.mark.parametrize(("side", "tile"), [(5, 5), (7, 7), (9, 3), (14, 7), (18, 6), (21, 7)])
+def test_winograd_gives_a_convolution_and_its_gradients(side, tile, dtype, limit):
     with seeded("test"):
         inputs = (torch.randn(3, 5, side, side).double(), torch.randn(4, 5, 3, 3).double())
         slopes = torch.randn(3, 4, side, side).double()
@@ -44,7 +44,9 @@ def test_winograd_gives_a_convolution_and_its_gradients(side, dtype, limit):
         return output, *torch.autograd.grad(output, leaves, slopes.to(dtype))
 
     exact = results(partial(torch.conv2d, padding=1), torch.float64)
-    for ours, expected in zip(results(winograd.convolve, dtype), exact, strict=True):
+    for ours, expected in zip(
+        results(partial(winograd.convolve, tile=tile), dtype), exact, strict=True
+    ):
         assert (ours - expected).norm() < limit * expected.norm()
 
 
@@ -61,20 +63,22 @@ def test_winograd_changes_no_step(colored, monkeypatch, algorithm):
     assert calls
 
 
-def test_winograd_serves_a_resnets_middle_stages(monkeypatch):
+@pytest.mark.parametrize(("pixels", "served"), [(112, [14, 7]), (144, [18, 9, 5])])
+def test_winograd_serves_a_resnets_later_stages(monkeypatch, pixels, served):
     network = timm.create_model("resnet10t", num_classes=0).eval()
-    images = torch.rand(16, 3, 112, 112)
+    images = torch.rand(16, 3, pixels, pixels)
     torch.nn.init.ones_(network.layer2[0].bn2.weight)
     torch.nn.init.ones_(network.layer3[0].bn2.weight)
+    torch.nn.init.ones_(network.layer4[0].bn2.weight)
     sides, convolve = [], winograd.convolve
     monkeypatch.setattr(
-        winograd, "convolve", lambda maps, w: sides.append(maps.shape[2]) or convolve(maps, w)
+        winograd, "convolve", lambda *call: sides.append(call[0].shape[2]) or convolve(*call)
     )
     with torch.no_grad():
         expected = network(images)
         winograd.use_winograd(network)
         assert (network(images) - expected).norm() < 1e-4 * expected.norm()
-    assert sides == [14, 7]
+    assert sides == served
 
 
 def test_live_batch_norm_keeps_the_passes_apart(colored):

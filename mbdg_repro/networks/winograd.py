@@ -1,7 +1,7 @@
-"""A 3×3 convolution in a fifth of the multiplications (Lavin and Gray, 2016).
+"""A 3×3 convolution in about a quarter of the multiplications (Lavin and Gray, 2016).
 
 In one dimension, a tile of outputs is A [(G w) ⊙ (B x)]: G evaluates the filter as a polynomial at
-nine points, and B and A are the transposes of interpolating and evaluating at those points. In two,
+a few points, and B and A are the transposes of interpolating and evaluating at those. In two,
 each matrix applies along both sides, and ⊙ also sums over the input channels.
 """
 
@@ -11,12 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-TILE = 7
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5, 4)
-"""With ∞, these leave an error of about 4e-5 of the output's size in float32."""
-SPAN = len(POINTS) + 1
-GAINING_SIDES = {TILE: range(128, 257), 2 * TILE: range(1, 513)}
-"""For each side of a map: the numbers of channels at which this beats torch's own convolution."""
+"""With ∞, these leave an error of at most about 4e-5 of the output's size in float32."""
+TILES = {
+    5: (5, range(256, 513)),
+    7: (7, range(128, 257)),
+    9: (3, range(256, 513)),
+    14: (7, range(1, 513)),
+    18: (6, range(128, 513)),
+}
+"""By the side of a map: its tiles' side, and the channels at which they beat torch's own way."""
 FEWEST_IMAGES = 16
 """A smaller batch does not repay transforming the filters."""
 
@@ -35,29 +39,31 @@ def _suits(layer: nn.Conv2d) -> bool:
 
 
 class WinogradConv2d(nn.Conv2d):
-    """Only the maps of `GAINING_SIDES` take the other way."""
+    """Only the maps of `TILES` take the other way."""
 
     def forward(self, maps: Tensor) -> Tensor:
         count, channels, height, width = maps.shape
-        gains = height == width and channels in GAINING_SIDES.get(height, ())
-        if count < FEWEST_IMAGES or not gains:
+        tile, gaining = TILES.get(height, (0, ()))
+        if count < FEWEST_IMAGES or height != width or channels not in gaining:
             return super().forward(maps)
-        result = convolve(maps, self.weight)
+        result = convolve(maps, self.weight, tile)
         return result if self.bias is None else result + self.bias[:, None, None]
 
 
-def convolve(maps: Tensor, filters: Tensor) -> Tensor:
-    """`F.conv2d(maps, filters, padding=1)`, for square maps whose side is a multiple of `TILE`."""
+def convolve(maps: Tensor, filters: Tensor, tile: int) -> Tensor:
+    """`F.conv2d(maps, filters, padding=1)`, for square maps whose side is a multiple of `tile`."""
     count, channels, side, _ = maps.shape
-    tiles = side // TILE
-    a, g, b = (matrix.to(maps) for matrix in _matrices(tiles))
-    # The filters at each pair of points, once for each row of tiles, so that no map is copied.
+    tiles = side // tile
+    span = tile + 2
+    a, g, b = (matrix.to(maps) for matrix in _matrices(tile, tiles))
     weights = torch.kron(g, g) @ filters.permute(2, 3, 1, 0).reshape(9, -1)
-    weights = weights.view(SPAN, 1, SPAN, channels, -1).expand(-1, tiles, -1, -1, -1).flatten(0, 2)
     values = _along_both_sides(b, maps.permute(2, 3, 0, 1))
-    products = values.view(len(weights), tiles * count, channels) @ weights
-    outputs = _along_both_sides(a, products.view(len(b), len(b), count, -1)).permute(2, 3, 0, 1)
-    return outputs.contiguous(memory_format=torch.channels_last)
+    # One matrix product for each pair of points, over all tiles of all images.
+    values = values.view(span, tiles, span, -1).transpose(1, 2).reshape(span**2, -1, channels)
+    products = values @ weights.view(span**2, channels, -1)
+    products = products.view(span, span, tiles, -1).transpose(1, 2)
+    outputs = _along_both_sides(a, products.reshape(len(b), len(b), count, -1))
+    return outputs.permute(2, 3, 0, 1).contiguous(memory_format=torch.channels_last)
 
 
 def _along_both_sides(matrix: Tensor, maps: Tensor) -> Tensor:
@@ -68,16 +74,18 @@ def _along_both_sides(matrix: Tensor, maps: Tensor) -> Tensor:
 
 
 @cache
-def _matrices(tiles: int) -> tuple[Tensor, Tensor, Tensor]:
+def _matrices(tile: int, tiles: int) -> tuple[Tensor, Tensor, Tensor]:
     """A, G and B for a whole side, in the order (point, tile). B also pads it."""
-    side = tiles * TILE
-    windows = F.pad(torch.eye(side, dtype=torch.float64), (1, 1)).unfold(1, SPAN, TILE)
-    b = torch.einsum("jp,xtj->ptx", torch.linalg.inv(_evaluation(SPAN)), windows)
-    a = torch.einsum("py,tu->typu", _evaluation(TILE), torch.eye(tiles, dtype=torch.float64))
-    return a.reshape(side, -1), _evaluation(3), b.reshape(-1, side)
+    side = tiles * tile
+    span = tile + 2
+    windows = F.pad(torch.eye(side, dtype=torch.float64), (1, 1)).unfold(1, span, tile)
+    b = torch.einsum("jp,xtj->ptx", torch.linalg.inv(_evaluation(span, span)), windows)
+    a = torch.einsum("py,tu->typu", _evaluation(span, tile), torch.eye(tiles, dtype=torch.float64))
+    return a.reshape(side, -1), _evaluation(span, 3), b.reshape(-1, side)
 
 
-def _evaluation(coefficients: int) -> Tensor:
-    """A polynomial's coefficients → its values at `POINTS`, and its leading one for ∞."""
-    powers = torch.tensor(POINTS, dtype=torch.float64)[:, None] ** torch.arange(coefficients)
+def _evaluation(points: int, coefficients: int) -> Tensor:
+    """A polynomial's coefficients → its values at the first `POINTS`, and its leading one for ∞."""
+    finite = torch.tensor(POINTS[: points - 1], dtype=torch.float64)
+    powers = finite[:, None] ** torch.arange(coefficients)
     return torch.cat([powers, torch.eye(coefficients, dtype=torch.float64)[-1:]])
