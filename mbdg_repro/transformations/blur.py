@@ -24,15 +24,20 @@ class Blur(Transformation):
     @torch.no_grad()
     def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
         shares = WIDEST * self.strength * send(codes, images)
-        down = _smoothing(shares, images.shape[2])
-        across = _smoothing(shares, images.shape[3])
-        return (down @ images @ across.mT).clamp(0, 1)
+        return blurred(images, shares).clamp(0, 1)
 
     def draw_codes(self, count: int) -> Tensor:
         return torch.rand(count)
 
     def at_strength(self, strength: float) -> Self:
         return replace(self, strength=strength)
+
+
+def blurred(images: Tensor, shares: Tensor) -> Tensor:
+    """`shares` has each image's standard deviation, as a share of its side."""
+    down = _smoothing(shares.flatten(), images.shape[2])
+    across = _smoothing(shares.flatten(), images.shape[3])
+    return down @ images @ across.mT
 
 
 def _smoothing(shares: Tensor, side: int) -> Tensor:
