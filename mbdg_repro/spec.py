@@ -55,6 +55,8 @@ NETWORK_SETTINGS = (
     "backbone_weights",
     "freeze_batch_norm",
     "frozen_stages",
+    "dropped_stages",
+    "crop",
     "head_rate",
     "head_scale",
     "dropout",
@@ -130,6 +132,10 @@ class RunSpec(Settings):
     freeze_batch_norm: bool = False
     frozen_stages: NonNegativeInt = 0
     """How many of a timm backbone's first stages are not trained. The stem counts as one."""
+    dropped_stages: NonNegativeInt = 0
+    """How many of a timm backbone's last stages are left out."""
+    crop: float = Field(default=1.0, gt=0, le=1)
+    """The share of each side, about the centre, that the classifier looks at."""
     head_rate: PositiveFloat = 1.0
     """The learning rate of the classifier's last layer, as a multiple of the other layers'."""
     head_scale: PositiveFloat = 1.0
@@ -176,6 +182,11 @@ class RunSpec(Settings):
     def generator(self) -> "RunSpec | None":
         """The run that learns G, or DDG's decoder."""
         return self.needs.get(GENERATOR)
+
+    @property
+    def cropped_pixels(self) -> int:
+        """The side of what the backbone gets."""
+        return max(1, round(self.pixels * self.crop))
 
     @property
     def key(self) -> str:

@@ -87,6 +87,7 @@ class Stem:
         speed_up(backbone, takes_channels_last(frozen, device), takes_bfloat16(frozen, device))
         network = [digests[BACKBONE], frozen.backbone, frozen.code, frozen.revision, spec.pixels]
         network += [spec.precision, backbone.in_bfloat16]
+        network += [spec.crop] if spec.crop < 1 else []
         self.plain = FeatureCache(network)
         learned = [digests.get(role) for role in roles_of_g(spec).values()]
         G = [spec.name_of_g, spec.strength, spec.code.get("G"), spec.revision, learned]

@@ -56,24 +56,34 @@ def featurizer_for(
     architecture: Mapping[str, Any] | None = None,
 ) -> Featurizer:
     """The one that `spec` names, for images with `extra` channels after their colours."""
-    kind = kind_of(spec.backbone)
-    if kind == "small":
+    if kind_of(spec.backbone) == "small":
         width = int(spec.hyperparameters["width"] or 0)
-        return ConvNet(channels + extra, width, spec.dropout, spec.backbone)
-    if kind == "timm":
-        network: nn.Module = TimmNetwork(spec.backbone, extra, spec.frozen_stages, spec.pixels)
-    elif kind == "hub":
-        network = HubNetwork(spec, architecture or describe(spec))
-    elif spec.backbone in REGISTERED:
-        network = REGISTERED[spec.backbone]()
-    elif own is not None:
-        network = copy.deepcopy(own)
+        featurizer: Featurizer = ConvNet(channels + extra, width, spec.dropout, spec.backbone)
     else:
+        network = _network_of(spec, extra, own, architecture)
+        shape = (channels + extra, spec.cropped_pixels)
+        featurizer = Backbone(network, shape, spec.freeze_batch_norm, spec.dropout)
+    featurizer.crop = spec.crop
+    return featurizer
+
+
+def _network_of(
+    spec: RunSpec, extra: int, own: nn.Module | None, architecture: Mapping[str, Any] | None
+) -> nn.Module:
+    kind = kind_of(spec.backbone)
+    if kind == "timm":
+        pixels = spec.cropped_pixels
+        return TimmNetwork(spec.backbone, extra, spec.frozen_stages, pixels, spec.dropped_stages)
+    if kind == "hub":
+        return HubNetwork(spec, architecture or describe(spec))
+    if spec.backbone in REGISTERED:
+        return REGISTERED[spec.backbone]()
+    if own is None:
         raise InputError(
             f"{spec.key} has your own backbone ({spec.backbone}), whose code is not stored. "
             "In Python, hand the module to fit(..., backbone=) or open_run(..., backbone=)."
         )
-    return Backbone(network, (channels + extra, spec.pixels), spec.freeze_batch_norm, spec.dropout)
+    return copy.deepcopy(own)
 
 
 def fetch_pretrained(spec: RunSpec) -> None:

@@ -167,7 +167,7 @@ class HubNetwork(nn.Module):
         options = dict(self.architecture["options"])
         if weights is not None:
             options["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": False}
-        return timm_models.create(name, weights is not None, self.spec.pixels, **options)
+        return timm_models.create(name, weights is not None, self.spec.cropped_pixels, **options)
 
     def _transformers_model(self) -> Any:
         from transformers import AutoConfig, AutoModel

@@ -23,12 +23,18 @@ class TimmNetwork(nn.Module):
     deviation: Tensor
 
     def __init__(
-        self, name: str, extra_channels: int = 0, frozen_stages: int = 0, pixels: int | None = None
+        self,
+        name: str,
+        extra_channels: int = 0,
+        frozen_stages: int = 0,
+        pixels: int | None = None,
+        dropped_stages: int = 0,
     ) -> None:
         super().__init__()
         self.name = name
         self.extra_channels = extra_channels
         self.pixels = pixels
+        self.dropped_stages = dropped_stages
         self.model = self._create(pretrained=False)
         configuration = self.model.pretrained_cfg
         self.register_buffer("mean", torch.tensor(configuration["mean"]).view(-1, 1, 1))
@@ -45,7 +51,19 @@ class TimmNetwork(nn.Module):
 
     def _create(self, pretrained: bool, **options: Any) -> Any:
         channels = 3 + self.extra_channels
-        return create(self.name, pretrained, self.pixels, in_chans=channels, **options)
+        model = create(self.name, pretrained, self.pixels, in_chans=channels, **options)
+        if self.dropped_stages:
+            self._drop_stages(model)
+        return model
+
+    def _drop_stages(self, model: Any) -> None:
+        try:
+            model.prune_intermediate_layers([-1 - self.dropped_stages], prune_norm=True)
+        except (AttributeError, AssertionError):  # How timm's models say that they cannot.
+            raise InputError(
+                f"timm cannot drop {self.dropped_stages} stages of {self.name}. "
+                "Lower dropped_stages."
+            ) from None
 
     def _freeze(self, count: int) -> None:
         from timm.models import group_parameters
@@ -114,8 +132,8 @@ def require_timm_model(name: str) -> None:
 
 
 @cache
-def require_stages(name: str, frozen_stages: int) -> None:
+def require_stages(name: str, frozen: int, dropped: int) -> None:
     """Only a built model knows its stages. Building one leaves the caller's draws as they were."""
-    if frozen_stages:
+    if frozen or dropped:
         with torch.random.fork_rng(devices=[]):
-            TimmNetwork(name, frozen_stages=frozen_stages)
+            TimmNetwork(name, frozen_stages=frozen, dropped_stages=dropped)

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5, 4)
 """With ∞, these leave an error of at most about 4e-5 of the output's size in float32."""
 TILES = {
+    4: (4, range(256, 257)),
     5: (5, range(256, 513)),
     7: (7, range(128, 257)),
+    8: (4, range(128, 513)),
     9: (3, range(256, 513)),
     14: (7, range(1, 513)),
     18: (6, range(128, 513)),

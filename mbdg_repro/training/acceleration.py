@@ -15,7 +15,7 @@ from mbdg_repro.networks.winograd import use_winograd
 from mbdg_repro.spec import RunSpec, Settings
 
 WIDE_FOR_WINOGRAD = 64
-PIXELS_FOR_WINOGRAD = (112, 144, 224, 448)
+PIXELS_FOR_WINOGRAD = (64, 112, 144, 224, 448)
 STEPS_THAT_REPAY_COMPILING = 1000
 RESIDENT_SHARE = 0.1
 """Of a card's free memory: the most that a run's training images may take."""
@@ -66,7 +66,7 @@ def _takes_winograd(spec: RunSpec, device: torch.device) -> bool:
         return False
     if spec.backbone == "convnet":
         return int(spec.hyperparameters.get("width") or 0) >= WIDE_FOR_WINOGRAD
-    return spec.backbone.startswith("resnet") and spec.pixels in PIXELS_FOR_WINOGRAD
+    return spec.backbone.startswith("resnet") and spec.cropped_pixels in PIXELS_FOR_WINOGRAD
 
 
 def accelerate(algorithm: Algorithm, how: Acceleration) -> None:

@@ -52,14 +52,15 @@ def _check_backbone(spec: RunSpec) -> None:
     kind = kind_of(spec.backbone)
     if kind == "timm":
         require_timm_model(spec.backbone)
-        require_stages(spec.backbone, spec.frozen_stages)
+        require_stages(spec.backbone, spec.frozen_stages, spec.dropped_stages)
     elif spec.backbone_weights == "pretrained" and kind != "hub":
         raise InputError(
             "Only a backbone from timm, the Hub or a folder has pretrained weights, and not "
             f"{spec.backbone}."
         )
-    elif spec.frozen_stages:
-        raise InputError(f"frozen_stages needs a timm backbone, and not {spec.backbone}.")
+    elif spec.frozen_stages or spec.dropped_stages:
+        name = "frozen_stages" if spec.frozen_stages else "dropped_stages"
+        raise InputError(f"{name} needs a timm backbone, and not {spec.backbone}.")
 
 
 def _check_stored_features(data: Benchmark, spec: RunSpec) -> None:

@@ -45,7 +45,7 @@ def plan(
         data: what `load` returned, or a name or path for it.
         algorithm: a name such as "erm" or "mbdg".
         hold_out: the domain or domains that training never sees.
-        profile: "smoke", "laptop", "foundation", "scratch" or "paper".
+        profile: the name of a profile, such as "smoke", "laptop" or "gpu".
         trial: decides the data, the splits, the initial weights and the batches.
         settings: fields of the spec and hyperparameters, by name. `generator.NAME` reaches the
             run that learns G; `generator` itself takes the spec or name of a finished one.
@@ -193,6 +193,7 @@ def _frozen_backbone(data: Benchmark, parent: RunSpec) -> RunSpec:
     """The run that keeps its weights, so that the classifier opens without the Hub."""
     fields = parent.model_dump(include={"revision", "dataset", "fingerprint", "profile", "pixels"})
     fields |= parent.model_dump(include={"backbone", "backbone_folder", "backbone_weights"})
+    fields |= parent.model_dump(include={"dropped_stages", "crop"})
     fields |= {"algorithm": BACKBONE, "held_out": (), "trial": 0, "steps": 1, "batch_size": CHUNK}
     is_small = kind_of(parent.backbone) == "small"
     width = {"width": parent.hyperparameters["width"]} if is_small else {}

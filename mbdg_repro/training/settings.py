@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Benchmark
@@ -36,6 +36,10 @@ class Steering(Settings, extra="ignore"):
 
 class Storing(Settings, extra="ignore"):
     stored_features: bool = False
+
+
+class Cropping(Settings, extra="ignore"):
+    crop: float = Field(gt=0, le=1)
 
 
 def setting_names(algorithm: type[Algorithm], validates_under_g: bool = False) -> list[str]:
@@ -127,9 +131,13 @@ def _fitted(
     if links:
         values["strength"] = next((strengths[link] for link in links if link in strengths), 1.0)
         values["stored_draws"] = int(validate(Storing, wanted).stored_features)
+    if "crop" in asked:  # The backbone gets as many pixels as it would without a crop.
+        values["pixels"] = round(values["pixels"] / validate(Cropping, asked).crop)
     if "backbone" in asked:
         if asked["backbone"] != values.get("backbone"):
-            values.pop("frozen_stages", None)  # A stage is another size in each architecture.
+            # A stage is another size in each architecture.
+            values.pop("frozen_stages", None)
+            values.pop("dropped_stages", None)
         if kind_of(asked["backbone"]) in ("timm", "hub"):
             values.setdefault("backbone_weights", "pretrained")
         else:
