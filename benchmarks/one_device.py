@@ -1,6 +1,6 @@
 """A stand-in for a card on a machine without one: the meta device, made as strict as CUDA."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -9,9 +9,14 @@ from torch.utils._pytree import tree_leaves
 
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Benchmark
-from mbdg_repro.spec import RunSpec
-from mbdg_repro.sweeps.estimate import untrained_loop
+from mbdg_repro.inference.stem import Piece, Stem
+from mbdg_repro.networks.backbones import featurizer_for
+from mbdg_repro.seeding import seeded
+from mbdg_repro.spec import BACKBONE, RunSpec
+from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.training.acceleration import Acceleration, accelerate
+from mbdg_repro.training.loop import Loop
+from mbdg_repro.training.trainer import Trainer
 
 META = torch.device("meta")
 
@@ -48,6 +53,33 @@ def moving_in_place() -> Iterator[None]:
         yield
     finally:
         torch.__future__.set_swap_module_params_on_conversion(before)
+
+
+class NoiseStem(Stem):
+    """Gives noise in place of features. It has no weights, and writes nothing."""
+
+    def __init__(self, spec: RunSpec, data: Benchmark, device: torch.device) -> None:
+        records = {role: RunFolder.of(run.key).read_record() for role, run in spec.needs.items()}
+        digests = {role: run.key for role, run in spec.needs.items()}
+        digests |= {role: record.weights_sha256 for role, record in records.items() if record}
+        with seeded("probe"):
+            backbone = featurizer_for(spec.needs[BACKBONE], data.channels)
+        super().__init__(spec, backbone, digests, device)
+
+    def compute(self, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
+            keys = piece.all_keys
+            piece.cache.add(keys, torch.randn(len(keys), 1, self.backbone.size, 1))
+
+
+def untrained_loop(spec: RunSpec, data: Benchmark, device: torch.device) -> Loop:
+    trainer = Trainer(data, device)
+    stem = NoiseStem(spec, data, device) if BACKBONE in spec.needs else None
+
+    def frozen(run: RunSpec) -> Algorithm:
+        return trainer.untrained(run).eval().requires_grad_(False)
+
+    return trainer.loop(trainer.untrained(spec, stem), frozen, stem)
 
 
 def rehearse(spec: RunSpec, data: Benchmark) -> Algorithm:

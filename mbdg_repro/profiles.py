@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from mbdg_repro.errors import InputError, require_choice
@@ -53,18 +54,28 @@ def profile_settings(
 def _tables(
     profile: str, families: Sequence[str], sections: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
+    for name, section, family in product(_lineage(profile), sections, families):
+        table = dict(PROFILES[name].get(family, {}).get(section, {}))
+        other = table.pop("like", None)
+        if other:
+            yield PROFILES[other][family][section]
+        yield table
+
+
+def _lineage(profile: str) -> list[str]:
+    """The profile that it starts from, if there is one, and then itself."""
     require_choice("profile", profile, PROFILES)
-    for section in sections:
-        for family in families:
-            table = dict(PROFILES[profile].get(family, {}).get(section, {}))
-            other = table.pop("like", None)
-            if other:
-                yield PROFILES[other][family][section]
-            yield table
+    return [*filter(None, [PROFILES[profile].get("like")]), profile]
+
+
+def is_full_size(profile: str) -> bool:
+    """Whether it has the papers' networks and steps."""
+    return "paper" in _lineage(profile)
 
 
 def require_fit(profile: str, families: Sequence[str]) -> None:
     require_choice("profile", profile, PROFILES)
-    if families[0] not in PROFILES[profile]:
-        fitting = ", ".join(name for name in PROFILES if families[0] in PROFILES[name])
-        raise InputError(f"The {profile} profile is not for {families[0]}. Choose from: {fitting}.")
+    fitting = [name for name in PROFILES if families[0] in PROFILES[_lineage(name)[0]]]
+    if profile not in fitting:
+        names = ", ".join(fitting)
+        raise InputError(f"The {profile} profile is not for {families[0]}. Choose from: {names}.")

@@ -64,6 +64,7 @@ NETWORK_SETTINGS = (
     "balance_classes",
     "weight_averaging",
     "stored_features",
+    "shared_generator",
     "select_by",
     "keep_every_checkpoint",
 )
@@ -146,6 +147,8 @@ class RunSpec(Settings):
     """Run the frozen backbone once for each image, and train an adapter on what it gave."""
     stored_draws: NonNegativeInt = 0
     """With stored features: how many draws of G are stored for each image."""
+    shared_generator: bool = False
+    """Every trial takes the generator that trial 0 learned."""
     augmentation: Literal["none", "domainbed", "turns"] = "none"
     balance_classes: bool = False
     """Within each domain, draw every class equally often."""
@@ -182,6 +185,11 @@ class RunSpec(Settings):
     def generator(self) -> "RunSpec | None":
         """The run that learns G, or DDG's decoder."""
         return self.needs.get(GENERATOR)
+
+    @property
+    def shares_generators(self) -> bool:
+        """Either setting is for image files alone, whose domains are the same in every trial."""
+        return self.shared_generator or self.stored_features
 
     @property
     def cropped_pixels(self) -> int:
@@ -242,8 +250,7 @@ class RunSpec(Settings):
         seen = [domain for domain in self.held_out if domain not in run.held_out]
         if seen:
             return f"{name} has seen the held-out domain {', '.join(seen)}"
-        # Features are stored for image files alone, whose domains are the same in every trial.
-        if run.trial != self.trial and not self.stored_features:
+        if run.trial != self.trial and not self.shares_generators:
             return (
                 f"{name} was learned in trial {run.trial}, which deals and splits the images "
                 f"differently, so it has seen images that trial {self.trial} holds out"

@@ -8,7 +8,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from mbdg_repro.notebook.batch import OwnKernel
+from mbdg_repro.notebook.kernels import OwnKernel
 from mbdg_repro.notebook.parameters import PINNED, declared_parameters, find_notebooks
 
 

@@ -46,7 +46,7 @@ def forked_workers():
 @pytest.fixture(autouse=True, scope="session")
 def brief_probes():
     """No test reads how long an estimate says that a run takes."""
-    with patch("mbdg_repro.sweeps.estimate.PROBE_SECONDS", 0):
+    with patch("mbdg_repro.sweeps.pace.MEASURED_SECONDS", 0):
         yield
 
 

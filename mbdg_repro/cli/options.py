@@ -22,7 +22,7 @@ Data = Annotated[
         "for the installed digits), pacs, vlcs, camelyon17, camelyon17-wilds, fmow-wilds."
     ),
 ]
-Profile = Annotated[str, Option(help="smoke, laptop, foundation, scratch or paper.")]
+Profile = Annotated[str, Option(help="smoke, laptop, foundation, finetune, scratch, gpu or paper.")]
 Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 ClassMap = Annotated[

@@ -116,7 +116,9 @@ def export(
 
 
 def download(
-    name: Annotated[str, Argument(help="mnist, pacs, vlcs, camelyon17 or fmow-wilds.")],
+    name: Annotated[
+        str, Argument(help="mnist, pacs, vlcs, camelyon17, fmow-wilds or blood-cells.")
+    ],
     archive: Annotated[
         Path | None, Option(help="Install from this zip, tar or parquet file instead.")
     ] = None,

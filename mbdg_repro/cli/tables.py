@@ -22,7 +22,7 @@ from mbdg_repro.cli.options import (
     names_in,
     reads_data,
 )
-from mbdg_repro.errors import RunError, parse_flags, parse_pairs, require_choice
+from mbdg_repro.errors import InputError, RunError, parse_flags, parse_pairs, require_choice
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -81,7 +81,7 @@ def sweep(
         dry_run=dry_run,
     )
     if dry_run:
-        _print_plan(result.runs)
+        _print_plan(result.runs, result.pace)
         return
     _print_tables([result.table], form)
     if result.failures:
@@ -119,16 +119,22 @@ def reproduce(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Train nothing, and print what the missing runs will cost.")
     ] = False,
+    speed: Annotated[
+        float | None, Option(metavar="TFLOPS", help="For --dry-run: plan for a device this fast.")
+    ] = None,
     retrain: Annotated[
         bool, Option("--retrain", help="Take no run from the records. The store still serves.")
     ] = False,
 ) -> None:
     """Run notebooks. smoke redraws the records. laptop trains what they lack, into figures/."""
-    from mbdg_repro.notebook.batch import reproduce_all
+    from mbdg_repro.notebook.batch import plan_all, reproduce_all
 
     parameters = {"profile": profile, "device": device} | parse_pairs("--set", assignments)
-    parameters |= {"dry_run": "true"} if dry_run else {}
-    if not reproduce_all(notebooks or [], parameters, output, retrain):
+    if dry_run:
+        print(plan_all(notebooks or [], parameters, output, retrain, speed))
+    elif speed is not None:
+        raise InputError("--speed only changes an estimate. Give --dry-run too.")
+    elif not reproduce_all(notebooks or [], parameters, output, retrain):
         raise typer.Exit(1)
 
 
@@ -143,13 +149,13 @@ def _print_tables(tables: list["Table"], form: str) -> None:
         print(*(getattr(table, f"to_{form}")() for table in tables), sep="\n", end="")
 
 
-def _print_plan(runs: "pd.DataFrame") -> None:
+def _print_plan(runs: "pd.DataFrame", pace: str) -> None:
     from mbdg_repro.report.tables import duration
 
     times = [duration(seconds) if seconds else "" for seconds in runs["seconds"]]
     print(runs.drop(columns="seconds").assign(estimate=times).to_string(index=False))
-    missing = int((runs["seconds"] > 0).sum())
+    missing = int((runs["state"] != "done").sum())
     print(f"\n{len(runs)} runs: {(runs['state'] == 'done').sum()} done, {missing} to make.")
     if missing:
         total = duration(runs["seconds"].sum())
-        print(f"Estimated time: {total} for one worker on this machine, shared among the workers.")
+        print(f"Estimated time: {total} at {pace}. The workers share it.")

@@ -129,6 +129,10 @@ class Benchmark(ABC):
     def prepare(self, pixels: int) -> None:  # noqa: B027
         """Say which size is coming, so that one pass over the files serves the fingerprint too."""
 
+    def decoded_bytes(self, pixels: int) -> int:
+        """The room that its images take in the cache, at that size."""
+        return 0
+
     def identical(self, held_out: Sequence[str]) -> int:
         """How many images of those domains have the same pixels as one of a source domain."""
         return 0

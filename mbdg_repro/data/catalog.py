@@ -32,6 +32,7 @@ from mbdg_repro.spec import validate
 from mbdg_repro.system import PathLike, data_folder
 
 INSTALLED = "-5k"
+BLOOD_CELLS = "blood-cells"
 DIGITS: dict[str, type[DigitBenchmark]] = {
     "colored-mnist": ColoredMNIST,
     "colored-mnist-5k": ColoredMNIST,
@@ -109,6 +110,8 @@ def load(
         raise InputError(
             f"The data must be a name, a path or a dict of Datasets, not {type(data).__name__}."
         )
+    if data == BLOOD_CELLS and not Path(BLOOD_CELLS).exists():
+        data = _downloaded(BLOOD_CELLS, BLOOD_CELLS)
     name = data if isinstance(data, str) and data in (*DIGITS, *PUBLISHED) else None
     options = {"columns": dict(columns or {}), "layout": layout, "white": white}
     options |= {"pool_splits": pool_splits, "groups_by_domain": groups_by_domain}
@@ -144,14 +147,19 @@ def _named(name: str, class_map: Mapping[str, str], skip_unreadable: bool) -> Be
         raw = data_folder() / "MNIST" / "raw"
         digits = installed_digits() if name.endswith(INSTALLED) else read_mnist(raw)
         return DIGITS[name](name, digits)
-    folder = data_folder() / PUBLISHED[name].folder
+    folder = _downloaded(name, PUBLISHED[name].folder)
+    return PUBLISHED[name].read(folder, skip_unreadable, *([class_map] if class_map else []))
+
+
+def _downloaded(name: str, folder_name: str) -> Path:
+    folder = data_folder() / folder_name
     if not folder.is_dir():
         archive = " --archive FILE" if name == "fmow-wilds" else ""
         raise MissingDataError(
             f"{name} is missing: there is no {folder}. Run `mbdg-repro download {name}{archive}`, "
             f"or set MBDG_DATA to the folder that holds {folder.name}."
         )
-    return PUBLISHED[name].read(folder, skip_unreadable, *([class_map] if class_map else []))
+    return folder
 
 
 def own_table(location: str, columns: Mapping[str, str], layout: str | None) -> ImageTable:

@@ -123,6 +123,9 @@ class ImageBenchmark(Benchmark):
     def prepare(self, pixels: int) -> None:
         self._array(pixels)
 
+    def decoded_bytes(self, pixels: int) -> int:
+        return 3 * len(self.table.rows) * min(pixels, self._native_pixels or pixels) ** 2
+
     def numbers(self, split: Split) -> list[int]:
         return self._numbers[split.rows.numpy()].tolist()
 

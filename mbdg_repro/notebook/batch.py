@@ -1,40 +1,41 @@
 """Running notebooks in a batch: `mbdg-repro reproduce`."""
 
+import math
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, Self
+from unittest.mock import patch
 
 import papermill
-from ipykernel.kernelspec import make_ipkernel_cmd
-from jupyter_client.kernelspec import KernelSpec
-from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from mbdg_repro.errors import InputError, RunError, require_choice
+from mbdg_repro.notebook.kernels import OwnKernel, RetrainingKernel, SharingKernel
 from mbdg_repro.notebook.parameters import (
-    COST,
     FOLDED,
     RETRAIN,
-    UNRECORDED,
     Parameters,
     declared_parameters,
     find_notebooks,
 )
 from mbdg_repro.spec import validate
 from mbdg_repro.system import (
-    TO_TERMINAL,
     bundled,
     capacity,
     committed_figures,
     default_outputs,
     write_atomically,
 )
+
+if TYPE_CHECKING:
+    from mbdg_repro.notebook.planning import Plan
+    from mbdg_repro.report.tables import Table
+    from mbdg_repro.sweeps.estimate import Estimator
 
 Tables = list[dict[str, Any]]
 MOST_AT_ONCE = 8
@@ -52,35 +53,70 @@ class Stop:
     message: str
 
 
-class OwnKernel(AsyncKernelManager):
-    """Starts this interpreter, whichever Python the user's "python3" kernel points to."""
+@dataclass(frozen=True)
+class Batch:
+    """Some notebooks, their parameters, and where their results go."""
 
-    environment: ClassVar[dict[str, str]] = {TO_TERMINAL: "1"}
+    notebooks: dict[Path, dict[str, Any]]
+    """Each with the values of the parameters that it has."""
+    checked: Parameters
+    folder: Path
+    figures: Path
 
-    def __init__(self, **options: Any) -> None:
-        # Sockets in a private folder, where there are such: no other user can listen in.
-        if os.name == "posix":
-            self._sockets = tempfile.TemporaryDirectory()
-            options |= {"transport": "ipc", "ip": str(Path(self._sockets.name, "kernel"))}
-        super().__init__(**options)
+    @classmethod
+    def of(cls, names: Sequence[str], parameters: Mapping[str, Any], output: Path | None) -> Self:
+        declared = {path: declared_parameters(path) for path in find_notebooks(names)}
+        known = dict.fromkeys(name for own in declared.values() for name in own)
+        for name in parameters:
+            require_choice("notebook parameter", name, known)
+        checked = validate(Parameters, {"output": "", **parameters})
+        folder = output.expanduser().absolute() if output else default_outputs(checked.profile)
+        figures = folder / "figures"
+        if checked.output:
+            figures = Path(checked.output).expanduser()
+        elif checked.profile == "laptop" and not output:
+            figures = committed_figures()
+        given = {"output": str(figures), **parameters}
+        notebooks = {
+            path: {name: value for name, value in given.items() if name in own}
+            for path, own in declared.items()
+        }
+        return cls(notebooks, checked, folder, figures)
 
-    @property
-    def kernel_spec(self) -> KernelSpec:
-        # Left uncaptured, the kernel's progress bars reach the terminal.
-        options = ["--IPKernelApp.capture_fd_output=False"]
-        # Shutting down interrupts the kernel, which it would sometimes log as an error.
-        command = make_ipkernel_cmd(extra_arguments=[*options, "--log-level=CRITICAL"])
-        return KernelSpec(argv=command, language="python", env=self.environment)
+    def plans(self, retrain: bool, tflops: float | None = None) -> tuple[list["Plan"], "Estimator"]:
+        """Of the notebooks that train, from the cheapest on."""
+        # These load torch, which a smoke check leaves to its kernels.
+        from mbdg_repro.devices import choose_device
+        from mbdg_repro.notebook.planning import plan_of
+        from mbdg_repro.sweeps.estimate import Estimator
+        from mbdg_repro.sweeps.pace import pace_for
+
+        device = self.checked.device if self.checked.executor == "local" else "auto"
+        estimator = Estimator(pace_for(self.checked.profile, choose_device(device), tflops))
+        with patch.dict(os.environ, {RETRAIN: "1"} if retrain else {}):
+            plans = [
+                plan_of(notebook, values, estimator)
+                for notebook, values in self.notebooks.items()
+                if "dry_run" in declared_parameters(notebook)
+            ]
+        return sorted(plans, key=lambda plan: plan.seconds), estimator
 
 
-class SharingKernel(OwnKernel):
-    """One of several at once. Each would otherwise take every core."""
+def plan_all(
+    names: Sequence[str],
+    parameters: Mapping[str, Any],
+    output: Path | None,
+    retrain: bool = False,
+    tflops: float | None = None,
+) -> "Table":
+    """What `reproduce_all` would train, and its cost."""
+    from mbdg_repro.notebook.planning import summary_of
 
-    environment = OwnKernel.environment | {"OMP_NUM_THREADS": "1"}
-
-
-class RetrainingKernel(OwnKernel):
-    environment = OwnKernel.environment | {RETRAIN: "1"}
+    if tflops is not None and not 0 < tflops < math.inf:
+        raise InputError(f"--speed must be a number of TFLOP/s above 0, and not {tflops}.")
+    batch = Batch.of(names, parameters, output)
+    plans, estimator = batch.plans(retrain, tflops)
+    return summary_of(plans, batch.checked.profile, estimator)
 
 
 def reproduce_all(
@@ -88,80 +124,67 @@ def reproduce_all(
 ) -> bool:
     """Run the notebooks and print their tables. Returns whether none of them failed.
 
-    One that lacks its data is reported as skipped and the others go on, unless it was named.
+    Cheap notebooks come first, and those that only read others' records last. One that lacks its
+    data is reported as skipped and the others go on, unless it was named.
     """
-    notebooks = {path: declared_parameters(path) for path in find_notebooks(names)}
-    for name in parameters:
-        known = dict.fromkeys(name for declared in notebooks.values() for name in declared)
-        require_choice("notebook parameter", name, known)
-    checked = validate(Parameters, {"output": "", **parameters})
-    profile = checked.profile
-    folder = output.expanduser().absolute() if output else default_outputs(profile)
-    figures = committed_figures() if profile == "laptop" and not output else folder / "figures"
-    figures = Path(checked.output).expanduser() if checked.output else figures
+    batch = Batch.of(names, parameters, output)
+    if batch.checked.dry_run:
+        print(plan_all(names, parameters, output, retrain))
+        return True
+    profile = batch.checked.profile
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        batch.folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise RunError(f"Cannot create {folder}: {error.strerror}. Choose an --output.") from error
+        reason = f"Cannot create {batch.folder}: {error.strerror}. Choose an --output."
+        raise RunError(reason) from error
 
-    # Real training and a dry run's timings need the whole machine, so only smoke checks share it.
-    workers = min(capacity(), MOST_AT_ONCE) if profile == "smoke" and not checked.dry_run else 1
+    # Real training needs the whole machine, so only smoke checks share it.
+    workers = min(capacity(), MOST_AT_ONCE) if profile == "smoke" else 1
     kernel: type = RetrainingKernel if retrain else OwnKernel
     if workers > 1:
         kernel = SharingKernel
-    rewrites = profile == "laptop" and figures == bundled("figures") and not checked.dry_run
+    rewrites = profile == "laptop" and batch.figures == bundled("figures")
     if rewrites:
-        sys.stderr.write(f"Writing to {figures}. To leave it alone, give --output.\n")
-    executed = {
-        notebook: folder / ("dry-run.ipynb" if checked.dry_run else notebook.name)
-        for notebook, declared in notebooks.items()
-        if "dry_run" in declared or not checked.dry_run
-    }
+        sys.stderr.write(f"Writing to {batch.figures}. To leave it alone, give --output.\n")
+    plans = {} if profile == "smoke" else {p.notebook: p for p in batch.plans(retrain)[0]}
+    places = {name: place for place, name in enumerate(plans)}
+    notebooks = sorted(batch.notebooks, key=lambda path: places.get(path.stem, len(places)))
 
     def attempt(notebook: Path) -> Tables | Stop:
         sys.stderr.write(f"Running {notebook.stem} at the {profile} profile\n")
-        values = {name: value for name, value in parameters.items() if name in notebooks[notebook]}
-        values = {"output": str(figures)} | values
+        values = batch.notebooks[notebook]
+        executed = batch.folder / notebook.name
         try:
-            if rewrites and "dry_run" in notebooks[notebook] and set(values) <= WHERE_IT_RUNS:
-                return _bring_up_to_date(notebook, executed[notebook], values, kernel)
-            return _execute(notebook, executed[notebook], values, kernel)
+            if rewrites and notebook.stem in plans and set(values) <= WHERE_IT_RUNS:
+                return _bring_up_to_date(plans[notebook.stem], notebook, executed, values, kernel)
+            return _execute(notebook, executed, values, kernel)
         except papermill.PapermillExecutionError as error:
             return Stop(error.ename, error.evalue)
         except DeadKernelError:
             return Stop("a dead kernel", "It may have run out of memory. Finished runs are kept.")
 
     succeeded = True
-    seconds: dict[str, float] = {}
     with _mapping(workers) as each:
-        for notebook, shown in zip(executed, each(attempt, executed), strict=True):
+        for notebook, shown in zip(notebooks, each(attempt, notebooks), strict=True):
+            executed = batch.folder / notebook.name
             if isinstance(shown, Stop):
-                _report_stop(notebook, executed[notebook], shown, named=bool(names))
+                _report_stop(notebook, executed, shown, named=bool(names))
                 succeeded &= shown.kind == NO_DATA
                 continue
             for table in shown:
                 print(table["data"]["text/plain"], end="\n\n", flush=True)
-                seconds |= table["metadata"].get(COST, {})
-            if not checked.dry_run:
-                print(f"Figures and tables: {figures / notebook.stem}")
-                print(f"Executed notebook:  {executed[notebook]}\n", flush=True)
-    if checked.dry_run:
-        print(
-            f"In all: {len(seconds):,} runs to make, in about {sum(seconds.values()) / 3600:,.1f} "
-            "hours for one worker on this machine. A run that notebooks share counts once, and "
-            "skipped notebooks do not count."
-        )
+            print(f"Figures and tables: {batch.figures / notebook.stem}")
+            print(f"Executed notebook:  {executed}\n", flush=True)
     return succeeded
 
 
 def _bring_up_to_date(
-    notebook: Path, executed: Path, values: dict[str, Any], kernel: type
+    plan: "Plan", notebook: Path, executed: Path, values: dict[str, Any], kernel: type
 ) -> Tables:
     """If every run that it asks for is recorded, it is only redrawn, as a smoke check does."""
     mark = Path(values["output"], notebook.stem, UNFINISHED)
     if kernel is not RetrainingKernel and not mark.exists():
-        costs = _execute(notebook, executed, values | {"dry_run": True}, kernel)
-        missing = {run for table in costs for run in table["metadata"].get(UNRECORDED, [])}
+        missing = {spec.key for request in plan.requests for spec in request.unrecorded}
         sys.stderr.write(f"Runs that its records lack: {len(missing)}\n")
         if not missing:
             return _execute(notebook, executed, values | {"profile": "smoke"}, kernel)

@@ -10,7 +10,9 @@ from mbdg_repro.data import Benchmark
 from mbdg_repro.report.labels import title_of
 from mbdg_repro.report.tables import Table
 from mbdg_repro.spec import RunSpec
+from mbdg_repro.sweeps.estimate import Cost
 from mbdg_repro.sweeps.grid import fully_scored, plan_grid
+from mbdg_repro.sweeps.pace import Pace
 
 PARTNER: dict[str, Any] = {"additions": False}
 """The settings of DDG in the partner reading, with nothing of ours."""
@@ -33,6 +35,18 @@ class Rows:
     """By default, the notebook's."""
 
 
+@dataclass(frozen=True)
+class Request:
+    """Runs that a dry run was asked for."""
+
+    data: Benchmark
+    specs: Sequence[RunSpec]
+    unknown: Sequence[RunSpec]
+    """Those of which no notebook has a record."""
+    unrecorded: Sequence[RunSpec]
+    """Those that this notebook's own records lack."""
+
+
 def searched(algorithms: Sequence[str], selection: str, **options: Any) -> Rows:
     """Rows with the profile's random search over hyperparameters."""
     return Rows(algorithms, selection, draws=None, **options)
@@ -51,16 +65,16 @@ def plan_rows(data: Benchmark, grid: Sequence[Rows], profile: str) -> list[RunSp
     return sorted(specs.values(), key=lambda spec: spec.trial)
 
 
-def cost_table(specs: Sequence[RunSpec], seconds: Mapping[str, float]) -> Table:
-    """A row for each algorithm. `seconds` has the runs that are still to be made."""
+def cost_table(specs: Sequence[RunSpec], costs: Mapping[str, Cost], pace: Pace) -> Table:
+    """A row for each algorithm. `costs` has the runs that are still to be made."""
     runs = {run.key: run for spec in specs for run in (*spec.prerequisites, spec)}
     by_run = pd.DataFrame(
         {
             "algorithm": title_of(spec.algorithm),
             "runs": 1,
-            "to make": int(key in seconds),
-            "steps": spec.steps if key in seconds else 0,
-            "hours": seconds.get(key, 0.0) / 3600,
+            "to make": int(key in costs),
+            "steps": spec.steps if key in costs else 0,
+            "hours": costs[key].seconds / 3600 if key in costs else 0.0,
         }
         for key, spec in runs.items()
     )
@@ -69,6 +83,6 @@ def cost_table(specs: Sequence[RunSpec], seconds: Mapping[str, float]) -> Table:
     cells = numbers.map("{:,.0f}".format).assign(hours=numbers["hours"].map("{:,.2f}".format))
     caption = (
         f"Nothing was trained. {specs[0].dataset}, {specs[0].profile} profile. "
-        "Hours are estimated for one worker on this machine."
+        f"Hours are estimated at {pace}."
     )
     return Table(cells, numbers.reset_index(), caption)

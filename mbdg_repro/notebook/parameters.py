@@ -16,10 +16,6 @@ from mbdg_repro.system import bundled
 
 INJECTED = "# Parameters\n"
 """How the cell that papermill inserts begins."""
-COST = "mbdg_repro_seconds"
-"""In the metadata of a dry run's table: the estimate for each missing run."""
-UNRECORDED = "mbdg_repro_unrecorded"
-"""Beside it: the runs that the notebook's own records lack, though another's may have them."""
 PINNED = "mbdg_repro_defaults"
 """In a notebook's metadata: the parameters of its records. A reader's edits leave these alone."""
 RETRAIN = "MBDG_RETRAIN"
@@ -35,7 +31,7 @@ Name = Annotated[str, BeforeValidator(str)]
 class Parameters(Settings):
     """Every parameter that a notebook may declare. A name means the same in all of them."""
 
-    profile: Literal["smoke", "laptop", "foundation", "scratch", "paper"]
+    profile: Literal["smoke", "laptop", "foundation", "finetune", "scratch", "gpu", "paper"]
     device: str = "auto"
     output: str = ""
     dataset: str = ""

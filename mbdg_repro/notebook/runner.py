@@ -6,31 +6,30 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark, load
 from mbdg_repro.data.catalog import DIGITS, INSTALLED
+from mbdg_repro.data.outlines import OUTLINES
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import MissingDataError, RunError, parse_flags
 from mbdg_repro.inference.run import Run
 from mbdg_repro.notebook.example import EXAMPLE, example_folder, example_with_official_split
 from mbdg_repro.notebook.folder import ResultsFolder
-from mbdg_repro.notebook.grids import Rows, cost_table, plan_rows
-from mbdg_repro.notebook.parameters import COST, UNRECORDED, Parameters, require_unchanged
-from mbdg_repro.profiles import profile_settings
+from mbdg_repro.notebook.grids import Request, Rows, cost_table, plan_rows
+from mbdg_repro.notebook.parameters import Parameters, require_unchanged
+from mbdg_repro.profiles import is_full_size, profile_settings
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.store.record import Record
 from mbdg_repro.sweeps.grid import fully_scored
 from mbdg_repro.sweeps.launch import Execution
-from mbdg_repro.system import data_folder
 from mbdg_repro.training.plan import plan
 from mbdg_repro.training.settings import OF_GENERATOR, setting_names
 from mbdg_repro.training.trainer import Trainer
 from mbdg_repro.transformations.registry import learning
-
-BLOOD_CELLS = "blood-cells"
 
 
 class Runner:
@@ -46,6 +45,7 @@ class Runner:
         self._values = values
         self.changed = changed
         """The parameters that differ from the notebook's own, and that change the experiment."""
+        self.requests: list[Request] = []
         self._known: dict[str, Record] = {}
         self._measured: Collection[str] = ()
 
@@ -60,6 +60,11 @@ class Runner:
     @property
     def is_smoke(self) -> bool:
         return self.parameters.profile == "smoke"
+
+    @property
+    def is_full_size(self) -> bool:
+        """Whether the profile has the papers' networks and steps."""
+        return is_full_size(self.parameters.profile)
 
     @property
     def shows_progress(self) -> bool:
@@ -84,10 +89,10 @@ class Runner:
         if name == EXAMPLE:
             return load(example_folder())
         if not self.is_smoke or "dataset" in self.changed or name.endswith(INSTALLED):
-            return _load(name)
+            return self._load(name)
         if "held_out" in self.changed and name not in DIGITS:
             with suppress(MissingDataError):
-                return _load(name)
+                return load(name)
         if name in DIGITS:
             data = load(name + INSTALLED)
         else:
@@ -139,7 +144,7 @@ class Runner:
     def stop_if_dry(self, specs: Sequence[RunSpec], data: Benchmark, more: bool = False) -> None:
         require_unchanged(self._values)
         if self.parameters.dry_run:
-            self._show_cost(specs, data)
+            self._request(specs, data)
             if not more:
                 raise SystemExit(0)
 
@@ -178,7 +183,7 @@ class Runner:
         """
         require_unchanged(self._values)
         parameters = self.parameters
-        grid = paper if paper is not None and parameters.profile == "paper" else laptop
+        grid = paper if paper is not None and self.is_full_size else laptop
         specs = plan_rows(data, [self._sized(rows, data) for rows in grid], parameters.profile)
         specs = [self._as_known(spec) for spec in specs]
         missing = [spec for spec in specs if spec.key not in self._known]
@@ -221,17 +226,19 @@ class Runner:
         options = parse_flags(shlex.split(parameters.slurm))
         return Execution.of(parameters.executor, None, options, parameters.device)
 
-    def _show_cost(self, specs: Sequence[RunSpec], data: Benchmark) -> None:
-        missing = [s for s in specs if s.key not in self._known and s.key not in self._measured]
-        seconds = self._execution().estimate(missing, data)
-        unrecorded = [spec.key for spec in specs if spec.key not in self._measured]
-        display(cost_table(specs, seconds), metadata={COST: seconds, UNRECORDED: unrecorded})
+    def _request(self, specs: Sequence[RunSpec], data: Benchmark) -> None:
+        unrecorded = [spec for spec in specs if spec.key not in self._measured]
+        unknown = [spec for spec in unrecorded if spec.key not in self._known]
+        self.requests.append(Request(data, specs, unknown, unrecorded))
+        if get_ipython() is not None:  # A batch sums up all its notebooks' requests itself.
+            costs, pace = self._execution().estimate(unknown, data, self.parameters.profile)
+            display(cost_table(specs, costs, pace))
 
-
-def _load(name: str) -> Benchmark:
-    if name != BLOOD_CELLS:
-        return load(name)
-    folder = data_folder() / name
-    if not folder.is_dir():
-        raise MissingDataError(f"There is no {folder}. docs/data.md says what it holds.")
-    return load(folder)
+    def _load(self, name: str) -> Benchmark:
+        """A dry run can do without the images."""
+        try:
+            return load(name)
+        except MissingDataError:
+            if not self.parameters.dry_run or name not in OUTLINES:
+                raise
+            return OUTLINES[name]

@@ -1,174 +1,106 @@
-"""How long runs will take, from a few timed steps of each kind. Nothing is stored."""
+"""What runs will cost: their counted operations at a stated pace, and their room on the disk."""
 
 import math
-import os
-import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-import torch
-
-from mbdg_repro.algorithms import Algorithm
+from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark
-from mbdg_repro.devices import choose_device
-from mbdg_repro.inference.predictor import apply_to
-from mbdg_repro.inference.stem import CHUNK, Piece, Stem, StoredDraws
-from mbdg_repro.networks.backbones import featurizer_for
-from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import BACKBONE, RunSpec
-from mbdg_repro.store.folder import RunFolder
-from mbdg_repro.training.loop import Loop
-from mbdg_repro.training.scoring import predicted_labels
-from mbdg_repro.training.trainer import Trainer
-from mbdg_repro.transformations.registry import transformation_of
+from mbdg_repro.sweeps.counting import Work
+from mbdg_repro.sweeps.operations import Counts, count
+from mbdg_repro.sweeps.pace import Pace
+from mbdg_repro.training.scoring import BYTES_KEPT
+from mbdg_repro.transformations.registry import roles_of_g
 
-PROBE_SECONDS = 0.3
-PROBE_IMAGES = 64
-PROBE_PIXELS = 2**15
-"""Of a timed step on a CPU, where a whole batch of large images would take minutes."""
+SELECTED = 2
+"""The usual number of checkpoints that are scored on the target or kept: the best and the last."""
 
 
 @dataclass(frozen=True)
-class Pace:
-    per_image: float
-    """Seconds of a training step, for each of its images."""
-    per_evaluation: float
-    per_target: float = 0.0
-    once: float = 0.0
-    """Sending the validation images through G."""
-    per_encoding: float = 0.0
-    """Of one image in a frozen backbone."""
+class Cost:
+    seconds: float
+    bytes: int
 
 
-def estimate_seconds(specs: Sequence[RunSpec], data: Benchmark, device: str) -> list[float]:
-    """For one worker on this machine. A step's time is taken to grow with its batch."""
-    paces: dict[tuple[object, ...], Pace] = {}
-    cached: dict[Path, set[int]] = defaultdict(set)
-    place = choose_device(device)
-    seconds = []
-    threads = torch.get_num_threads()
-    torch.set_num_threads(threads if os.environ.get("OMP_NUM_THREADS") else 1)
-    try:
+class Estimator:
+    """Runs whose steps have the same shapes are counted once."""
+
+    def __init__(self, pace: Pace) -> None:
+        self.pace = pace
+        self._counts: dict[object, Counts] = {}
+        self._sizes: dict[object, dict[str, tuple[int, int]]] = {}
+
+    def costs(self, specs: Sequence[RunSpec], data: Benchmark) -> dict[str, Cost]:
+        """By name, for one worker. `specs` are all that must be made, with the runs they need."""
+        costs = {}
+        encoded: set[object] = set()
         for spec in specs:
-            if spec.algorithm == BACKBONE:
-                seconds.append(0.0)
-                continue
-            network = (spec.backbone, spec.pixels, BACKBONE in spec.needs)
-            kind = (spec.algorithm, spec.name_of_g, len(spec.held_out), network)
-            if kind not in paces:
-                with seeded("probe"):
-                    paces[kind] = _probe(spec, data, place)
-            seconds.append(_seconds_to_train(spec, data, paces[kind]))
-            if BACKBONE in spec.needs:
-                images = _images_to_encode(spec, data, place, cached)
-                seconds[-1] += images * paces[kind].per_encoding
-    finally:
-        torch.set_num_threads(threads)
-    return seconds
+            counts = self._counts_of(spec, data)
+            operations = self._scoring(spec, data, counts)
+            operations += counts.encoding * self._images_to_encode(spec, data, encoded)
+            seconds = self._training(spec, data, counts) + self.pace.seconds(Work(operations))
+            kept = SELECTED if spec.evaluate_every and spec.validation_share else 1
+            costs[spec.key] = Cost(seconds, kept * counts.weights_bytes)
+        return costs
+
+    def _counts_of(self, spec: RunSpec, data: Benchmark) -> Counts:
+        kind = (data.channels, _kind_of(spec))
+        if kind not in self._counts:
+            self._counts[kind] = count(spec, data)
+        return self._counts[kind]
+
+    def _sizes_of(self, spec: RunSpec, data: Benchmark) -> dict[str, tuple[int, int]]:
+        """Each domain's numbers of training and of validation images."""
+        key = (data.name, data.fingerprint, spec.validation_share)
+        if key not in self._sizes:
+            domains = [data.domain(n, 0, spec.pixels, spec.validation_share) for n in data.domains]
+            self._sizes[key] = {d.name: (len(d.train), len(d.validation)) for d in domains}
+        return self._sizes[key]
+
+    def _training(self, spec: RunSpec, data: Benchmark, counts: Counts) -> float:
+        images = spec.batch_size * len(data.sources(spec.held_out))
+        step = Work(images * counts.step.operations, counts.step.calls)
+        return spec.steps * self.pace.seconds(step)
+
+    def _scoring(self, spec: RunSpec, data: Benchmark, counts: Counts) -> float:
+        if spec.algorithm == BACKBONE or not ALGORITHMS[spec.algorithm].classifies:
+            return 0
+        sizes = self._sizes_of(spec, data)
+        validated = sum(sizes[name][1] for name in sizes if name not in spec.held_out)
+        held_out = sum(sum(sizes[name]) for name in spec.held_out)
+        evaluations = math.ceil(spec.steps / (spec.evaluate_every or spec.steps))
+        targets = evaluations if spec.score_target == "always" else min(evaluations, SELECTED)
+        operations = counts.reading * (evaluations * validated + targets * held_out)
+        if spec.name_of_g is None:
+            return operations
+        redrawn = sum(sizes[name][1] for name in data.sources(spec.held_out))
+        are_kept = 4 * redrawn * data.channels * spec.pixels**2 <= BYTES_KEPT
+        operations += redrawn * evaluations * counts.reading
+        return operations + redrawn * (1 if are_kept else evaluations) * counts.redrawing
+
+    def _images_to_encode(self, spec: RunSpec, data: Benchmark, encoded: set[object]) -> int:
+        """A finished run of the backbone is taken to have left the images' features in the cache."""
+        if spec.algorithm == BACKBONE:
+            encoded.add(("to do", spec.key))
+        if BACKBONE not in spec.needs:
+            return 0
+        backbone = spec.needs[BACKBONE].key
+        sizes = {name: sum(parts) for name, parts in self._sizes_of(spec, data).items()}
+        pieces: dict[object, int] = {}
+        if ("to do", backbone) in encoded:
+            pieces[backbone] = sum(sizes.values())
+        G = (spec.name_of_g, spec.strength, *(spec.needs[r].key for r in roles_of_g(spec).values()))
+        for name in data.sources(spec.held_out):
+            pieces |= {(backbone, G, name, draw): sizes[name] for draw in range(spec.stored_draws)}
+        new = sum(images for piece, images in pieces.items() if piece not in encoded)
+        encoded.update(pieces)
+        return new
 
 
-def _seconds_to_train(spec: RunSpec, data: Benchmark, pace: Pace) -> float:
-    images = spec.steps * spec.batch_size * len(data.sources(spec.held_out))
-    evaluations = math.ceil(spec.steps / (spec.evaluate_every or spec.steps))
-    targets = evaluations if spec.score_target == "always" else min(evaluations, 2)
-    scoring = evaluations * pace.per_evaluation + targets * pace.per_target + pace.once
-    return images * pace.per_image + scoring
-
-
-class NoiseStem(Stem):
-    """Gives noise in place of features. It has no weights, and writes nothing."""
-
-    def __init__(self, spec: RunSpec, data: Benchmark, device: torch.device) -> None:
-        records = {role: RunFolder.of(run.key).read_record() for role, run in spec.needs.items()}
-        digests = {role: run.key for role, run in spec.needs.items()}
-        digests |= {role: record.weights_sha256 for role, record in records.items() if record}
-        with seeded("probe"):
-            backbone = featurizer_for(spec.needs[BACKBONE], data.channels)
-        super().__init__(spec, backbone, digests, device)
-
-    def compute(self, pieces: Sequence[Piece]) -> None:
-        for piece in pieces:
-            keys = piece.all_keys
-            piece.cache.add(keys, torch.randn(len(keys), 1, self.backbone.size, 1))
-
-
-def _images_to_encode(
-    spec: RunSpec, data: Benchmark, device: torch.device, cached: dict[Path, set[int]]
-) -> int:
-    """Those that neither the cache has, nor an earlier run will add. G costs little beside them."""
-    trainer = Trainer(data, device)
-    G = transformation_of(spec, (), lambda run: trainer.untrained(run).as_transformation(), None)
-    count = 0
-    for pieces in NoiseStem(spec, data, device).pieces(data, G).values():
-        for piece in pieces:
-            piece.cache.read()
-            missing = set(piece.all_keys).difference(piece.cache.rows, cached[piece.cache.folder])
-            cached[piece.cache.folder] |= missing
-            count += len(missing)
-    return count
-
-
-def untrained_loop(spec: RunSpec, data: Benchmark, device: torch.device) -> Loop:
-    trainer = Trainer(data, device)
-    stem = NoiseStem(spec, data, device) if BACKBONE in spec.needs else None
-
-    def frozen(run: RunSpec) -> Algorithm:
-        return trainer.untrained(run).eval().requires_grad_(False)
-
-    return trainer.loop(trainer.untrained(spec, stem), frozen, stem)
-
-
-def _seconds_to_encode(spec: RunSpec, data: Benchmark, device: torch.device) -> float:
-    if BACKBONE not in spec.needs:
-        return 0.0
-    stem = NoiseStem(spec, data, device)
-    images = data.domain(data.domains[0], 0, spec.pixels).whole[:CHUNK].images(device)
-    return _seconds_of(lambda _: stem.encode(images)) / len(images)
-
-
-def _probe(spec: RunSpec, data: Benchmark, device: torch.device) -> Pace:
-    loop = untrained_loop(spec, data, device)
-    algorithm = loop.algorithm
-    sources = loop.sources
-    scorer = loop.scorer
-    pixels = sources.first[:1].images().shape[-1] ** 2
-    loop.prepare()
-
-    size = spec.batch_size
-    if device.type == "cpu":
-        size = min(size, max(2, PROBE_PIXELS // (pixels * len(sources.splits))))
-
-    def step(number: int) -> None:
-        terms = algorithm.update(sources.batch(number, size, device))
-        next(iter(terms.values())).item()  # A GPU has only finished once it is asked for a number.
-
-    algorithm.train()
-    per_image = _seconds_of(step) / (size * len(sources.splits))
-    if scorer is None:
-        return Pace(per_image, 0.0)
-
-    count = min(PROBE_IMAGES, max(4, PROBE_PIXELS // pixels))
-    sample = sources.first[:count]
-    G = scorer.under
-    G = None if isinstance(G, StoredDraws) else G  # Looking up a draw takes no time.
-    plain = _seconds_of(lambda _: predicted_labels(algorithm.eval(), sample)) / len(sample)
-    target = plain * sum(len(d.validation) + len(d.train) for d in scorer.held_out)
-    total = plain * sum(len(d.validation) for d in scorer.seen)
-    if G is None:
-        return Pace(per_image, total, target, 0.0, _seconds_to_encode(spec, data, device))
-    after = sum(len(d.validation) for d in scorer.seen if d.name in sources.splits)
-    once = after * _seconds_of(lambda _: apply_to(G.sample, sample, device)) / len(sample)
-    return Pace(per_image, total + after * plain, target, once)
-
-
-def _seconds_of(action: Callable[[int], object]) -> float:
-    """The mean after one call to warm up. DANN's two kinds of step need two calls or more."""
-    action(0)
-    started = time.perf_counter()
-    calls = 0
-    while calls < 2 or time.perf_counter() - started < PROBE_SECONDS:
-        calls += 1
-        action(calls)
-    return (time.perf_counter() - started) / calls
+def _kind_of(spec: RunSpec) -> tuple[object, ...]:
+    """A random search draws numbers that hardly change a step's arithmetic."""
+    network = (spec.backbone, spec.pixels, spec.crop, spec.frozen_stages, spec.dropped_stages)
+    given = [(name, value) for name, value in spec.changed.items() if not isinstance(value, float)]
+    needs = [_kind_of(run) for run in spec.needs.values()]
+    return (spec.algorithm, spec.profile, spec.name_of_g, *network, *given, *needs)

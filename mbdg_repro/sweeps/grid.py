@@ -63,7 +63,7 @@ def plan_grid(
     if rule.uses_pairs and data.sources(()) != data.domains:
         raise InputError(f"{selection} would select on a domain that has only val or test images.")
     asked = {name: value for name, value in size.items() if value is not None}
-    counts = validate(Size, profile_settings(profile, ["all"], ["sweep"]) | asked)
+    counts = validate(Size, profile_settings(profile, ["all", *data.families], ["sweep"]) | asked)
 
     shares = _share_out(data, names, rule, targets[0], profile, settings)
     needed = dict.fromkeys(

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -11,7 +11,8 @@ from pydantic import Field, PositiveInt
 
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.catalog import opened
-from mbdg_repro.errors import InputError, explaining_interrupts, explaining_memory
+from mbdg_repro.devices import choose_device
+from mbdg_repro.errors import InputError, explaining_interrupts
 from mbdg_repro.networks.backbones import fetch_pretrained
 from mbdg_repro.report.accuracy import tabulate
 from mbdg_repro.report.outcomes import outcome_of, planned
@@ -20,10 +21,11 @@ from mbdg_repro.report.warnings import warn_of
 from mbdg_repro.spec import BACKBONE, RunSpec, Settings, validate
 from mbdg_repro.store.folder import RunFolder, require_writable_store
 from mbdg_repro.store.record import Record
-from mbdg_repro.sweeps.estimate import estimate_seconds
+from mbdg_repro.sweeps.estimate import Cost, Estimator
 from mbdg_repro.sweeps.grid import Grid, plan_grid
 from mbdg_repro.sweeps.jobs import unfinished
 from mbdg_repro.sweeps.local import run_locally, slots
+from mbdg_repro.sweeps.pace import Pace, pace_for
 from mbdg_repro.sweeps.slurm import Cluster, SlurmOptions, check_options
 from mbdg_repro.system import PathLike, progress_bar
 from mbdg_repro.training.trainer import as_asked
@@ -51,6 +53,8 @@ class Sweep:
     failures: list[Failure]
     runs: pd.DataFrame = field(repr=False)
     """Every run and its state, generators first. A dry run also estimates the `seconds` of each."""
+    pace: str = ""
+    """The speed behind those estimates."""
 
 
 def sweep(
@@ -88,7 +92,9 @@ def sweep(
     size = {"draws": draws, "trials": trials, "first_trial": first_trial}
     grid = plan_grid(data, algorithms, selection, hold_out, profile, size, settings or {})
     if dry_run:
-        return _collect(grid, data, [], execution.estimate(grid.classifiers, data))
+        costs, pace = execution.estimate(grid.classifiers, data, profile)
+        seconds = {run: cost.seconds for run, cost in costs.items()}
+        return replace(_collect(grid, data, [], seconds), pace=str(pace))
     result = _collect(grid, data, execution.make(grid.classifiers, data, progress), {})
     warn_of(result.records)
     return result
@@ -145,12 +151,12 @@ class Execution(Settings):
         """With Slurm, `device` is the jobs'. This process may be on a node without a card."""
         return self.device if self.executor == "local" else "auto"
 
-    def estimate(self, specs: Sequence[RunSpec], data: Benchmark) -> dict[str, float]:
-        """The seconds of each run that `make` would train, by name, for one worker here."""
-        missing = unfinished(specs)
-        with explaining_memory():
-            seconds = estimate_seconds(missing, data, self.device_here)
-        return {spec.key: cost for spec, cost in zip(missing, seconds, strict=True)}
+    def estimate(
+        self, specs: Sequence[RunSpec], data: Benchmark, profile: str
+    ) -> tuple[dict[str, Cost], Pace]:
+        """The cost of each run that `make` would train, by name, and the pace behind that."""
+        pace = pace_for(profile, choose_device(self.device_here))
+        return Estimator(pace).costs(unfinished(specs), data), pace
 
     def make(self, specs: Sequence[RunSpec], data: Benchmark, progress: bool) -> list[Failure]:
         """Train what is missing of `specs` and their generators. A failed run spares the others."""

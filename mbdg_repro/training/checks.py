@@ -30,6 +30,11 @@ def check_settings(data: Benchmark, spec: RunSpec, prefix: str) -> None:
         raise InputError("This benchmark has an official split. Leave out validation_share.")
     if spec.name_of_g is not None:
         require_fitting(spec.name_of_g, spec.strength, data.families)
+    if spec.shared_generator and data.families[0] != "images":
+        raise InputError(
+            "Each trial deals the digits to other domains, so another trial's G has seen some "
+            "that this one holds out. Leave out shared_generator."
+        )
     if spec.stored_features:
         _check_stored_features(data, spec)
     elif spec.stored_draws:

@@ -159,7 +159,7 @@ def _prerequisites(
     requests = {role: of_links[link] for link, role in roles_of_g(parent).items()}
     requests = ALGORITHMS[parent.algorithm].needs(parent) | requests
     shared = shared | {"validation_share": parent.validation_share}
-    if parent.stored_features:  # All trials share G's stored draws, and so G.
+    if parent.shares_generators:
         shared["trial"] = 0
     first = next((role for role in (GENERATOR, VALIDATION_GENERATOR) if role in requests), None)
     names = [*nested, *([] if chosen is None else [GENERATOR])]

@@ -19,6 +19,11 @@ log = logging.getLogger(__name__)
 ALIASES = {"colored-mnist": "mnist", "rotated-mnist": "mnist", "camelyon17-wilds": "camelyon17"}
 
 
+def command_for(name: str) -> str:
+    archive = " --archive FILE" if name == "fmow-wilds" else ""
+    return f"mbdg-repro download {ALIASES.get(name, name)}{archive}"
+
+
 def download(name: str, archive: Path | None = None, url: str | None = None) -> Path:
     """Install `name` from its usual source, from an `archive` on disk, or from one at `url`."""
     require_choice("dataset to download", name, sorted([*SOURCES, *ALIASES]))

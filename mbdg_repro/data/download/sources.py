@@ -13,10 +13,12 @@ from pyarrow.parquet import ParquetFile
 from torchvision.datasets import MNIST
 
 from mbdg_repro.data import wilds
-from mbdg_repro.data.catalog import OFFICIAL_COUNTS, PUBLISHED
+from mbdg_repro.data.catalog import BLOOD_CELLS, OFFICIAL_COUNTS, PUBLISHED
 from mbdg_repro.data.digits import read_mnist
+from mbdg_repro.data.download import blood_cells
 from mbdg_repro.data.download.transfer import OTHERWISE, Remote, fetch, fetch_from_hub
 from mbdg_repro.data.files import find_files
+from mbdg_repro.data.outlines import CELLS
 from mbdg_repro.data.published_images import PARTIAL
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.system import progress_bar
@@ -55,6 +57,8 @@ class Source:
         """Whether `folder` has the official counts. Raises `InputError` if it is unusable."""
         if self.folder == "MNIST":
             return bool(read_mnist(folder / "raw"))
+        if self.folder == BLOOD_CELLS:
+            return all((folder / crop["image"]).is_file() for crop in blood_cells.listed_crops())
         data = next(p for p in PUBLISHED.values() if p.folder == self.folder).read(folder, False)
         present = {"/".join(parts) for parts in find_files(folder).images}
         lost = [path for path in data.table.rows["path"] if path not in present]
@@ -135,4 +139,5 @@ SOURCES = {
     "vlcs": Source("VLCS", OFFICIAL_COUNTS["vlcs"], _fetch_vlcs),
     "camelyon17": Source("camelyon17_v1.0", ["metadata.csv"], _fetch_patches, _convert_camelyon17),
     "fmow-wilds": Source("fmow_v1.1", ["rgb_metadata.csv"], _fetch_fmow),
+    BLOOD_CELLS: Source(BLOOD_CELLS, CELLS, blood_cells.fetch_sources, blood_cells.cut_out),
 }

@@ -51,7 +51,7 @@ def _request(url: str, headers: dict[str, str] | None = None) -> Iterator[reques
         raise RunError(f"Cannot reach {url}: {error}. {OTHERWISE}") from None
 
 
-def fetch(remote: Remote, folder: Path) -> Path:
+def fetch(remote: Remote, folder: Path, show: bool = True) -> Path:
     """The file in `folder`. Until it is whole and verified it has another name."""
     folder = folder / hashlib.sha256(remote.url.encode()).hexdigest()[:12]
     folder.mkdir(exist_ok=True)
@@ -59,7 +59,7 @@ def fetch(remote: Remote, folder: Path) -> Path:
     partial = folder / "partial"
     if path.is_file():
         return path
-    _receive(remote, partial, folder / "version")
+    _receive(remote, partial, folder / "version", show)
     if remote.checksum is not None:
         _verify(partial, remote.url, *remote.checksum)
     return partial.replace(path)
@@ -105,7 +105,7 @@ def _verify(path: Path, origin: str, kind: str, expected: str) -> None:
         )
 
 
-def _receive(remote: Remote, partial: Path, version: Path) -> None:
+def _receive(remote: Remote, partial: Path, version: Path, show: bool) -> None:
     have = partial.stat().st_size if partial.is_file() else 0
     headers = {"Range": f"bytes={have}-"} if have else {}
     known = version.read_text() if have and version.is_file() else ""
@@ -125,7 +125,7 @@ def _receive(remote: Remote, partial: Path, version: Path) -> None:
         version.write_text(response.headers.get("ETag", response.headers.get("Last-Modified", "")))
         length = response.headers.get("Content-Length", "")
         total = have + int(length) if length.isdecimal() else None
-        bar = progress_bar(remote.name, total, have, "B", show=True)
+        bar = progress_bar(remote.name, total, have, "B", show)
         with partial.open("ab" if have else "wb") as file, bar:
             while block:
                 bar.update(file.write(block))

@@ -1,0 +1,44 @@
+"""The kernels that a batch runs its notebooks in."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ipykernel.kernelspec import make_ipkernel_cmd
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
+
+from mbdg_repro.notebook.parameters import RETRAIN
+from mbdg_repro.system import TO_TERMINAL
+
+
+class OwnKernel(AsyncKernelManager):
+    """Starts this interpreter, whichever Python the user's "python3" kernel points to."""
+
+    environment: ClassVar[dict[str, str]] = {TO_TERMINAL: "1"}
+
+    def __init__(self, **options: Any) -> None:
+        # Sockets in a private folder, where there are such: no other user can listen in.
+        if os.name == "posix":
+            self._sockets = tempfile.TemporaryDirectory()
+            options |= {"transport": "ipc", "ip": str(Path(self._sockets.name, "kernel"))}
+        super().__init__(**options)
+
+    @property
+    def kernel_spec(self) -> KernelSpec:
+        # Left uncaptured, the kernel's progress bars reach the terminal.
+        options = ["--IPKernelApp.capture_fd_output=False"]
+        # Shutting down interrupts the kernel, which it would sometimes log as an error.
+        command = make_ipkernel_cmd(extra_arguments=[*options, "--log-level=CRITICAL"])
+        return KernelSpec(argv=command, language="python", env=self.environment)
+
+
+class SharingKernel(OwnKernel):
+    """One of several at once. Each would otherwise take every core."""
+
+    environment = OwnKernel.environment | {"OMP_NUM_THREADS": "1"}
+
+
+class RetrainingKernel(OwnKernel):
+    environment = OwnKernel.environment | {RETRAIN: "1"}

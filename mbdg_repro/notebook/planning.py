@@ -1,0 +1,117 @@
+"""`reproduce --dry-run`: what the notebooks would train, and what that would cost."""
+
+import io
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mbdg_repro.data.download import command_for
+from mbdg_repro.data.outlines import Outline
+from mbdg_repro.errors import InputError
+from mbdg_repro.notebook.grids import Request
+from mbdg_repro.notebook.parameters import declared_parameters
+from mbdg_repro.report.tables import MISSING, Table
+from mbdg_repro.sweeps.estimate import Cost, Estimator
+from mbdg_repro.sweeps.jobs import unfinished
+
+PLAN = "plan"
+"""The tag of the cells that lead up to a notebook's runs. Nothing else is run to plan it."""
+GIGABYTE = 1e9
+
+
+@dataclass(frozen=True)
+class Plan:
+    notebook: str
+    requests: Sequence[Request]
+    costs: Mapping[str, Cost]
+    """Of each run that it would have to make, by name."""
+    problem: str = ""
+    """Why its cost is unknown."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(cost.seconds for cost in self.costs.values())
+
+    @property
+    def runs(self) -> set[str]:
+        specs = [spec for request in self.requests for spec in request.specs]
+        return {run.key for spec in specs for run in (spec, *spec.prerequisites)}
+
+    @property
+    def missing_data(self) -> list[str]:
+        return list(
+            dict.fromkeys(r.data.name for r in self.requests if isinstance(r.data, Outline))
+        )
+
+
+def requests_of(notebook: Path, values: Mapping[str, Any]) -> list[Request]:
+    """In this process, since a kernel for each notebook would take minutes to start."""
+    variables = declared_parameters(notebook) | dict(values) | {"dry_run": True}
+    cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
+    sources = [
+        "".join(cell["source"]) for cell in cells if PLAN in cell["metadata"].get("tags", [])
+    ]
+    with suppress(SystemExit), redirect_stdout(io.StringIO()):
+        exec(compile("\n".join(sources), notebook.name, "exec"), variables)
+    return variables["study"].requests
+
+
+def plan_of(notebook: Path, values: Mapping[str, Any], estimator: Estimator) -> Plan:
+    try:
+        requests = requests_of(notebook, values)
+    except InputError as error:
+        raise InputError(f"{notebook.stem}: {error}") from None
+    costs: dict[str, Cost] = {}
+    for request in requests:
+        try:
+            costs |= estimator.costs(unfinished(request.unknown), request.data)
+        except InputError as error:  # A backbone's description comes from the Hub.
+            return Plan(notebook.stem, requests, {}, str(error))
+    return Plan(notebook.stem, requests, costs)
+
+
+def summary_of(plans: Sequence[Plan], profile: str, estimator: Estimator) -> Table:
+    """In the order of `plans`. A run that notebooks share counts for the first of them."""
+    rows = []
+    counted: set[str] = set()
+    for plan in plans:
+        new = [cost for run, cost in plan.costs.items() if run not in counted]
+        counted |= set(plan.costs)
+        row: dict[str, Any] = {"notebook": plan.notebook, "runs": len(plan.runs)}
+        row["to make"] = len(new)
+        row["hours"] = sum(cost.seconds for cost in new) / 3600
+        row["disk (GB)"] = sum(cost.bytes for cost in new) / GIGABYTE
+        rows.append(row)
+    numbers = pd.DataFrame(rows, columns=["notebook", "runs", "to make", "hours", "disk (GB)"])
+    cells = numbers.set_index("notebook")
+    cells = cells.astype(str).assign(**cells[["hours", "disk (GB)"]].map("{:,.2f}".format))
+    cells["lacks"] = [", ".join(plan.missing_data) or MISSING for plan in plans]
+    caption = f"Nothing was trained. The {profile} profile, in the order in which it is run."
+    notes = [
+        f"In all: {numbers['to make'].sum():,} runs to make, in about "
+        f"{numbers['hours'].sum():,.1f} hours at {estimator.pace}.",
+        f"They will take {numbers['disk (GB)'].sum():,.1f} GB under MBDG_HOME, and decoded images "
+        f"up to {_cache_bytes(plans) / GIGABYTE:,.1f} GB more.",
+        *(f"{plan.notebook} is not counted: {plan.problem}" for plan in plans if plan.problem),
+        *_downloads(plans),
+    ]
+    return Table(cells, numbers, caption, notes)
+
+
+def _cache_bytes(plans: Sequence[Plan]) -> int:
+    """Image files are decoded once for each size. Two protocols of one folder share that."""
+    arrays = set()
+    for request in (request for plan in plans for request in plan.requests):
+        for pixels in {run.pixels for spec in request.specs for run in (spec, *spec.prerequisites)}:
+            arrays.add(request.data.decoded_bytes(pixels))
+    return sum(arrays)
+
+
+def _downloads(plans: Sequence[Plan]) -> list[str]:
+    commands = dict.fromkeys(command_for(name) for plan in plans for name in plan.missing_data)
+    return ["To get the data that is lacking:", *(f"  {c}" for c in commands)] if commands else []

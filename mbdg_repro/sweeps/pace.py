@@ -1,0 +1,74 @@
+"""How fast a device computes: as the user says, as we assume of a card, or as measured here."""
+
+import os
+import time
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+
+from mbdg_repro.networks.speed import has_bfloat16
+from mbdg_repro.profiles import is_full_size
+from mbdg_repro.sweeps.counting import META, Work, work_of
+
+TERA = 1e12
+H100 = 80 * TERA
+"""Assumed, and not measured: about 3,300 images a second in training ResNet-50."""
+CARD_CALL, PROCESSOR_CALL = 10e-6, 40e-6
+"""Seconds that a call to torch takes, besides its arithmetic."""
+MEASURED_SECONDS = 0.3
+
+
+@dataclass(frozen=True)
+class Pace:
+    speed: float
+    """Operations in a second."""
+    of_card: bool
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.speed / TERA:.2g} TFLOP/s, {self.source}"
+
+    def seconds(self, work: Work) -> float:
+        """A card computes while the next calls are issued. A processor does both in turn."""
+        computing = work.operations / self.speed
+        if self.of_card:
+            return max(computing, CARD_CALL * work.calls)
+        return computing + PROCESSOR_CALL * work.calls
+
+
+def pace_for(profile: str, device: torch.device, tflops: float | None = None) -> Pace:
+    """Nobody trains at the papers' size on a processor, so that is planned for a card."""
+    has_card = device.type != "cpu"
+    if tflops is not None:
+        return Pace(tflops * TERA, has_card or is_full_size(profile), "as given")
+    if is_full_size(profile) and not has_card:
+        return Pace(H100, True, "assumed for one H100")
+    where = "this card" if has_card else "one worker of this machine"
+    return Pace(_measured(device), has_card, f"measured on {where}")
+
+
+@cache
+def _measured(device: torch.device) -> float:
+    """The fastest of some passes through a typical layer, since other programs only slow it."""
+    on_card = device.type == "cuda"
+    dtype = torch.bfloat16 if on_card and has_bfloat16(device) else torch.float32
+    maps = torch.ones(256 if on_card else 4, 64, 56, 56, dtype=dtype)
+    filters = torch.ones(64, 64, 3, 3, dtype=dtype)
+    work = work_of(lambda: _layer(maps.to(META), filters.to(META)))
+    maps = maps.to(device, memory_format=torch.channels_last)
+    filters = filters.to(device, memory_format=torch.channels_last)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads if os.environ.get("OMP_NUM_THREADS") else 1)
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < MEASURED_SECONDS:
+        started = time.perf_counter()
+        _layer(maps, filters)[0, 0, 0, 0].item()  # A card has only finished once it is read.
+        times.append(time.perf_counter() - started)
+    torch.set_num_threads(threads)
+    return work.operations / min(times)
+
+
+def _layer(maps: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
+    return F.group_norm(F.conv2d(maps, filters, padding=1), 8).relu()
