@@ -51,6 +51,19 @@ def inked(images: Tensor, amounts: Tensor) -> Tensor:
     return drawing.expand_as(images)
 
 
+def outlined(images: Tensor, amounts: Tensor) -> Tensor:
+    """Thin black lines on white, along the strongest edges between large shapes."""
+    smooth = blurred(images, between(0.008, 0.016, amounts[:, 0]))
+    down, across = torch.gradient(smooth, dim=(2, 3))
+    slope = (down.square() + across.square()).sum(dim=1, keepdim=True).sqrt()
+    around = F.avg_pool2d(slope, 3, 1, 1, count_include_pad=False)
+    on_ridge = (25 * (slope / (around + TINY**2) - 1)).clamp(0, 1)
+    usual = slope.square().mean(dim=(2, 3), keepdim=True).sqrt()
+    least = between(0.6, 1.2, amounts[:, 1])
+    is_strong = (3 * (slope / (usual + TINY**2) - least)).clamp(0, 1)
+    return (1 - on_ridge * is_strong).expand_as(images)
+
+
 def tinted(images: Tensor, amounts: Tensor) -> Tensor:
     """Another saturation, and another curve of tones in each channel."""
     grey = images.mean(dim=1, keepdim=True)
@@ -69,7 +82,7 @@ def _strokes(images: Tensor, amounts: Tensor) -> Tensor:
     return (darker / (usual + TINY) - least).clamp(min=0).tanh()
 
 
-MANNERS = (textured, flattened, inked, tinted)
+MANNERS = (textured, flattened, inked, outlined, tinted)
 
 
 @register_transformation("style")
