@@ -54,14 +54,17 @@ def inked(images: Tensor, amounts: Tensor) -> Tensor:
 def outlined(images: Tensor, amounts: Tensor) -> Tensor:
     """Thin black lines on white, along the strongest edges between large shapes."""
     smooth = blurred(images, between(0.008, 0.016, amounts[:, 0]))
-    down, across = torch.gradient(smooth, dim=(2, 3))
-    slope = (down.square() + across.square()).sum(dim=1, keepdim=True).sqrt()
-    around = F.avg_pool2d(slope, 3, 1, 1, count_include_pad=False)
-    on_ridge = (25 * (slope / (around + TINY**2) - 1)).clamp(0, 1)
+    slopes = torch.gradient(smooth, dim=(2, 3))
+    down, across = (part.square().sum(dim=1, keepdim=True) for part in slopes)
+    slope = (down + across).sqrt()
+    peak_down = F.max_pool2d(slope, (3, 1), 1, (1, 0))
+    peak_across = F.max_pool2d(slope, (1, 3), 1, (0, 1))
+    on_ridge = slope >= torch.where(down > across, peak_down, peak_across)
     usual = slope.square().mean(dim=(2, 3), keepdim=True).sqrt()
-    least = between(0.6, 1.2, amounts[:, 1])
+    least = between(0.5, 1.1, amounts[:, 1])
     is_strong = (3 * (slope / (usual + TINY**2) - least)).clamp(0, 1)
-    return (1 - on_ridge * is_strong).expand_as(images)
+    lines = blurred(on_ridge * is_strong, between(0.002, 0.005, amounts[:, 2]))
+    return (1 - 1.5 * lines).expand_as(images)
 
 
 def tinted(images: Tensor, amounts: Tensor) -> Tensor:
