@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from mbdg_repro.assess.audit import audit as audit
     from mbdg_repro.assess.compare import compare as compare
     from mbdg_repro.data import load as load
+    from mbdg_repro.inference.combined import open_run as open_run
     from mbdg_repro.inference.run import Run as Run
-    from mbdg_repro.inference.run import open_run as open_run
     from mbdg_repro.networks.backbones import register_backbone as register_backbone
     from mbdg_repro.plugins import load_plugin as load_plugin
     from mbdg_repro.primal_dual import Constraint as Constraint
@@ -56,7 +56,7 @@ _MODULES = {
     "list_runs": "store.housekeeping",
     "load": "data",
     "load_plugin": "plugins",
-    "open_run": "inference.run",
+    "open_run": "inference.combined",
     "plan": "training.plan",
     "prediction_distance": "primal_dual",
     "register_backbone": "networks.backbones",

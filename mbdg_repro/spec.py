@@ -79,6 +79,8 @@ BACKBONE = "backbone"
 GENERATOR = "generator"
 VALIDATION_GENERATOR = "validation_generator"
 """The roles of the runs that learn a G to train with, and a G to validate under."""
+MEMBER = "member"
+"""How the roles of the runs that an ensemble is made of begin."""
 NO_PART_OF_THE_NAME = {"changed", "plugins", "backbone_folder", "stored_as"}
 WITHOUT_ADDITIONS: dict[str, Value] = {
     **dict.fromkeys(["variation_noise", "variation_weight", "class_mean_weight"], 0.0),
@@ -185,6 +187,11 @@ class RunSpec(Settings):
     def generator(self) -> "RunSpec | None":
         """The run that learns G, or DDG's decoder."""
         return self.needs.get(GENERATOR)
+
+    @property
+    def members(self) -> dict[str, "RunSpec"]:
+        """By role: the finished classifiers that it combines, if it trains nothing itself."""
+        return {role: run for role, run in self.needs.items() if role.startswith(f"{MEMBER} ")}
 
     @property
     def shares_generators(self) -> bool:

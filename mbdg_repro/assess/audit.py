@@ -11,9 +11,11 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from mbdg_repro.assess.findings import Audit, Example
+from mbdg_repro.assess.site import site_of
 from mbdg_repro.assess.subject import Subject, subject_of
 from mbdg_repro.data import Benchmark, Split
 from mbdg_repro.data.catalog import opened
+from mbdg_repro.data.unlabelled import Unlabelled, is_flat
 from mbdg_repro.inference.predictor import OfImages, Predictor
 from mbdg_repro.inference.run import Run
 from mbdg_repro.inference.scores import Part, describe_left_out, score_parts, unseen_parts
@@ -26,6 +28,7 @@ from mbdg_repro.transformations import Transformation
 from mbdg_repro.transformations.function import ImageFunction, OwnTransformation
 from mbdg_repro.transformations.registry import (
     fitting,
+    in_words,
     learning,
     make_transformation,
     require_fitting,
@@ -54,7 +57,8 @@ def audit(
 ) -> Audit:
     """How often each G flips the prediction in each domain, and how far it moves it.
 
-    A run is measured on images that it never trained on.
+    A run is measured on images that it never trained on. A flat folder needs no labels, and is
+    also compared with the run's training images.
 
     Args:
         model: a run, its name or folder, an exported file, or any function or module from
@@ -66,7 +70,7 @@ def audit(
         selection: for a run: the rule that picks its checkpoint.
     """
     count = validate(Sample, {"images": images}).images
-    data = opened(data)
+    data = Unlabelled(data) if not isinstance(data, Benchmark) and is_flat(data) else opened(data)
     subject = subject_of(model, data, pixels, classes, selection, device)
     predictor = subject.predictor
     data = predictor.preprocessing.applied_to(data)
@@ -78,30 +82,41 @@ def audit(
 
     rows = []
     worst = dict[str, list[Example]]()
-    answers = set[int]()
+    answers = []
     for domain, sample in _samples(parts, count).items():
         batches = [sample[batch] for batch in predictor.batches(len(sample))]
         before = [predictor.logits(batch.images()) for batch in batches]
         labels = torch.cat(before).argmax(dim=1)
-        hits = labels == positions[Split.joined(batches).labels]
-        accuracy = math.nan if parts[0].name == TRAINED_ON else hits.double().mean().item()
-        answers.update(labels.tolist())
+        answers.append(labels)
+        accuracy = math.nan
+        if data.is_labelled and parts[0].name != TRAINED_ON:
+            accuracy = (labels == positions[Split.joined(batches).labels]).double().mean().item()
         for name, G in chosen.items():
             with seeded("audit", name, domain):
                 row, examples = _measure(predictor, G, batches, before)
             rows.append({"transformation": name, "domain": domain} | row | {"accuracy": accuracy})
             examples = [*worst.get(name, []), *(replace(e, domain=domain) for e in examples)]
             worst[name] = sorted(examples, key=lambda example: -example.distance)[:WORST]
-    if len(answers) == 1:
+    given = torch.cat(answers)
+    if len(given.unique()) == 1:
         warnings.append(
-            f"It gives one answer, {predictor.classes[answers.pop()]}, to every image. Such a "
+            f"It gives one answer, {predictor.classes[given[0]]}, to every image. Such a "
             "classifier seldom flips, and is of no use."
         )
 
     def scores() -> pd.DataFrame:
         return score_parts(predictor, [part for part in parts if part.name != TRAINED_ON], data)
 
-    return Audit(predictor.name, data, pd.DataFrame(rows), worst, scores, subject.run, warnings)
+    site = None
+    if isinstance(data, Unlabelled):
+        site = site_of(data, given, predictor.classes, subject.run)
+    numbers = pd.DataFrame(rows)
+    words = {name: _in_words(name, transformations) for name in chosen}
+    return Audit(predictor.name, data, numbers, worst, scores, subject.run, warnings, words, site)
+
+
+def _in_words(name: str, asked: Asked) -> str:
+    return f"The G called {name} is your own." if isinstance(asked, Mapping) else in_words(name)
 
 
 def _parts(subject: Subject, data: Benchmark) -> tuple[list[Part], list[str]]:
@@ -178,7 +193,8 @@ def _transformations(
 
 def _name_of_its_g(run: Run | None) -> str | None:
     """If the run has one that it can rebuild."""
-    name = None if run is None else run.record.spec.name_of_g
+    specs = [] if run is None else [run.record.spec, *run.record.spec.members.values()]
+    name = next((spec.name_of_g for spec in specs if spec.name_of_g), None)
     if run and name and name.startswith(OWN) and run.function is None:
         return None
     return name

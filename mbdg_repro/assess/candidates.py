@@ -6,6 +6,7 @@ from itertools import chain, product
 from typing import Any
 
 from mbdg_repro.algorithms import ALGORITHMS
+from mbdg_repro.assess.colour_cue import ColourCue
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.profiles import require_fit
@@ -15,14 +16,14 @@ from mbdg_repro.training.plan import draft, plan
 from mbdg_repro.training.settings import OF_GENERATOR, setting_names
 
 MOST_FOLDS = 5
-NETWORKS = ("foundation", "scratch", "laptop")
-"""Profiles, from the simplest on: a frozen backbone, a small network, a fine-tuned one."""
-SHORT_LIST = [("erm", name) for name in NETWORKS] + [("mbdg", "scratch"), ("mbdg", "laptop")]
-"""On stored features, each fold's G would send every image through the backbone again."""
+NETWORKS = ("foundation", "finetune")
+"""Profiles, from the simplest on: a frozen backbone, and a fine-tuned one."""
 FOR_ALL = {"validation_share": 0, "evaluate_every": 0}
 """The folds do the validating, so every run trains on all of its images."""
-FOR_IMAGES = {"balance_classes": True, "transformation": "colour"}
-FINE_TUNED = {"pixels": 64}
+SHORT_LIST = [("erm", "foundation"), ("erm", "finetune"), ("mbdg", "finetune"), ("mbdg", "scratch")]
+"""There is no MBDG on stored features: each fold's G would need the backbone's work again."""
+CHANGING_COLOUR = {"finetune": "colour+blur+zoom", "scratch": "colour+zoom"}
+KEEPING_COLOUR = "blur+zoom"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,13 @@ class Candidate:
     """Trained on all of them."""
 
 
+@dataclass(frozen=True)
+class Shortlist:
+    candidates: list[Candidate]
+    colour: ColourCue | None
+    """What chose their G, if the user did not."""
+
+
 def plan_candidates(
     data: Benchmark,
     algorithms: Sequence[str],
@@ -42,6 +50,18 @@ def plan_candidates(
     trial: int,
     settings: Mapping[str, Any],
 ) -> list[Candidate]:
+    """What `compare` would try, with these arguments."""
+    return shortlist_for(data, algorithms, profiles, held_out, trial, settings).candidates
+
+
+def shortlist_for(
+    data: Benchmark,
+    algorithms: Sequence[str],
+    profiles: Sequence[str],
+    held_out: tuple[str, ...],
+    trial: int,
+    settings: Mapping[str, Any],
+) -> Shortlist:
     """From the simplest on: ERM before any other method, and then in the order given."""
     sources = data.sources(held_out)
     if data.official_held_out:
@@ -53,7 +73,9 @@ def plan_candidates(
         )
     folds = [sources[start::MOST_FOLDS] for start in range(min(MOST_FOLDS, len(sources)))]
     candidates = {}
-    for name, profile, its_settings in _requests(data, algorithms, profiles, settings):
+    chooses_g = data.families[0] == "images" and "transformation" not in settings
+    colour = ColourCue(data, folds, trial) if chooses_g else None
+    for name, profile, its_settings in _requests(data, algorithms, profiles, settings, colour):
         final, *inner = (
             plan(
                 data, name, [*held_out, *fold], profile=profile, trial=trial, settings=its_settings
@@ -61,11 +83,15 @@ def plan_candidates(
             for fold in [(), *folds]
         )
         candidates[final.key] = Candidate(_title(final), inner, final)
-    return list(candidates.values())
+    return Shortlist(list(candidates.values()), colour)
 
 
 def _requests(
-    data: Benchmark, algorithms: Sequence[str], profiles: Sequence[str], asked: Mapping[str, Any]
+    data: Benchmark,
+    algorithms: Sequence[str],
+    profiles: Sequence[str],
+    asked: Mapping[str, Any],
+    colour: ColourCue | None,
 ) -> list[tuple[str, str, dict[str, Any]]]:
     images = data.families[0] == "images"
     for name in algorithms:
@@ -85,8 +111,10 @@ def _requests(
     unused = [key for key in asked if key.startswith(OF_GENERATOR)]
     requests = []
     for name, profile in pairs:
-        usual: dict[str, Any] = FOR_ALL | (FOR_IMAGES if images else {})
-        usual |= FINE_TUNED if images and profile == "laptop" and "backbone" not in asked else {}
+        usual: dict[str, Any] = FOR_ALL | ({"balance_classes": True} if images else {})
+        if colour is not None:
+            changing = CHANGING_COLOUR.get(profile, "colour")
+            usual["transformation"] = KEEPING_COLOUR if colour.tells_the_class else changing
         taken = {key: value for key, value in (usual | dict(asked)).items() if key in known[name]}
         taken.pop("select_by", None)  # It scores the candidates, and changes no run.
         if draft(data, name, (), profile, 0, taken).generator:
@@ -102,4 +130,4 @@ def _title(spec: RunSpec) -> str:
     how = "fine-tuned" if spec.backbone_weights == "pretrained" else "from scratch"
     if spec.stored_features:
         how = "frozen"
-    return f"{label(spec)}, {spec.backbone} {how}, {spec.pixels} px"
+    return f"{label(spec)}, {spec.backbone} {how}, {spec.cropped_pixels} px"

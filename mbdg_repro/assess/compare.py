@@ -3,15 +3,18 @@
 import logging
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from mbdg_repro.assess.candidates import Candidate, plan_candidates
-from mbdg_repro.assess.comparison import METRICS, Comparison
+from mbdg_repro.assess.candidates import Candidate, shortlist_for
+from mbdg_repro.assess.comparison import Comparison
+from mbdg_repro.assess.contenders import METRICS, Folds, Goal, assemble
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.catalog import opened
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, RunError, require_choice
 from mbdg_repro.networks.backbones import fetch_pretrained
+from mbdg_repro.report.diagnosis import positive_class
 from mbdg_repro.report.tables import duration
 from mbdg_repro.spec import BACKBONE, RunSpec
 from mbdg_repro.sweeps.jobs import unfinished
@@ -32,6 +35,8 @@ def compare(
     profiles: str | Sequence[str] = (),
     trial: int = 0,
     settings: Mapping[str, Any] | None = None,
+    sensitivity: float | None = None,
+    positive: str | None = None,
     executor: str = "local",
     workers: int | None = None,
     slurm: Mapping[str, Any] | None = None,
@@ -46,6 +51,8 @@ def compare(
         hold_out: domains that are only reported. They have no part in the choice.
         settings: each candidate takes those that it has. `select_by` is the score, and here it
             defaults to "balanced_accuracy".
+        sensitivity: of two classes, the share of the `positive` one to find. By default, the
+            threshold is chosen for balanced accuracy.
         dry_run: print the cost, train nothing and return None.
 
     See `sweep` for the others.
@@ -53,20 +60,20 @@ def compare(
     data = opened(data)
     settings = settings or {}
     execution = Execution.of(executor, workers, slurm or {}, device)
-    metric = settings.get("select_by", METRICS[0])
-    require_choice("select_by", metric, METRICS)
+    goal = _goal(data, settings.get("select_by", METRICS[0]), positive, sensitivity)
     held_out = held_out_of(data, hold_out)
     algorithms, profiles = ([n] if isinstance(n, str) else n for n in (algorithms, profiles))
-    planned = plan_candidates(data, algorithms, profiles, held_out, trial, settings)
+    shortlist = shortlist_for(data, algorithms, profiles, held_out, trial, settings)
+    planned = shortlist.candidates
     lacks = {candidate.title: _lacks_weights(candidate) for candidate in planned}
     left_out = {title: cause for title, cause in lacks.items() if cause}
     planned = _without(planned, left_out)
 
     specs = [spec for candidate in planned for spec in candidate.folds]
-    # Without a held-out domain to report on, only the winner is trained on all the domains.
+    # Without a held-out domain to report on, only the winner's members are trained on all the domains.
     finals = [candidate.final for candidate in planned]
     if progress or dry_run:
-        cost = _cost(execution, specs + (finals if held_out else finals[-1:]), data)
+        cost = _cost(execution, specs + finals, data)
         print(*(f"  {candidate.title}" for candidate in planned), cost, sep="\n", file=sys.stderr)
     if dry_run:
         return None
@@ -76,15 +83,32 @@ def compare(
     failed = {c.title: causes[s.key] for c in planned for s in c.folds if s.key in causes}
     planned = _without(planned, failed)
 
-    result = Comparison(data, planned, metric, left_out | failed, execution.device_here)
-    failures = execution.make([result.winner.final], data, progress)
+    folds = Folds(data, planned[0], goal, execution.device_here)
+    result = Comparison(replace(shortlist, candidates=planned), folds, left_out | failed)
+    shipped = [member.final for member in result.winner.members] if result.winner else []
+    failures = execution.make(shipped[::-1], data, progress)
     if failures:
         raise RunError(str(failures[-1]))
     # A sweep knows a finished run by its record. This also mends its weights and what it needs.
-    Trainer(data, choose_device(execution.device_here), progress).train(result.winner.final)
+    for spec in shipped:
+        Trainer(data, choose_device(execution.device_here), progress).train(spec)
+    for contender in result.contenders:
+        assemble(contender, data, execution.device_here)
     for text in result.warnings:
         log.warning("Warning: %s", text)
     return result
+
+
+def _goal(data: Benchmark, metric: str, positive: str | None, sensitivity: float | None) -> Goal:
+    require_choice("select_by", metric, METRICS)
+    sought = positive_class(data.classes, positive)
+    if sensitivity is None:
+        return Goal(metric, None if metric == "accuracy" else sought)
+    if sought is None:
+        raise InputError(f"A sensitivity needs two classes, and there are {len(data.classes)}.")
+    if not 0 < sensitivity <= 1:
+        raise InputError(f"The sensitivity is a share, such as 0.95, and not {sensitivity:g}.")
+    return Goal(metric, sought, sensitivity)
 
 
 def _lacks_weights(candidate: Candidate) -> str | None:
@@ -107,12 +131,12 @@ def _without(candidates: list[Candidate], causes: Mapping[str, str]) -> list[Can
 
 
 def _cost(execution: Execution, specs: Sequence[RunSpec], data: Benchmark) -> str:
-    seconds = execution.estimate(specs, data)
-    if not seconds:
+    costs, pace = execution.estimate(specs, data, specs[0].profile)
+    if not costs:
         return "Every run is in the store."
-    total = sum(seconds.values())
-    text = f"{len(seconds)} runs to make: about {duration(total)} for one worker on this machine"
+    total = sum(cost.seconds for cost in costs.values())
+    text = f"At most {len(costs)} runs to make: about {duration(total)} at {pace}"
     if execution.executor == "local":
         count = len(slots(unfinished(specs), execution.device, execution.workers))
-        text += f", or {duration(total / count)} for {count}" if count > 1 else ""
+        text += f", or {duration(total / count)} for {count} workers" if count > 1 else ""
     return f"{text}. If it is stopped, the same command goes on."

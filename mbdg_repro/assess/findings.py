@@ -1,7 +1,8 @@
 """What `audit` found."""
 
+import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,21 @@ import pandas as pd
 from torch import Tensor
 
 from mbdg_repro.assess import pages
+from mbdg_repro.assess.site import Site
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.inspection import inspect
 from mbdg_repro.inference.run import Run
 from mbdg_repro.report.tables import Table, percent
 from mbdg_repro.system import PathLike
 
+NO_ACCURACY = (
+    "Without labels, nothing here measures the accuracy. A class that gets far more answers than "
+    "you would expect at this site is a sign of trouble."
+)
+SHOWN = "The images whose predictions moved most, each before and after G."
 MEANING = [
     "A transformation G redraws an image, and is meant to keep its class. A flip is an image whose "
-    "predicted class changes under one draw of G. The distance is the KL divergence between the "
+    "predicted class changes under G. The distance is the KL divergence between the "
     "two predictions, in nats: MBDG's paper asks for a mean under 0.025.",
     "A flip is a fault only if G kept the class. Where colour is the class, a colour G flips.",
 ]
@@ -44,8 +51,41 @@ class Audit:
     scores: Callable[[], pd.DataFrame]
     run: Run | None
     warnings: list[str]
+    words: dict[str, str]
+    """For each G: a sentence on what it does."""
+    site: Site | None
+    """Of a folder without labels."""
 
-    def summary(self) -> dict[str, Any]:
+    def finding(self) -> list[str]:
+        """Two sentences."""
+        flips = self._flip_rates()
+        most = max(flips, key=lambda name: flips[name])
+        accuracy = self._accuracies()["accuracy"]
+        if self.site is not None:
+            first = str(self.site)
+        elif accuracy is None:
+            first = "The model trained on all of these images, so its accuracy is not measured."
+        else:
+            first = f"The model reads {accuracy:.0%} of these images rightly."
+        does = self.words[most].removeprefix(f"The G called {most} ")
+        second = (
+            f"Its answers change most, for {flips[most]:.0%} of the images, under {most}, which"
+        )
+        return [first, f"{second} {does}"]
+
+    def next_command(self) -> str:
+        data = self.data.origin.data
+        if self.run is None:
+            return shlex.join(["mbdg-repro", "compare", "LABELLED_IMAGES" if self.site else data])
+        name = self.run.record.spec.key
+        if self.site is not None:
+            return shlex.join(["mbdg-repro", "adapt", name, data])
+        return f"mbdg-repro export {name} classifier.onnx"
+
+    def _flip_rates(self) -> dict[str, float]:
+        return {name: found["flip_rate"] for name, found in self._by_transformation().items()}
+
+    def _by_transformation(self) -> dict[Any, Any]:
         """For each G: its means over all the images, and those of each domain."""
         found = {}
         for name, rows in self.numbers.groupby("transformation", sort=False):
@@ -55,10 +95,15 @@ class Audit:
             )
             found[name] = dict(zip(("flip_rate", "distance"), means.tolist(), strict=True))
             found[name]["domains"] = by_domain.to_dict("index")
+        return found
+
+    def summary(self) -> dict[str, Any]:
         return {
             "model": self.model,
             "dataset": self.data.name,
-            "transformations": found,
+            "verdict": " ".join(self.finding()),
+            "transformations": self._by_transformation(),
+            "site": self.site and self.site.summary(),
             **self._accuracies(),
             "warnings": self.warnings,
         }
@@ -88,15 +133,19 @@ class Audit:
             f"{self.model} on {self.data.name}, up to {self.numbers['images'].max()} images of "
             "each domain."
         )
-        cells.append(list(map(percent, accuracies)))
-        frame = pd.DataFrame(cells, [*found, "accuracy before G (%)"], [*domains, "together"])
-        return Table(frame, self.numbers, caption, [f"Warning: {text}" for text in self.warnings])
+        frame = pd.DataFrame(cells, list(found), [*domains, "together"])
+        if summary["accuracy"] is not None:
+            frame.loc["accuracy before G (%)"] = list(map(percent, accuracies))
+        notes = [*self.words.values(), *(f"Warning: {text}" for text in self.warnings)]
+        return Table(
+            frame.iloc[:, :1] if len(domains) == 1 else frame, self.numbers, caption, notes
+        )
 
     def report(self, path: PathLike) -> None:
         """Write one HTML file, which holds some of the data's images."""
         strips = [
             pages.Strip(
-                f"{name}: the predictions that moved most",
+                self.words[name],
                 [
                     pages.Pictures(f"{e.domain}, distance {e.distance:.2g}", e.images, e.answers)
                     for e in examples
@@ -109,17 +158,24 @@ class Audit:
             if self.run
             else "Of every image. If the classifier trained on some, these scores flatter it."
         )
-        sections = [
-            pages.Section("Sensitivity", MEANING, [self.table()]),
-            pages.Section("What G does", ["Each image, and then its copy after G."], strips=strips),
-            pages.of_data(inspect(self.data)),
-            pages.of_scores(self.scores(), about),
-            *([pages.of_curves(self.run.record)] if self.run else []),
-        ]
+        sections = [pages.Section("Finding", self.finding(), command=self.next_command())]
+        if self.site is not None:
+            sections.append(pages.Section("This site", [NO_ACCURACY], self.site.tables()))
+        sections.append(pages.Section("Sensitivity", MEANING, [self.table()]))
+        sections.append(pages.Section("What G does", [SHOWN], strips=strips))
+        if self.site is None:
+            sections += [pages.of_data(inspect(self.data)), pages.of_scores(self.scores(), about)]
+        if self.run is not None and self.run.record.curves:
+            sections.append(pages.of_curves(self.run.record))
         pages.write(path, f"What {self.model} is sensitive to", sections)
 
+    def _tables(self) -> list[Table]:
+        table = self.table()
+        notes = [*table.notes, *self.finding(), f"Next: {self.next_command()}"]
+        return [*(self.site.tables() if self.site else []), replace(table, notes=notes)]
+
     def __repr__(self) -> str:
-        return repr(self.table())
+        return "\n\n".join(map(repr, self._tables()))
 
     def _repr_html_(self) -> str:
-        return self.table()._repr_html_()
+        return "".join(table._repr_html_() for table in self._tables())

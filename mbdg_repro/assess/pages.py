@@ -18,11 +18,13 @@ from mbdg_repro.data import Benchmark
 from mbdg_repro.data.benchmark import to_rgb
 from mbdg_repro.data.inspection import class_counts
 from mbdg_repro.inference.run import Run
+from mbdg_repro.inference.scores import scores_table
 from mbdg_repro.report.tables import Table, percent, templates
 from mbdg_repro.report.warnings import warnings_of
 from mbdg_repro.seeding import seeded
 from mbdg_repro.store.record import Record
 from mbdg_repro.system import PathLike, write_atomically
+from mbdg_repro.transformations.registry import in_words
 
 CURVES = {
     "risk": "cross-entropy (nats)",
@@ -60,6 +62,8 @@ class Section:
     strips: Sequence[Strip] = ()
     warnings: Sequence[str] = ()
     figure: str = ""
+    command: str = ""
+    """The one to run next."""
 
 
 def write(path: PathLike, title: str, sections: Sequence[Section]) -> None:
@@ -82,19 +86,10 @@ def of_scores(scores: pd.DataFrame, about: str) -> Section:
             "Errors", ["The run trained on every one of these images, so none is scored."]
         )
     rows = list(scores.itertuples())
-    overall = [
-        [
-            f"{row.images:,}",
-            _with_interval(row.accuracy, row.accuracy_low, row.accuracy_high),
-            _with_interval(row.balanced_accuracy, row.balanced_low, row.balanced_high),
-        ]
-        for row in rows
-    ]
     domains = list(scores["domain"])
-    columns = ["images", "accuracy", "balanced accuracy"]
     recall = pd.DataFrame(list(scores["recall"]), domains).T.map(percent, na_action="ignore")
     tables = [
-        Table(pd.DataFrame(overall, domains, columns), scores, "In percent, with 95% intervals."),
+        scores_table(scores),
         Table(recall, scores, "Recall (%) of each class in each domain."),
         *(_confusions(row.domain, row.confusion) for row in rows),
     ]
@@ -107,14 +102,11 @@ def of_scores(scores: pd.DataFrame, about: str) -> Section:
     ]
     meaning = (
         "A class's recall is the share of its images that are read rightly. Balanced accuracy is "
-        "the mean of the recalls, so a small class counts as much as a large one."
+        "the mean of the recalls, so a small class counts as much as a large one. AUROC is the "
+        "chance that an image of a class gets a higher probability of it than another image does."
     )
     more = [f"In {len(missed) - 8} more cases, most of a class is missed."] if missed[8:] else []
     return Section("Errors", [f"{about} {meaning}"], tables, warnings=missed[:8] + more)
-
-
-def _with_interval(share: float, low: float, high: float) -> str:
-    return f"{percent(share)} ({percent(low)} to {percent(high)})"
 
 
 def _confusions(domain: str, confusion: Mapping[str, Mapping[str, int]]) -> Table:
@@ -146,21 +138,25 @@ def of_curves(record: Record) -> Section:
     )
 
 
-def of_transformation(run: Run, data: Benchmark) -> Section:
+def of_transformations(runs: Sequence[Run], data: Benchmark) -> Section:
+    about = (
+        "G redraws an image as another domain might. A candidate with a G is trained to give both "
+        "the same answer, which helps only if G keeps the class."
+    )
+    return Section("What G does", [about], strips=[_copies_after_g(run, data) for run in runs])
+
+
+def _copies_after_g(run: Run, data: Benchmark) -> Strip:
     spec = run.record.spec
     G = run.transformation()
     groups = []
     for name in data.domains[:MOST_DOMAINS_SHOWN]:
         image = data.domain(name, spec.trial, spec.pixels).whole[:1].images()
         with seeded("report", name):
-            draws = G.sample(image.repeat(3, 1, 1, 1))
-        labels = ["as it is", "draw 1", "draw 2", "draw 3"]
-        groups.append(Pictures(name, torch.cat([image, draws]), labels))
-    about = (
-        "G redraws an image as another domain might. A candidate with a G is trained to give both "
-        "the same answer, which helps only if G keeps the class."
-    )
-    return Section("What G does", [about], strips=[Strip(f"The {spec.name_of_g} G", groups)])
+            copies = G.sample(image.repeat(3, 1, 1, 1))
+        labels = ["as it is", "copy 1", "copy 2", "copy 3"]
+        groups.append(Pictures(name, torch.cat([image, copies]), labels))
+    return Strip(in_words(spec.name_of_g or ""), groups)
 
 
 def _inline(save: Any) -> str:

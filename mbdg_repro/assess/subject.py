@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from mbdg_repro.data import Benchmark
 from mbdg_repro.devices import CPU, choose_device
 from mbdg_repro.errors import InputError
+from mbdg_repro.inference.combined import open_run, run_at
 from mbdg_repro.inference.export import open_exported
 from mbdg_repro.inference.predictor import OfImages, Predictor, Preprocessing
-from mbdg_repro.inference.run import Run, open_run
+from mbdg_repro.inference.run import Run
 from mbdg_repro.spec import Settings, validate
 from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.system import PathLike
@@ -56,10 +57,12 @@ def subject_of(
         predictor, key = open_exported(Path(model).expanduser())
         folder = RunFolder.of(Path(key).name)
         record = folder.read_record()
-        run = None if record is None else Run(record, folder.path)
+        run = None if record is None else run_at(record, folder.path)
         return Subject(predictor, run, is_exported=True)
     if pixels is None:
         raise InputError("Say what size of image your classifier reads, with pixels=.")
+    if not (classes or data.is_labelled):
+        raise InputError("These images have no labels. List your classifier's outputs in classes=.")
     how = Preprocessing(validate(Size, {"pixels": pixels}).pixels, data.channels)
     return Subject(_own_predictor(model, tuple(classes or data.classes), how, device))
 

@@ -13,7 +13,8 @@ import typer
 
 from mbdg_repro import __version__
 from mbdg_repro.cli.assess import audit, compare
-from mbdg_repro.cli.single import download, export, inspect, predict, train
+from mbdg_repro.cli.models import adapt, evaluate, export, predict
+from mbdg_repro.cli.single import download, inspect, train
 from mbdg_repro.cli.store import runs
 from mbdg_repro.cli.tables import reproduce, sweep, table
 from mbdg_repro.errors import InputError, RunError
@@ -25,7 +26,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (inspect, compare, train, audit, predict, export, sweep, table, download, reproduce):
+ON_YOUR_IMAGES = (inspect, compare, train, evaluate, audit, adapt, predict, export)
+for command in (*ON_YOUR_IMAGES, sweep, table, download, reproduce):
     app.command()(command)
 app.add_typer(runs, name="runs")
 

@@ -13,6 +13,7 @@ from mbdg_repro.cli.options import (
     Executor,
     Json,
     Plugins,
+    Positive,
     Reading,
     Report,
     Selection,
@@ -42,10 +43,14 @@ def compare(
         list[str] | None, Option(help="A domain to report. It has no part in the choice.")
     ] = None,
     profile: Annotated[
-        list[str] | None, Option(help="A network to try. Default: foundation, scratch and laptop.")
+        list[str] | None, Option(help="A network to try, such as foundation or finetune.")
     ] = None,
     trial: Trial = 0,
     assignments: Assignments = None,
+    sensitivity: Annotated[
+        float | None, Option(help="Of two classes: the share of positives to find, such as 0.95.")
+    ] = None,
+    positive: Positive = None,
     report: Report = None,
     executor: Executor = "local",
     workers: Workers = None,
@@ -66,6 +71,8 @@ def compare(
         profiles=names_in(profile),
         trial=trial,
         settings=parse_pairs("--set", assignments),
+        sensitivity=sensitivity,
+        positive=positive,
         executor=executor,
         workers=workers,
         slurm=parse_flags(slurm),
@@ -93,12 +100,14 @@ def audit(
     plugin: Plugins = None,
     as_json: Json = False,
 ) -> None:
-    """Measure how often each transformation G flips a classifier's prediction."""
+    """Measure how often each transformation G flips a prediction. A flat folder needs no labels."""
+    from mbdg_repro.data.unlabelled import Unlabelled, is_flat
+
     require_a_file_name(report)
     load_plugins(plugin)
     result = mbdg_repro.audit(
         model,
-        reading.load(data, skip_unreadable),
+        Unlabelled(data, skip_unreadable) if is_flat(data) else reading.load(data, skip_unreadable),
         names_in(transformation),
         images=images,
         selection=selection,

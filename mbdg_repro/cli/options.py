@@ -69,6 +69,9 @@ Plugins = Annotated[
     list[str] | None,
     Option("--plugin", metavar="FILE_OR_MODULE", help="Your own algorithm, G or backbone."),
 ]
+Positive = Annotated[
+    str | None, Option(metavar="CLASS", help="Of two classes: the one that is looked for.")
+]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a report there too.")]
 
 

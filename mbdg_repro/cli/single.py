@@ -1,4 +1,4 @@
-"""Commands on one dataset or one run."""
+"""Commands on one dataset."""
 
 import json
 from pathlib import Path
@@ -14,13 +14,10 @@ from mbdg_repro.cli.options import (
     Plugins,
     Profile,
     Reading,
-    RunName,
-    Selection,
     Skip,
     Trial,
     load_plugins,
     reads_data,
-    require_a_file_name,
 )
 from mbdg_repro.errors import parse_pairs
 
@@ -78,47 +75,8 @@ def inspect(
     print(json.dumps(report) if as_json else inspection.describe(report))
 
 
-def predict(
-    run: RunName,
-    images: Annotated[list[Path], Argument(metavar="IMAGE_OR_FOLDER...")],
-    skip_unreadable: Skip = False,
-    device: Device = "auto",
-    selection: Selection = None,
-    probabilities: Annotated[bool, Option("--probabilities", help="Of every class.")] = False,
-    plugin: Plugins = None,
-    as_json: Json = False,
-) -> None:
-    """Print each image's path, predicted label and its probability, as CSV."""
-    from mbdg_repro.report.tables import to_csv
-
-    load_plugins(plugin)
-    rows = mbdg_repro.open_run(run).predict(
-        images,
-        skip_unreadable=skip_unreadable,
-        device=device,
-        selection=selection,
-        probabilities=probabilities,
-    )
-    print(json.dumps(rows.to_dict("records")) if as_json else to_csv(rows).removesuffix("\n"))
-
-
-def export(
-    run: RunName,
-    file: Annotated[Path, Argument(help="Ending in .onnx, or in .pt2 for plain PyTorch.")],
-    selection: Selection = None,
-    plugin: Plugins = None,
-) -> None:
-    """Write a run's classifier as one file, with its classes and its preprocessing."""
-    require_a_file_name(file)
-    load_plugins(plugin)
-    mbdg_repro.open_run(run).export(file, selection=selection)
-    print(file)
-
-
 def download(
-    name: Annotated[
-        str, Argument(help="mnist, pacs, vlcs, camelyon17, fmow-wilds or blood-cells.")
-    ],
+    name: Annotated[str, Argument(help="mnist, pacs, vlcs, camelyon17, fmow-wilds, blood-cells.")],
     archive: Annotated[
         Path | None, Option(help="Install from this zip, tar or parquet file instead.")
     ] = None,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
@@ -113,6 +114,7 @@ class Benchmark(ABC):
     classes: tuple[str, ...]
     channels: int
     origin: Origin
+    is_labelled = True
     white: int | Literal["own"] | None = None
     official_held_out: tuple[str, ...] = ()
     """If the benchmark's protocol fixes the test domains: those."""
@@ -148,6 +150,10 @@ class Benchmark(ABC):
     def numbers(self, split: Split) -> list[int]:
         """One for each image, from its pixels. Only image files have them."""
         raise NotImplementedError
+
+    def groups(self, split: Split) -> NDArray[np.int64] | None:
+        """If the data has groups, such as patients: a number that each image shares with its own."""
+        return None
 
     def traces(self, split: Split) -> dict[str, Tensor]:
         """That by which these images are known again in other data. Digits have none."""

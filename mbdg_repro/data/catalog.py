@@ -166,7 +166,7 @@ def own_table(location: str, columns: Mapping[str, str], layout: str | None) -> 
     path = Path(os.path.abspath(Path(location).expanduser()))  # noqa: PTH100  (keeps a link's name)
     if not (location and path.exists()):
         if os.sep in location or path.suffix:
-            raise InputError(f"There is no folder or manifest {location}.")
+            raise InputError(f"There is no folder or manifest {path}.")
         require_choice("dataset or path", location, [*DIGITS, *PUBLISHED])
     return list_path(path, columns, layout)
 

@@ -16,7 +16,8 @@ from torch import Tensor
 from mbdg_repro.data.benchmark import Benchmark, Split
 from mbdg_repro.data.cache import ImageCache
 from mbdg_repro.data.decoding import DARK
-from mbdg_repro.data.table import ImageTable, tidy
+from mbdg_repro.data.looks import Looks, looks_of
+from mbdg_repro.data.table import ImageTable, locate, tidy
 from mbdg_repro.errors import InputError, require_choice
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class ImageBenchmark(Benchmark):
         self.white = cache.white
         self.domains = tuple(sorted(table.rows["domain"].unique()))
         self.classes = tuple(sorted(table.rows["label"].unique()))
-        if len(self.classes) < 2:
+        if self.is_labelled and len(self.classes) < 2:
             raise InputError(f"{table.source} has only the class {self.classes[0]!r}. Add another.")
 
     @cached_property
@@ -125,6 +126,13 @@ class ImageBenchmark(Benchmark):
 
     def decoded_bytes(self, pixels: int) -> int:
         return 3 * len(self.table.rows) * min(pixels, self._native_pixels or pixels) ** 2
+
+    def looks(self, domain: str, count: int) -> Looks:
+        """Of `count` of the domain's files, or all if it has fewer."""
+        rows = self._usable[self._usable["domain"] == domain].sort_values("digest")
+        return looks_of(
+            (locate(self.table.root, path) for path in rows["path"][:count]), self.white
+        )
 
     def numbers(self, split: Split) -> list[int]:
         return self._numbers[split.rows.numpy()].tolist()

@@ -55,7 +55,7 @@ class OwnImages(ImageBenchmark):
             return split_domain(name, images, trial, share)
         parts = rows["split"].to_numpy(copy=True)
         undecided = np.isin(parts, [""] if VALIDATION in self._splits else ["", TRAIN])
-        units = np.where(self._groups == NO_GROUP, self._copies, self._groups)[rows.index]
+        units = self._units[rows.index]
         drawn = draw_validation(units[undecided], images.labels.numpy()[undecided], trial, share)
         parts[undecided] = np.where(drawn, VALIDATION, TRAIN)
         train, validation, test = (
@@ -98,6 +98,9 @@ class OwnImages(ImageBenchmark):
             f"by {self.table.groups_from}. If each domain numbers its groups anew, give "
             "--groups-by-domain. To ignore a column of groups, give --column group= with no name."
         )
+
+    def groups(self, split: Split) -> Keys | None:
+        return None if (self._groups == NO_GROUP).all() else self._units[split.rows.numpy()]
 
     def traces(self, split: Split) -> dict[str, Tensor]:
         rows = split.rows.numpy()
@@ -161,6 +164,11 @@ class OwnImages(ImageBenchmark):
         keys = self._copies[self.readable.index]
         alone = len(np.unique(keys)) == len(keys) and (self._groups == NO_GROUP).all()
         return bool(alone) and not self._splits
+
+    @cached_property
+    def _units(self) -> Keys:
+        """The same within a group, and for copies that are in none."""
+        return np.where(self._groups == NO_GROUP, self._copies, self._groups)
 
     @cached_property
     def _copies(self) -> Keys:

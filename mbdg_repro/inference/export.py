@@ -10,6 +10,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from shutil import copyfileobj
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 
 from mbdg_repro.devices import CPU, in_precision
 from mbdg_repro.errors import InputError
-from mbdg_repro.inference.predictor import OfImages, Predictor, Preprocessing
+from mbdg_repro.inference.predictor import OfImages, Predictor, Preprocessing, Threshold
 from mbdg_repro.store.formats import FORMAT, require_known_format
 from mbdg_repro.system import write_atomically, writing_atomically
 
@@ -34,13 +35,14 @@ About = dict[str, Any]
 
 
 class WithProbabilities(nn.Module):
-    def __init__(self, classifier: nn.Module) -> None:
+    def __init__(self, classifier: nn.Module, probabilities: OfImages) -> None:
         super().__init__()
         self.classifier = classifier
+        self.probabilities = probabilities
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.classifier(images)
-        return logits, logits.softmax(dim=1)
+        return logits, self.probabilities(logits)
 
 
 def export(predictor: Predictor, step: int, path: Path) -> None:
@@ -57,12 +59,14 @@ def export(predictor: Predictor, step: int, path: Path) -> None:
         "pixels": how.pixels,
         "white": how.white,
         "context_size": predictor.context_size,
+        "crop": predictor.crop,
+        "threshold": predictor.threshold and asdict(predictor.threshold),
         "preprocessing": how.recipe,
     }
     as_onnx = path.suffix.lower() == ONNX
     if as_onnx:
         _require_onnx("onnxscript")
-        module = WithProbabilities(module).eval()
+        module = WithProbabilities(module, predictor.probabilities).eval()
     example = torch.rand(2, how.channels, how.pixels, how.pixels)
     any_batch = {0: torch.export.Dim.DYNAMIC}
     with in_precision("float32"):
@@ -154,7 +158,10 @@ def open_exported(path: Path) -> tuple[Predictor, str]:
     require_known_format(version, path)
     how = Preprocessing(about["pixels"], about["channels"], about.get("white"))
     context_size = about.get("context_size")
-    predictor = Predictor(path.name, network, tuple(about["classes"]), how, CPU, context_size)
+    threshold = Threshold(**about["threshold"]) if about.get("threshold") else None
+    classes = tuple(about["classes"])
+    crop = about.get("crop", 1.0)
+    predictor = Predictor(path.name, network, classes, how, CPU, context_size, threshold, crop)
     return predictor, about.get("run", "")
 
 

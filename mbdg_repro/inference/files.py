@@ -26,7 +26,7 @@ def predict_files(
     """The path, the label and its probability, and then the probability of each class."""
     files = list(_files(paths))
     names = [tidy(str(file)) for file in files]
-    answers: dict[int, list[float]] = {}
+    answers: dict[int, tuple[int, list[float]]] = {}
     unreadable = {}
     dark = []
     with_more_pages = []
@@ -44,7 +44,9 @@ def predict_files(
                 with_more_pages.append(names[at])
         if images and (skip_unreadable or not unreadable):
             logits = predictor.logits(torch.stack(list(images.values())))
-            answers.update(zip(images, logits.softmax(dim=1).tolist(), strict=True))
+            labels = logits.argmax(dim=1).tolist()
+            found = zip(labels, predictor.probabilities(logits).tolist(), strict=True)
+            answers.update(zip(images, found, strict=True))
 
     if unreadable and not skip_unreadable:
         raise InputError(
@@ -60,8 +62,8 @@ def predict_files(
     if with_more_pages:
         log.warning("%s", describe_pages(with_more_pages))
     rows = [
-        (names[at], predictor.classes[shares.index(max(shares))], max(shares), *shares)
-        for at, shares in sorted(answers.items())
+        (names[at], predictor.classes[label], shares[label], *shares)
+        for at, (label, shares) in sorted(answers.items())
     ]
     of_each = [f"probability:{name}" for name in predictor.classes]
     return pd.DataFrame(rows, columns=["path", "label", "probability", *of_each])

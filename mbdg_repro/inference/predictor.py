@@ -1,5 +1,6 @@
 """The one way from an image to an answer, for a run, an exported file and a user's own model."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from mbdg_repro.data.benchmark import from_rgb
 from mbdg_repro.data.catalog import reopened
 from mbdg_repro.data.decoding import DEEP_WHITE, Decoded, White, read_image, to_square
 from mbdg_repro.data.own_images import OwnImages
+from mbdg_repro.data.unlabelled import Unlabelled
 from mbdg_repro.devices import CPU, in_precision
 from mbdg_repro.errors import InputError
 from mbdg_repro.seeding import stream
@@ -37,7 +39,10 @@ class Preprocessing:
 
     def applied_to(self, data: Benchmark) -> Benchmark:
         """`data` as `read` would decode it, unless it was loaded with a white of its own."""
-        if isinstance(data, OwnImages) and data.white is None and self.white is not None:
+        lacks_white = data.white is None and self.white is not None
+        if lacks_white and isinstance(data, Unlabelled):
+            data = data.with_white(self.white)
+        elif lacks_white and isinstance(data, OwnImages):
             data = reopened(data.origin.model_copy(update={"white": self.white}))
         data.prepare(self.pixels)
         return data
@@ -60,6 +65,14 @@ class Preprocessing:
 
 
 @dataclass(frozen=True)
+class Threshold:
+    """Of two classes, `positive` is the answer if its probability is over `value`."""
+
+    positive: str
+    value: float
+
+
+@dataclass(frozen=True)
 class Predictor:
     name: str
     network: OfImages
@@ -69,6 +82,18 @@ class Predictor:
     device: torch.device = CPU
     context_size: int | None = None
     """If an answer depends on the other images of its batch: how many belong in one."""
+    threshold: Threshold | None = None
+    """The network's logits already include it, so their largest is always the answer."""
+    crop: float = 1.0
+    """The share of each side, about the centre, that the network looks at."""
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """As they were before the threshold."""
+        if self.threshold is None:
+            return logits.softmax(dim=1)
+        odds = self.threshold.value / (1 - self.threshold.value)
+        shifts = [math.log(odds) * (name == self.threshold.positive) for name in self.classes]
+        return (logits + logits.new_tensor(shifts)).softmax(dim=1)
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:
@@ -85,17 +110,23 @@ class Predictor:
         return list(torch.randperm(count, generator=stream("context")).split(self.context_size))
 
     @torch.no_grad()
-    def labels(self, split: Split, change: OfImages | None = None) -> Tensor:
-        """The position in `classes` of each image's answer, after `change` if given."""
-        labels = torch.empty(len(split), dtype=torch.int64)
-        for positions in self.batches(len(split), split.array.shape[-1]):
+    def outputs(self, split: Split, change: OfImages | None = None) -> Tensor:
+        """The network's, for each image of a split that has some, after `change` if given."""
+        batches = self.batches(len(split), split.array.shape[-1])
+        outputs = []
+        for positions in batches:
             images = split[positions].images(self.device)
-            labels[positions] = self.logits(change(images) if change else images).argmax(dim=1)
-        return labels
+            outputs.append(self.logits(change(images) if change else images))
+        return torch.cat(outputs)[torch.cat(batches).argsort()]
+
+    def labels(self, split: Split, change: OfImages | None = None) -> Tensor:
+        """The position in `classes` of each image's answer."""
+        return self.outputs(split, change).argmax(dim=1) if len(split) else split.labels
 
     def class_positions(self, data: Benchmark) -> Tensor:
         """Where each class of `data` is among ours, if we can read the data."""
-        unknown = [name for name in data.classes if name not in self.classes]
+        labelled = data.classes if data.is_labelled else ()
+        unknown = [name for name in labelled if name not in self.classes]
         if unknown:
             raise InputError(
                 f"{self.name} knows the classes {', '.join(self.classes)}, but the data also has "
@@ -104,7 +135,7 @@ class Predictor:
         channels = self.preprocessing.channels
         if data.channels != channels:
             raise InputError(f"{self.name} reads {channels} channels, not {data.channels}.")
-        return torch.tensor([self.classes.index(name) for name in data.classes])
+        return torch.tensor([self.classes.index(name) for name in labelled])
 
 
 class Predicting(nn.Module):
@@ -124,7 +155,10 @@ def predictor_of(algorithm: Algorithm, white: White = None) -> Predictor:
     how = Preprocessing(spec.pixels, task.channels, white)
     overridden = type(algorithm).predict is not Algorithm.predict
     network = Predicting(algorithm) if overridden else algorithm.deployed
-    return Predictor(spec.key, network, task.classes, how, algorithm.device, algorithm.context_size)
+    context = algorithm.context_size
+    return Predictor(
+        spec.key, network, task.classes, how, algorithm.device, context, crop=spec.crop
+    )
 
 
 def images_at_once(pixels: int, device: torch.device) -> int:

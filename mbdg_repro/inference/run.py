@@ -4,8 +4,8 @@ import logging
 import math
 import os
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mbdg_repro.algorithms import Algorithm, Task
 from mbdg_repro.algorithms.base import build_algorithm
-from mbdg_repro.data import Benchmark
+from mbdg_repro.data import Benchmark, Split
 from mbdg_repro.data.catalog import opened
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, RunError
@@ -28,7 +28,7 @@ from mbdg_repro.inference.scores import (
     score_parts,
     unseen_parts,
 )
-from mbdg_repro.inference.stem import Stem, attach
+from mbdg_repro.inference.stem import Stem, attach, attached_to
 from mbdg_repro.networks.backbones import featurizer_for, own_features
 from mbdg_repro.networks.classifiers import Featurizer
 from mbdg_repro.plugins import require_loaded
@@ -36,7 +36,7 @@ from mbdg_repro.report.warnings import warnings_of
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import BACKBONE, RunSpec
 from mbdg_repro.store import checkpoints
-from mbdg_repro.store.folder import RunFolder, open_record
+from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.store.record import Record
 from mbdg_repro.system import PathLike
 from mbdg_repro.transformations import Transformation
@@ -122,25 +122,56 @@ class Run:
         return rows if probabilities else rows[["path", "label", "probability"]]
 
     def evaluate(
-        self, data: Benchmark | PathLike, *, device: str = "auto", selection: str | None = None
+        self,
+        data: Benchmark | PathLike,
+        *,
+        device: str = "auto",
+        selection: str | None = None,
+        positive: str | None = None,
     ) -> pd.DataFrame:
-        """Accuracies, recalls and confusions in each domain, of images that it never trained on."""
-        spec = self.record.spec
+        """Its scores in each domain, on images that it never trained on.
+
+        Of two classes, `positive` is the one whose recall is called the sensitivity.
+        """
         predictor = self.predictor(device, selection)
         data = predictor.preprocessing.applied_to(opened(data))
         predictor.class_positions(data)
         parts = self.unseen_parts(data)
         for text in describe_left_out(parts):
             log.warning("%s", text)
-        frozen = self._frozen_backbone()
-        if frozen is not None and data.families[0] == "images":
-            digests = {BACKBONE: self._beside(spec.needs[BACKBONE]).record.weights_sha256}
-            stem = Stem(spec, frozen, digests, predictor.device)
-            with suppress(RunError):  # Where the cache cannot be written, the backbone reads on.
-                parts = [replace(p, images=stem.features_of(data, p.images)) for p in parts]
-                assert isinstance(predictor.network, nn.Module)
-                attach(None, predictor.network)
-        return score_parts(predictor, parts, data)
+        return score_parts(predictor, parts, data, partial(self.outputs, predictor, data), positive)
+
+    def adapt(
+        self,
+        folder: PathLike,
+        labelled: Benchmark | PathLike | None = None,
+        *,
+        skip_unreadable: bool = False,
+        device: str = "auto",
+    ) -> "Run":
+        """A new run for the site of the images in `folder`. This one stays as it is."""
+        from mbdg_repro.inference.adapt import adapt  # It builds on this class.
+
+        return adapt(self, folder, labelled, skip_unreadable, device)
+
+    def outputs(self, predictor: Predictor, data: Benchmark, images: Split) -> Tensor:
+        """Those of `predictor`, whose network is ours. A frozen backbone's work is cached."""
+        spec = self.record.spec
+        network = predictor.network
+        assert isinstance(network, nn.Module)
+        frozen = attached_to(network)
+        if frozen is None or images.pixels != spec.pixels:
+            return predictor.outputs(images)
+        digests = {BACKBONE: self._beside(spec.needs[BACKBONE]).record.weights_sha256}
+        try:
+            features = Stem(spec, frozen, digests, predictor.device).features_of(data, images)
+        except RunError:  # Where the cache cannot be written, the backbone reads on.
+            return predictor.outputs(images)
+        attach(None, network)
+        try:
+            return predictor.outputs(features)
+        finally:
+            attach(frozen, network)
 
     def export(self, path: PathLike, *, selection: str | None = None) -> None:
         """Write the classifier for ONNX Runtime if `path` ends in .onnx, and else for PyTorch."""
@@ -157,7 +188,7 @@ class Run:
         spec = self.record.spec
         if data.fingerprint == spec.fingerprint:
             return own_parts(data.domains_for(spec), spec.held_out)
-        traces = checkpoints.load(RunFolder(self.path).images_file)
+        traces = checkpoints.load(self.training_folder().images_file)
         if traces is None and data.families[0] == "images":
             log.warning(
                 "%s has no list of its training images, so any that this data holds are scored "
@@ -165,6 +196,10 @@ class Run:
                 spec.key,
             )
         return unseen_parts(data, spec.pixels, traces)
+
+    def training_folder(self) -> RunFolder:
+        """Where the facts about its training images are."""
+        return RunFolder(self.path)
 
     def weights(self) -> dict[str, Tensor]:
         weights = checkpoints.verified_weights(RunFolder(self.path), self.record)
@@ -224,11 +259,3 @@ class Run:
 def _nearly_equal(found: list[float], expected: list[float]) -> bool:
     """Other hardware rounds differently."""
     return math.dist(found, expected) <= 0.01 * math.hypot(*expected) + 1e-6
-
-
-def open_run(run: str | Path, *, backbone: nn.Module | None = None) -> Run:
-    """A finished run, by its name in the store or the path of its folder.
-
-    A run with your own backbone needs a module of the same architecture. Its weights are ignored.
-    """
-    return Run(open_record(run), RunFolder.find(run).path, backbone)

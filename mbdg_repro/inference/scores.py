@@ -1,14 +1,17 @@
 """A finished classifier's scores on a dataset, from the images that it never trained on."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import pandas as pd
 from torch import Tensor
 
 from mbdg_repro.data import Benchmark, Domain, Split
 from mbdg_repro.inference.predictor import Predictor
-from mbdg_repro.report.recall import COLUMNS, scores_of
+from mbdg_repro.report.diagnosis import INTERVALS, all_scores, positive_class
+from mbdg_repro.report.recall import COLUMNS
+from mbdg_repro.report.tables import Table, with_interval
+from mbdg_repro.report.warnings import describe_repeats
 
 
 @dataclass(frozen=True)
@@ -50,27 +53,59 @@ def unseen_parts(data: Benchmark, pixels: int, traces: Mapping[str, Tensor] | No
     return parts
 
 
+def without_known(part: Part, data: Benchmark, traces: Mapping[str, Tensor]) -> Part:
+    unseen = part.images[~data.repeats(part.images, traces)]
+    return replace(part, images=unseen, left_out=part.left_out + len(part.images) - len(unseen))
+
+
 def describe_left_out(parts: Iterable[Part]) -> list[str]:
-    counts = [
-        f"{part.left_out:,} of {part.domain} ({part.name})" for part in parts if part.left_out
-    ]
-    text = (
-        "Images that are left out, since the run trained on them, on an identical or near copy, "
-        f"or on their group: {', '.join(counts)}."
-    )
-    return [text] if counts else []
+    text = describe_repeats({f"{part.domain} ({part.name})": part.left_out for part in parts})
+    return [text] if text else []
 
 
-def score_parts(predictor: Predictor, parts: Iterable[Part], data: Benchmark) -> pd.DataFrame:
-    """A row for each part that has images."""
+def score_parts(
+    predictor: Predictor,
+    parts: Iterable[Part],
+    data: Benchmark,
+    logits_of: Callable[[Split], Tensor] | None = None,
+    positive: str | None = None,
+) -> pd.DataFrame:
+    """A row for each part that has images. `logits_of` may have a shorter way to the predictor's."""
     positions = predictor.class_positions(data)
-    size = len(predictor.classes)
+    classes = predictor.classes
+    if positive is None and predictor.threshold is not None:
+        positive = predictor.threshold.positive
+    sought = positive_class(classes, positive)
     rows = []
     for part in parts:
         if not len(part.images):
             continue
-        cells = size * positions[part.images.labels] + predictor.labels(part.images)
-        confusion = cells.bincount(minlength=size**2).view(size, size).numpy()
+        labels = positions[part.images.labels].numpy()
+        logits = (logits_of or predictor.outputs)(part.images).numpy()
         about = {"domain": part.domain, "part": part.name, "left_out": part.left_out}
-        rows.append(about | scores_of(confusion, predictor.classes))
-    return pd.DataFrame(rows, columns=["domain", "part", *COLUMNS, "left_out"])
+        rows.append(about | all_scores(labels, logits, classes, sought, data.groups(part.images)))
+    columns = ["domain", "part", *COLUMNS, "left_out", "groups", *_with_ends("auroc")]
+    if sought is not None:
+        columns += ["positive", *_with_ends("sensitivity"), *_with_ends("specificity")]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def _with_ends(name: str) -> list[str]:
+    return [name, f"{name}_low", f"{name}_high"]
+
+
+def scores_table(scores: pd.DataFrame) -> Table:
+    """Of what `score_parts` gives."""
+    cells = pd.DataFrame({"part": scores["part"], "images": scores["images"].map("{:,}".format)})
+    for name, ends in INTERVALS.items():
+        if name in scores:
+            spans = scores[[name, f"{ends}_low", f"{ends}_high"]].itertuples(index=False)
+            title = "AUROC" if name == "auroc" else name.replace("_", " ")
+            cells[title] = [with_interval(*span) for span in spans]
+    notes = []
+    if "positive" in scores and len(scores):
+        notes.append(f"The positive class is {scores['positive'].iloc[0]}.")
+    if scores["groups"].notna().any():
+        notes.append("The intervals resample whole groups, since images of one group are alike.")
+    caption = "In percent, with 95% intervals."
+    return Table(cells.set_axis(list(scores["domain"])), scores, caption, notes)

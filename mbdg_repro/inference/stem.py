@@ -195,3 +195,7 @@ def attach(backbone: Featurizer | None, networks: nn.Module) -> None:
     """With a backbone in front, an adapter reads images. Without one, it reads their features."""
     for adapter in [module for module in networks.modules() if isinstance(module, Adapter)]:
         adapter.backbone = backbone
+
+
+def attached_to(networks: nn.Module) -> Featurizer | None:
+    return next((m.backbone for m in networks.modules() if isinstance(m, Adapter)), None)

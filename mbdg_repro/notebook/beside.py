@@ -1,17 +1,18 @@
 """A reader's runs beside the recorded ones, and whether they are the same experiment."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 
 import pandas as pd
 
 from mbdg_repro.algorithms import ALGORITHMS
+from mbdg_repro.data.catalog import INSTALLED
 from mbdg_repro.notebook.frames import defaults
 from mbdg_repro.report.labels import label
 from mbdg_repro.report.outcomes import planned
 from mbdg_repro.report.tables import MISSING, Table, percent
 from mbdg_repro.report.warnings import at_the_end
-from mbdg_repro.spec import RunSpec
+from mbdg_repro.spec import RunSpec, Value
 from mbdg_repro.store.record import Record
 from mbdg_repro.training.settings import OF_GENERATOR
 
@@ -20,15 +21,19 @@ def counterparts(
     spec: RunSpec, recorded: Sequence[Record], ignoring: Collection[str] = ()
 ) -> list[Record]:
     """The recorded runs that have every setting that `spec` was given."""
+    return [
+        record
+        for record in recorded
+        if record.spec.algorithm == spec.algorithm and _has(record.spec, spec.changed, ignoring)
+    ]
 
-    def has_them(other: RunSpec) -> bool:
-        values = dict(other) | other.hyperparameters | other.changed
-        if other.generator is not None:
-            of_generator = dict(other.generator) | other.generator.hyperparameters
-            values |= {OF_GENERATOR + name: value for name, value in of_generator.items()}
-        return all(values.get(n) == v for n, v in spec.changed.items() if n not in ignoring)
 
-    return [r for r in recorded if r.spec.algorithm == spec.algorithm and has_them(r.spec)]
+def _has(spec: RunSpec, settings: Mapping[str, Value], ignoring: Collection[str]) -> bool:
+    values = dict(spec) | spec.hyperparameters | spec.changed
+    if spec.generator is not None:
+        of_generator = dict(spec.generator) | spec.generator.hyperparameters
+        values |= {OF_GENERATOR + name: value for name, value in of_generator.items()}
+    return all(values.get(name) == v for name, v in settings.items() if name not in ignoring)
 
 
 def is_an_edit(spec: RunSpec, recorded: Sequence[Record]) -> bool:
@@ -41,31 +46,47 @@ def is_an_edit(spec: RunSpec, recorded: Sequence[Record]) -> bool:
 
 
 def side_by_side(
-    yours: Sequence[Record], recorded: Sequence[Record], edited: Collection[str]
+    new: Sequence[Record], recorded: Sequence[Record], edited: Collection[str], whose: str
 ) -> Table:
-    """`edited` are the reader's settings. Rows are means over trials."""
+    """`edited` are the reader's settings, and `whose` heads their columns. Rows are means."""
     groups: dict[tuple[str, tuple[str, ...]], list[Record]] = {}
-    for record in defaults(yours) or yours:
+    for record in defaults(new) or new:
         name = planned(record.spec, ()).method.label
         groups.setdefault((name, record.spec.held_out), []).append(record)
     rows = []
+    shown = []
     for (_, held_out), trials in groups.items():
-        theirs = _nearest(trials[0].spec, recorded, edited)
-        row = {"held out": ", ".join(held_out), "your accuracy": _accuracy(trials)}
-        row |= {"recorded accuracy": _accuracy(theirs), "your loss": _loss(trials)}
+        theirs = same_row(trials[0].spec, recorded, edited)
+        shown += theirs
+        row = {"held out": ", ".join(held_out), f"{whose} accuracy": _accuracy(trials)}
+        row |= {"recorded accuracy": _accuracy(theirs), f"{whose} loss": _loss(trials)}
         rows.append(row | {"recorded loss": _loss(theirs)})
-    beside = f"Recorded: {_size(recorded[0])}." if recorded else "Nothing is recorded."
-    caption = f"Your run: {_size(yours[0])}. {beside} At the last step; accuracy in percent."
+    beside = f"Recorded: {_sizes(shown)}." if shown else "No such row is recorded."
+    caption = f"{whose.capitalize()} run: {_sizes(new)}. {beside} Last step, accuracy in percent."
     cells = pd.DataFrame(rows, [name for name, _ in groups])
     return Table(cells, cells, caption)
 
 
-def _nearest(spec: RunSpec, recorded: Sequence[Record], edited: Collection[str]) -> list[Record]:
-    alike = [r for r in defaults(recorded) if label(r.spec) == label(spec)]
-    alike = counterparts(spec, alike, edited) or alike
-    alike = [r for r in alike if r.spec.held_out == spec.held_out]
-    plainest = min((r.spec.changed for r in alike), key=len, default=None)
-    return [r for r in alike if r.spec.changed == plainest]
+def same_row(spec: RunSpec, recorded: Sequence[Record], edited: Collection[str]) -> list[Record]:
+    """The recorded runs that differ from `spec` in their profile and in what is `edited` alone."""
+    alike = [
+        record
+        for record in counterparts(spec, defaults(recorded), edited)
+        if _place_of(record.spec) == _place_of(spec)
+        and _has(spec, _of_the_method(record.spec), edited)
+    ]
+    # If the reader set a margin, the recorded row with its usual one is the fair comparison.
+    plainest = min((record.spec.changed for record in alike), key=len, default=None)
+    return [record for record in alike if record.spec.changed == plainest]
+
+
+def _place_of(spec: RunSpec) -> tuple[object, ...]:
+    return label(spec), spec.dataset.removesuffix(INSTALLED), spec.held_out
+
+
+def _of_the_method(spec: RunSpec) -> dict[str, Value]:
+    """Of the settings that a run was given: those that do not only size it."""
+    return {name: value for name, value in spec.changed.items() if name in spec.hyperparameters}
 
 
 def _accuracy(records: Sequence[Record]) -> str:
@@ -78,6 +99,7 @@ def _loss(records: Sequence[Record]) -> str:
     return f"{fmean(losses):.4g}" if losses else MISSING
 
 
-def _size(record: Record) -> str:
-    spec = record.spec
-    return f"{spec.dataset}, {spec.profile} profile, {spec.steps:,} steps"
+def _sizes(records: Sequence[Record]) -> str:
+    specs = [record.spec for record in records]
+    sizes = (f"{spec.dataset}, {spec.profile} profile, {spec.steps:,} steps" for spec in specs)
+    return "; ".join(dict.fromkeys(sizes))

@@ -12,6 +12,10 @@ from mbdg_repro.report.tables import Table, counted, earlier_code, estimate, sta
 from mbdg_repro.report.warnings import at_the_end
 from mbdg_repro.store.record import Record
 
+COLUMNS_OF_A_CELL = ["algorithm", "label", "domain"]
+LEAST_EFFECT = 0.01
+"""Of ERM's training loss. A method whose own stays nearer than this has trained as ERM does."""
+
 
 def scores(records: Sequence[Record]) -> pd.DataFrame:
     """One row for each run, evaluation and held-out domain. Accuracies are in percent."""
@@ -78,13 +82,24 @@ def balanced(records: Sequence[Record]) -> list[Record]:
 
 
 def gains(numbers: pd.DataFrame, over: str = "ERM") -> pd.DataFrame:
-    """From `scores` of one step a run: each row's lead, within a trial and over all domains."""
+    """From `scores` of one step a run: each row's lead, within a trial and over all domains.
+
+    The "domain" of a gain names its trials. Only gains of the same trials can be compared, so a
+    row has one for each set of trials that any row has, if it has those too.
+    """
     whole = numbers.groupby(["label", "trial"])["domain"].transform("nunique")
     trials = numbers[whole == whole.max()].groupby(["algorithm", "label", "trial"], sort=False)
     means = trials.agg(accuracy=("accuracy", "mean"), run=("run", " ".join)).reset_index()
     baseline = means[means["label"] == over].set_index("trial")["accuracy"]
-    means = means.assign(gain=means["accuracy"] - means["trial"].map(baseline), domain="average")
-    return summarise(means[means["label"] != over], ["algorithm", "label", "domain"], "gain")
+    means["gain"] = means["accuracy"] - means["trial"].map(baseline)
+    means = means[means["label"] != over].dropna(subset="gain")
+    of_rows = means.groupby("label")["trial"].agg(frozenset)
+    parts = []
+    for wanted in sorted(set(of_rows), key=len, reverse=True):
+        has_them = means["label"].map(of_rows).map(wanted.issubset)
+        title = f"trial{'s' * (len(wanted) > 1)} {', '.join(map(str, sorted(wanted)))}"
+        parts.append(means[has_them & means["trial"].isin(wanted)].assign(domain=title))
+    return summarise(pd.concat(parts or [means.assign(domain="")]), COLUMNS_OF_A_CELL, "gain")
 
 
 def endings(records: Sequence[Record]) -> pd.DataFrame:
@@ -106,7 +121,34 @@ def constraint_table(records: Sequence[Record]) -> Table:
     cells["largest multiplier"] = groups["multiplier"].max().map("{:.3g}".format)
     cells["runs"] = groups.size()
     caption = f"Means over the last tenth of training, and over runs. {describe(records)}."
-    return Table(cells, numbers, caption)
+    numbers["effect"] = numbers["run"].map(_effects(records))
+    if numbers["effect"].isna().all():
+        return Table(cells, numbers, caption)
+    effects = numbers.groupby("label")["effect"].mean().dropna()
+    cells["moved from ERM by"] = effects.map("{:.1%}".format)
+    acted = (effects > LEAST_EFFECT) & (groups["multiplier"].mean()[effects.index] > 0)
+    cells["acted to the end"] = acted.map({True: "yes", False: "no"})
+    note = (
+        "The last two columns compare the curve of training cross-entropy with that of ERM in the "
+        f"same trial. A constraint acted if that moved by over {LEAST_EFFECT:.0%}, and its "
+        "multiplier ended above 0."
+    )
+    return Table(cells, numbers, caption, [note])
+
+
+def _effects(records: Sequence[Record]) -> dict[str, float]:
+    """By run: the mean gap between its cross-entropy and ERM's, as a share of ERM's."""
+    erm = {
+        (record.spec.held_out, record.spec.trial, record.step): np.array(record.curves["risk"])
+        for record in defaults(records)
+        if record.spec.algorithm == "erm"
+    }
+    effects = {}
+    for record in defaults(records):
+        theirs = erm.get((record.spec.held_out, record.spec.trial, record.step))
+        if theirs is not None and "multiplier" in record.curves:
+            effects[record.spec.key] = np.abs(record.curves["risk"] - theirs).sum() / theirs.sum()
+    return effects
 
 
 def steadiness(records: Sequence[Record]) -> pd.DataFrame:

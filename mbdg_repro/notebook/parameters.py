@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,8 @@ from mbdg_repro.system import bundled
 
 INJECTED = "# Parameters\n"
 """How the cell that papermill inserts begins."""
+OWN_CELL = r"\A(#.*\n|\s*\n|\w+ *=.*\n)*profile *=.*\n(.*\n)*device *="
+"""A notebook's own cell of parameters, which assigns `profile` and then `device`."""
 PINNED = "mbdg_repro_defaults"
 """In a notebook's metadata: the parameters of its records. A reader's edits leave these alone."""
 RETRAIN = "MBDG_RETRAIN"
@@ -61,13 +64,24 @@ class Parameters(Settings):
 def read_parameters(values: Mapping[str, Any]) -> Parameters:
     """papermill only warns of a name that the notebook lacks, and then trains with the default.
 
-    So its inserted cell is looked up in the kernel's history, and such a name is refused.
+    So its inserted cell is looked up in the kernel's history, and such a name is refused. A line
+    that a reader adds to the notebook's own parameters counts as one of its `settings`.
     """
-    for cell in _kernels_variables().get("In", []):
+    variables = _kernels_variables()
+    for cell in variables.get("In", []):
         if cell.startswith(INJECTED):
             for name in _assigned_names(cell):
                 require_choice("notebook parameter", name, values)
-    return validate(Parameters, values)
+    own = [cell for cell in variables.get("In", []) if re.search(OWN_CELL, cell, re.MULTILINE)]
+    own = [cell for cell in own if not cell.startswith(INJECTED)]
+    added = [name for cell in own[-1:] for name in _assigned_names(cell) if name not in values]
+    if not added:
+        return validate(Parameters, values)
+    if "settings" not in values:
+        raise InputError(f"This notebook trains nothing, so {added[0]} has no effect. Remove it.")
+    pairs = [f"{name}={variables[name]}" for name in added if variables.get(name) is not None]
+    settings = f"{values['settings']} {shlex.join(pairs)}".strip()
+    return validate(Parameters, {**values, "settings": settings})
 
 
 def require_unchanged(values: Mapping[str, Any]) -> None:

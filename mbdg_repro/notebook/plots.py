@@ -31,6 +31,7 @@ COLOURS = {
 LINE_STYLES = ("-", "--", "-.")
 REFERENCE = {"color": "0.15", "linestyle": ":", "linewidth": 1.2}
 """The style of a line that marks a margin, a ceiling or an exact answer."""
+PUBLISHED: dict[str, Any] = {"marker": "D", "color": "0.1", "markersize": 4, "linestyle": ""}
 
 
 def colour(algorithm: str) -> tuple[float, float, float]:
@@ -60,8 +61,11 @@ def plain(text: object) -> str:
 
 
 def bars(ax: Axes, summary: pd.DataFrame, digits: int = 1, wrap: bool = True) -> None:
-    """One bar for each row of a summary, with its standard error. Prior knowledge is hatched."""
-    drawn = ax.barh(
+    """One bar for each row of a summary, with its standard error. Prior knowledge is hatched.
+
+    A diamond marks the row's "published" value, if it has one.
+    """
+    ax.barh(
         [plain(label).replace(" (", "\n(" if wrap else " (") for label in summary["label"]],
         summary["mean"],
         xerr=summary["stderr"].fillna(0) if summary["stderr"].notna().any() else None,
@@ -69,14 +73,26 @@ def bars(ax: Axes, summary: pd.DataFrame, digits: int = 1, wrap: bool = True) ->
         hatch=["//" if "known G" in label else "" for label in summary["label"]],
         height=0.7,
     )
-    ax.bar_label(drawn, fmt=f"{{:z.{digits}f}}", padding=4)
+    published = summary.get("published", pd.Series(np.nan, summary.index)).astype(float)
+    if published.notna().any():
+        ax.plot(published, range(len(summary)), **PUBLISHED)
+    ends = np.fmax(summary["mean"] + summary["stderr"].fillna(0), published)
+    for place, (mean, end) in enumerate(zip(summary["mean"], ends, strict=True)):
+        if not np.isnan(mean):
+            _write_beside(ax, f"{mean:z.{digits}f}", end, place)
     ax.set_ylim(len(summary) - 0.4, -0.6)
     ax.grid(visible=False, axis="y")
 
 
+def _write_beside(ax: Axes, text: str, end: float, place: int) -> None:
+    """Beyond the bar, its error and its diamond. The number of a negative bar stands right of 0."""
+    ax.annotate(text, (max(end, 0), place), (6, 0), textcoords="offset points", va="center")
+
+
 def bars_by_domain(summary: pd.DataFrame, digits: int = 1, **axis: Any) -> Figure:
     """`bars` with a panel for each domain, and the same rows in all. `axis` is set on each."""
-    measured = summary.dropna(subset="mean")
+    values = [name for name in ("mean", "published") if name in summary]
+    measured = summary.dropna(subset=values, how="all")
     rows = measured.drop_duplicates("label")[["label", "algorithm"]]
     parts = measured.groupby("domain", sort=False)
     size = (3 + min(7.5, 3.5 * parts.ngroups), 1.3 + 0.27 * len(rows))
@@ -84,12 +100,21 @@ def bars_by_domain(summary: pd.DataFrame, digits: int = 1, **axis: Any) -> Figur
     for ax, (domain, part) in zip(axes[0], parts, strict=True):
         bars(ax, rows.merge(part, how="left"), digits, wrap=False)
         ax.set(title=plain(domain), **axis)
+    add_key_to_published(figure)
     return figure
+
+
+def add_key_to_published(figure: Figure) -> None:
+    """If any of its `bars` have diamonds."""
+    diamonds = [line for ax in figure.axes for line in ax.lines if line.get_marker() == "D"]
+    if diamonds:
+        text = "published, at full size (bars and numbers are ours)"
+        figure.legend(diamonds[:1], [text], loc="outside upper right", frameon=False)
 
 
 def accuracy_bars(numbers: pd.DataFrame) -> Figure:
     """A table's numbers, for each held-out domain and for their average."""
-    shown = numbers[numbers["kind"].isin(["domain", "average"])]
+    shown = numbers[numbers["kind"].isin(["domain", "average", "published"])]
     return bars_by_domain(shown, xlabel="accuracy (%)", xlim=(0, 118), xticks=(0, 50, 100))
 
 

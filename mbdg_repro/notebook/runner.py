@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from IPython.core.getipython import get_ipython
@@ -11,10 +12,11 @@ from IPython.display import display
 
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark, load
-from mbdg_repro.data.catalog import DIGITS, INSTALLED
+from mbdg_repro.data.catalog import BLOOD_CELLS, DIGITS, INSTALLED, PUBLISHED
+from mbdg_repro.system import bundled
 from mbdg_repro.data.outlines import OUTLINES
 from mbdg_repro.devices import choose_device
-from mbdg_repro.errors import MissingDataError, RunError, parse_flags
+from mbdg_repro.errors import InputError, MissingDataError, RunError, parse_flags
 from mbdg_repro.inference.run import Run
 from mbdg_repro.notebook.example import EXAMPLE, example_folder, example_with_official_split
 from mbdg_repro.notebook.folder import ResultsFolder
@@ -86,9 +88,8 @@ class Runner:
         """The notebook's dataset, or for a smoke check of its usual one, a stand-in."""
         require_unchanged(self._values)
         name = dataset or self.parameters.dataset
-        if name == EXAMPLE:
-            return load(example_folder())
-        if not self.is_smoke or "dataset" in self.changed or name.endswith(INSTALLED):
+        is_installed = name == EXAMPLE or name.endswith(INSTALLED)
+        if not self.is_smoke or "dataset" in self.changed or is_installed:
             return self._load(name)
         if "held_out" in self.changed and name not in DIGITS:
             with suppress(MissingDataError):
@@ -101,6 +102,23 @@ class Runner:
             )
         print(f"At the smoke profile, {data.name} stands in for {name}.")
         return data
+
+    def locate(self, dataset: str) -> str:
+        """A name as it is. A relative path may start from the working folder, or from the clone."""
+        if dataset == EXAMPLE:
+            return str(example_folder())
+        if dataset in (*DIGITS, *PUBLISHED, BLOOD_CELLS):
+            return dataset
+        path = Path(dataset).expanduser()
+        places = dict.fromkeys([Path.cwd() / path, bundled("notebooks").parent / path])
+        found = [place for place in places if place.exists()]
+        if not found:
+            names = ", ".join([*DIGITS, *PUBLISHED, BLOOD_CELLS])
+            raise InputError(
+                f"There is no {' and no '.join(map(str, places))}. Give the full path of your "
+                f"folder or manifest, or one of these names: {names}."
+            )
+        return str(found[0])
 
     def domain(self, data: Benchmark, name: str) -> str:
         """`name`, or the last domain of other data than that name was written for."""
@@ -237,7 +255,7 @@ class Runner:
     def _load(self, name: str) -> Benchmark:
         """A dry run can do without the images."""
         try:
-            return load(name)
+            return load(self.locate(name))
         except MissingDataError:
             if not self.parameters.dry_run or name not in OUTLINES:
                 raise

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from IPython.core.getipython import get_ipython
+from mbdg_repro.report import warnings
 from IPython.display import display
 from torch import Tensor
 
@@ -58,6 +60,8 @@ class Study(Runner, Page):
         usual = Parameters.model_validate(recorded_parameters(notebook))
         experiment = parameters.model_dump(include=set(values) - set(SAME_RESULTS))
         changed = {key: value for key, value in experiment.items() if value != getattr(usual, key)}
+        if parameters.settings != values.get("settings", ""):
+            changed["settings"] = parameters.settings
         Runner.__init__(self, parameters, values, changed)
 
         output = parameters.output
@@ -81,6 +85,8 @@ class Study(Runner, Page):
             self.recorded.folder,
         )
         use_theme()
+        if get_ipython() is not None:  # Runs that are too short to learn always miss their margin.
+            warnings.log.disabled = self.is_only_a_check()
 
     def is_only_a_check(self, runs: Sequence[Run | Record] = ()) -> bool:
         """Whether these are smoke runs of the recorded experiment, with nothing changed.
@@ -134,12 +140,13 @@ class Study(Runner, Page):
         """Their scores beside the recorded ones. If they are only a check, it starts folded."""
         if not records or self.yours.is_recorded:
             return
-        table = side_by_side(records, self._recorded_runs.all_runs(), self.parameters.run_settings)
-        html = table._repr_html_()
         folded = self.is_only_a_check(records)
+        recorded = self._recorded_runs.all_runs()
+        edited = self.parameters.run_settings
+        table = side_by_side(records, recorded, edited, "smoke" if folded else "your")
+        html = table._repr_html_()
         if folded:
-            runs = counted(len(records), "run")
-            title = f"Your own {runs} at the smoke profile, too short to learn. Open this to see."
+            title = f"A check of the code in {counted(len(records), 'run')}, too short to learn."
             html = f"<details><summary>{title}</summary>{html}</details>"
         display({"text/html": html, "text/plain": repr(table)}, raw=True, metadata={FOLDED: folded})
 

@@ -85,6 +85,10 @@ def percent(share: float | None) -> str:
     return MISSING if share is None else f"{100 * share:z.1f}"
 
 
+def with_interval(share: float, low: float, high: float) -> str:
+    return MISSING if math.isnan(share) else f"{percent(share)} ({percent(low)} to {percent(high)})"
+
+
 def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"

@@ -1,7 +1,7 @@
 """Signs in a finished run's record that its scores mislead, or that its constraint failed."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from mbdg_repro.spec import OOD_VALIDATION
@@ -41,18 +41,26 @@ def warn_of(records: Sequence[Record]) -> None:
             log.warning("More runs have such a warning, %d in all: %s.", len(found), others)
 
 
+def describe_repeats(counts: Mapping[str, int]) -> str | None:
+    """`counts` has the numbers of images that are not scored, by where they are."""
+    listed = ", ".join(f"{count:,} of {where}" for where, count in counts.items() if count)
+    if not listed:
+        return None
+    return (
+        "Images that are left out of the scores, since an identical image, a near copy or "
+        f"their group is in training: {listed}. `mbdg-repro inspect` says more."
+    )
+
+
 def _repeated_images(record: Record) -> str | None:
     """A named benchmark scores them, as its protocol does. Other data leaves them out."""
-    counts = [
-        f"{count:,} of {domain} ({part})"
+    counts = {
+        f"{domain} ({part})": count
         for part, domains in record.left_out.items()
         for domain, count in domains.items()
-    ]
+    }
     if counts:
-        return (
-            "Images that are left out of the scores, since an identical image, a near copy or "
-            f"their group is in training: {', '.join(counts)}. `mbdg-repro inspect` says more."
-        )
+        return describe_repeats(counts)
     if not record.identical:
         return None
     return (

@@ -118,9 +118,11 @@ class Record(History):
     weights_revision: str | None = None
     """The commit on the Hub that the pretrained weights came from."""
     built_on: str | None = None
-    """On stored features: the digest of the frozen backbone's weights."""
+    """On stored features: the digest of the frozen backbone's weights. Likewise of members'."""
     own_features: list[float] | None = None
     """Of the user's own backbone on fixed images, by which other code in its place is noticed."""
+    adaptation: dict[str, Any] | None = None
+    """Of an adapted run: what `adapt` found at the site, and what it changed."""
     superseded: str | None = None
     """In the project's records: its commit, if today's code would train or name it otherwise."""
 

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from mbdg_repro.algorithms.base import build_algorithm
 from mbdg_repro.data import Benchmark, Domain, Sources, Split
 from mbdg_repro.data.augmentation import AUGMENTATIONS
 from mbdg_repro.data.catalog import opened
+from mbdg_repro.data.images import ImageBenchmark
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, RunError, explaining_interrupts, explaining_memory
 from mbdg_repro.inference.run import Run
@@ -42,6 +44,8 @@ from mbdg_repro.transformations.function import ImageFunction, on_device
 from mbdg_repro.transformations.registry import roles_of_g, transformation_of
 
 log = logging.getLogger(__name__)
+
+IMAGES_LOOKED_AT = 150
 
 
 def train(
@@ -100,7 +104,7 @@ class Trainer:
 
     def _mend(self, spec: RunSpec, record: Record, folder: RunFolder) -> None:
         """Rebuild what a finished run is opened with, if that is missing or damaged."""
-        if record.evaluations and not folder.images_file.exists():
+        if record.evaluations and not (folder.images_file.exists() and folder.looks_file.exists()):
             with suppress(RunError):  # A store that is only read still serves.
                 self._list_training_images(spec, folder)
         for role in spec.needs.keys() & {BACKBONE, *roles_of_g(spec).values()}:
@@ -203,9 +207,16 @@ class Trainer:
         return self._write(loop.spec, history, algorithm.state_dict(), about)
 
     def _list_training_images(self, spec: RunSpec, folder: RunFolder) -> None:
-        if self.data.families[0] == "images":
-            trained = Split.joined([domain.train for domain in self._sources(spec)])
-            checkpoints.save(folder.images_file, self.data.traces(trained))
+        data = self.data
+        if not isinstance(data, ImageBenchmark):
+            return
+        trained = Split.joined([domain.train for domain in self._sources(spec)])
+        checkpoints.save(folder.images_file, data.traces(trained))
+        sources = data.sources(spec.held_out)
+        count = math.ceil(IMAGES_LOOKED_AT / len(sources))
+        looks = {name: data.looks(name, count) for name in sources}
+        classes = trained.labels.bincount(minlength=len(data.classes))
+        checkpoints.save(folder.looks_file, {"looks": looks, "classes": classes})
 
     def _about_the_backbone(self, spec: RunSpec, networks: nn.Module) -> dict[str, Any]:
         if BACKBONE not in spec.needs:

@@ -14,7 +14,9 @@ WIDEST = 0.02
 """The largest standard deviation, as a share of the image's side."""
 
 
-@register_transformation("blur", strength="a factor on the width of the blur")
+@register_transformation(
+    "blur", strength="a factor on the width of the blur", does="blurs an image a little"
+)
 @dataclass
 class Blur(Transformation):
     """A Gaussian blur of e times the widest, with e uniform in [0, 1]."""

@@ -35,6 +35,7 @@ def colour_statistics(images: Tensor) -> Tensor:
     learned_by="colour",
     learned_at_run_size=True,
     aims=True,
+    does="gives an image the overall colour and contrast of another",
     strength="under 1 the share of the way that an image moves, and above 1 a wider spread",
 )
 @dataclass
@@ -72,7 +73,7 @@ class ColourShift(Transformation):
         return replace(self, strength=strength)
 
 
-@register_transformation("hue")
+@register_transformation("hue", does="turns every colour round the colour wheel")
 class HueTurn(Transformation):
     """Turns every colour about the grey axis by the angle e, and keeps each pixel's mean exactly.
 

@@ -106,14 +106,14 @@ def _stain(draws: Draws, height: int, width: int) -> list[op.Step]:
     return [(op.stains, *(1 + amount for amount in noise[:3]), *noise[3:])]
 
 
-RECIPES: dict[str, Recipe] = {
-    "cj": _enhance(op.saturation),
-    "b+c": _brightness_and_contrast,
-    "ra": partial(_rand_augment, COLOUR | GEOMETRY),
-    "ra-geom": partial(_rand_augment, GEOMETRY),
-    "ra-color": partial(_rand_augment, COLOUR),
-    "stain": _stain,
+RECIPES: dict[str, tuple[Recipe, str]] = {
+    "cj": (_enhance(op.saturation), "makes the colours stronger or paler"),
+    "b+c": (_brightness_and_contrast, "changes brightness and contrast"),
+    "ra": (partial(_rand_augment, COLOUR | GEOMETRY), "makes two changes of colour or geometry"),
+    "ra-geom": (partial(_rand_augment, GEOMETRY), "turns, shears, shifts or covers an image"),
+    "ra-color": (partial(_rand_augment, COLOUR), "makes two changes of colour or tone"),
+    "stain": (_stain, "varies the amounts of a tissue slide's dyes"),
 }
 STRENGTH = "a factor on each random amount, and under 1 the chance of an operation without one"
-for name, recipe in RECIPES.items():
-    register_transformation(name, strength=STRENGTH)(Batched(recipe))
+for name, (recipe, does) in RECIPES.items():
+    register_transformation(name, strength=STRENGTH, does=does)(Batched(recipe))

@@ -54,7 +54,12 @@ class Rotation(Transformation):
         return angles[examples.domains] - angles[batch.domains]
 
 
-@register_transformation("known", benchmarks=("colored-mnist", "rotated-mnist"), aims=True)
+@register_transformation(
+    "known",
+    benchmarks=("colored-mnist", "rotated-mnist"),
+    aims=True,
+    does="changes a digit as the benchmark's own domains do",
+)
 def known(dataset: str, sources: Sequence[str]) -> Transformation:
     if dataset.startswith("colored-mnist"):
         return Recolouring()

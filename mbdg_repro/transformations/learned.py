@@ -13,7 +13,12 @@ from mbdg_repro.transformations.base import Transformation
 from mbdg_repro.transformations.registry import register_transformation
 
 
-@register_transformation("learned", learned_by="munit", aims=True)
+@register_transformation(
+    "learned",
+    learned_by="munit",
+    aims=True,
+    does="redraws an image in a style that a network learned",
+)
 @dataclass
 class Restyling(Transformation):
     """G(x, e) = Decoder_B(Content_A(x), e), with e ~ N(0, I).

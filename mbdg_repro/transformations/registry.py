@@ -24,6 +24,7 @@ class Kind:
     aims: bool = False
     strength: str | None = None
     benchmarks: tuple[str, ...] = ()
+    does: str = "is your own"
 
 
 TRANSFORMATIONS: dict[str, Kind] = {}
@@ -37,6 +38,7 @@ def register_transformation(
     aims: bool = False,
     strength: str | None = None,
     benchmarks: tuple[str, ...] = (),
+    does: str = Kind.does,
 ) -> Callable[[Definition], Definition]:
     """Decorates an `ImageFunction`, or a subclass of `Transformation` that takes no argument.
 
@@ -47,6 +49,7 @@ def register_transformation(
         strength: if it has `at_strength`, what that means.
         benchmarks: the only ones that it fits. It is then a function of the dataset's name and
             the source domains, which gives the G.
+        does: what it does to an image, for reports. It follows the G's name in a sentence.
     """
 
     def register(definition: Definition) -> Definition:
@@ -56,7 +59,7 @@ def register_transformation(
         if not (learned_by or benchmarks):
             made = definition() if isinstance(definition, type) else definition
             made = made if isinstance(made, Transformation) else OwnTransformation(made)
-        kind = Kind(made, learned_by, learned_at_run_size, aims, strength, benchmarks)
+        kind = Kind(made, learned_by, learned_at_run_size, aims, strength, benchmarks, does)
         TRANSFORMATIONS[name] = kind
         note_code("G", name, definition)
         return definition
@@ -81,6 +84,14 @@ def links_of(name: str | None) -> dict[str, Kind]:
         links[link] = TRANSFORMATIONS[link]
         words = words[link.count("+") + 1 :]
     return links
+
+
+def in_words(name: str) -> str:
+    """A sentence on what a G does, link by link."""
+    links = links_of(name)
+    if len(links) == 1:
+        return f"The G called {name} {next(iter(links.values())).does}."
+    return f"The G called {name} {', then '.join(kind.does for kind in links.values())}."
 
 
 def fitting(families: Sequence[str]) -> list[str]:

@@ -88,7 +88,7 @@ def _strokes(images: Tensor, amounts: Tensor) -> Tensor:
 MANNERS = (textured, flattened, inked, outlined, tinted)
 
 
-@register_transformation("style")
+@register_transformation("style", does="keeps the shapes, and redraws texture, tone and colour")
 class Style(Seeded):
     """A code, divided by the number of manners, leaves its manner. It also seeds the amounts."""
 

@@ -11,7 +11,7 @@ from mbdg_repro.transformations.registry import register_transformation
 MOST_ZOOM = 1.3
 
 
-@register_transformation("zoom")
+@register_transformation("zoom", does="zooms in or out about the centre")
 class Zoom(Transformation):
     """Zooms about the centre by `MOST_ZOOM` to the power of −e, with e uniform in ±1."""
 

@@ -1,0 +1,84 @@
+"""A comparison in words: its finding, the command to run next, and the reasons."""
+
+import shlex
+from typing import TYPE_CHECKING
+
+from mbdg_repro.transformations.registry import in_words
+
+if TYPE_CHECKING:
+    from mbdg_repro.assess.comparison import Comparison
+
+
+def finding(result: "Comparison") -> list[str]:
+    """Two sentences."""
+    metric = result.metric.replace("_", " ")
+    span = result.expected[result.metric]
+    if result.winner is None:
+        return [
+            "No model is recommended, since none is clearly better than chance at a new domain.",
+            f"The best has a {metric} of {span['mean']:.0%}, and one answer to every image has "
+            f"{result.chance:.0%}.",
+        ]
+    return [
+        f"The recommended model is the run {result.winner.spec.key} ({result.winner.title}).",
+        f"At a new domain, expect a {metric} of about {span['mean']:.0%}: it scored from "
+        f"{span['low']:.0%} to {span['high']:.0%} on yours when it had not trained on them.",
+    ]
+
+
+def next_command(result: "Comparison") -> str:
+    if result.winner is not None:
+        return f"mbdg-repro adapt {result.winner.spec.key} FOLDER_OF_THE_NEW_SITE"
+    is_smoke = all(c.final.profile == "smoke" for c in result.shortlist.candidates)
+    return shlex.join(["mbdg-repro", "compare" if is_smoke else "inspect", result.data.origin.data])
+
+
+def details(result: "Comparison") -> list[str]:
+    candidates = result.shortlist.candidates
+    names = dict.fromkeys(filter(None, (c.final.transformation for c in candidates)))
+    lines = [in_words(name) for name in names]
+    if names:
+        lines.insert(0, "MBDG trains a model to answer alike on an image and on its copy after G.")
+    if result.shortlist.colour is not None:
+        lines.append(str(result.shortlist.colour))
+    last = result.contenders[-1]
+    if len(last.members) > 1:
+        pairs = zip(last.members, last.shares, strict=True)
+        listed = "; ".join(f"{share:.0%} {member.title}" for member, share in pairs)
+        lines.append(f"The ensemble averages these, weighted by their scores: {listed}.")
+    if result.winner is not None:
+        lines += _about_the_winner(result)
+    if result.held_out:
+        lines.append(f"Held out, with no part in the choice: {', '.join(result.held_out)}.")
+    return lines + [f"Left out: {title}. {cause}" for title, cause in result.left_out.items()]
+
+
+def _about_the_winner(result: "Comparison") -> list[str]:
+    winner = result.leader
+    best = result.contenders[result.choice.best]
+    lines = []
+    if len(winner.members) > 1:
+        singles = [
+            c for c in result.contenders if c.members[0] in winner.members and c is not winner
+        ]
+        single = max(singles, key=lambda contender: contender.scores[result.metric].mean())
+        lines.append(
+            "No single model beats the ensemble by more than noise, and the ensemble does not "
+            f"rest on one. For a smaller and faster model, take {single.spec.key} ({single.title})."
+        )
+    elif winner is not best:
+        lines.append(f"The winner is within noise of the best ({best.title}), and it is simpler.")
+    if winner.threshold is not None:
+        wanted = result.folds.goal.sensitivity
+        aim = "the best balanced accuracy" if wanted is None else f"a sensitivity of {wanted:.0%}"
+        lines.append(
+            f"It answers {winner.threshold['positive']} above a probability of "
+            f"{winner.threshold['threshold']:.3g}, which gives {aim} on average over your domains. "
+            "The scores of those domains are from before that threshold."
+        )
+    count = len(result.folds.sources)
+    lines.append(
+        f"A new domain that is like your {count} falls below their range about one time in "
+        f"{count + 1}."
+    )
+    return lines
