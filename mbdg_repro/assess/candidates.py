@@ -22,7 +22,7 @@ FOR_ALL = {"validation_share": 0, "evaluate_every": 0}
 """The folds do the validating, so every run trains on all of its images."""
 SHORT_LIST = [("erm", "foundation"), ("erm", "finetune"), ("mbdg", "finetune"), ("mbdg", "scratch")]
 """There is no MBDG on stored features: each fold's G would need the backbone's work again."""
-CHANGING_COLOUR = {"finetune": "colour+blur+zoom", "scratch": "colour+zoom"}
+CHANGING_COLOUR = {"finetune": "colour+hue+zoom", "scratch": "colour+zoom"}
 KEEPING_COLOUR = "blur+zoom"
 
 

@@ -70,7 +70,7 @@ def compare(
     planned = _without(planned, left_out)
 
     specs = [spec for candidate in planned for spec in candidate.folds]
-    # Without a held-out domain to report on, only the winner's members are trained on all the domains.
+    # Without a held-out domain to report on, only what is shipped trains on all the domains.
     finals = [candidate.final for candidate in planned]
     if progress or dry_run:
         cost = _cost(execution, specs + finals, data)

@@ -78,7 +78,7 @@ class Site:
 
 def site_of(data: ImageBenchmark, answers: Tensor, classes: Sequence[str], run: Run | None) -> Site:
     looks = data.looks(data.domains[0], len(answers))
-    trained = None if run is None else checkpoints.load(run.training_folder().looks_file)
+    trained = None if run is None else checkpoints.load(run.training_folder().site_file)
     shares = _shares(answers.bincount(minlength=len(classes)), classes)
     if trained is None:
         return Site(looks, shares, {}, {})

@@ -152,8 +152,12 @@ class Benchmark(ABC):
         raise NotImplementedError
 
     def groups(self, split: Split) -> NDArray[np.int64] | None:
-        """If the data has groups, such as patients: a number that each image shares with its own."""
+        """If the data has groups, such as patients: their `units`."""
         return None
+
+    def units(self, split: Split) -> NDArray[np.int64]:
+        """For each image, a number that it shares with its copies and its group."""
+        return split.rows.numpy()
 
     def traces(self, split: Split) -> dict[str, Tensor]:
         """That by which these images are known again in other data. Digits have none."""

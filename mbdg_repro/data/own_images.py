@@ -100,7 +100,10 @@ class OwnImages(ImageBenchmark):
         )
 
     def groups(self, split: Split) -> Keys | None:
-        return None if (self._groups == NO_GROUP).all() else self._units[split.rows.numpy()]
+        return None if (self._groups == NO_GROUP).all() else self.units(split)
+
+    def units(self, split: Split) -> Keys:
+        return self._units[split.rows.numpy()]
 
     def traces(self, split: Split) -> dict[str, Tensor]:
         rows = split.rows.numpy()

@@ -70,7 +70,7 @@ def score_parts(
     logits_of: Callable[[Split], Tensor] | None = None,
     positive: str | None = None,
 ) -> pd.DataFrame:
-    """A row for each part that has images. `logits_of` may have a shorter way to the predictor's."""
+    """A row for each part that has images. `logits_of` may be a short cut to the logits."""
     positions = predictor.class_positions(data)
     classes = predictor.classes
     if positive is None and predictor.threshold is not None:

@@ -34,7 +34,12 @@ def with_short_labels(table: Table) -> Table:
     return replace(
         table,
         cells=table.cells.rename(index=names),
-        notes=[*(f"{mark} {note[0].upper()}{note[1:]}." for note, mark in notes.items()), *table.notes],
-        traces={(names.get(row, row), column): runs for (row, column), runs in table.traces.items()},
+        notes=[
+            *(f"{mark} {note[0].upper()}{note[1:]}." for note, mark in notes.items()),
+            *table.notes,
+        ],
+        traces={
+            (names.get(row, row), column): runs for (row, column), runs in table.traces.items()
+        },
         best={(names.get(row, row), column) for row, column in table.best},
     )

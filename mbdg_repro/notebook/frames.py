@@ -131,7 +131,7 @@ def constraint_table(records: Sequence[Record]) -> Table:
     note = (
         "The last two columns compare the curve of training cross-entropy with that of ERM in the "
         f"same trial. A constraint acted if that moved by over {LEAST_EFFECT:.0%}, and its "
-        "multiplier ended above 0."
+        "multiplier ended above 0. Other losses move that curve too, so a no is surer than a yes."
     )
     return Table(cells, numbers, caption, [note])
 
@@ -191,6 +191,12 @@ def describe(records: Sequence[Record]) -> str:
     trials = (f"{fewest} to " if fewest < most else "") + counted(most, "trial")
     mark = earlier_code(record.superseded for record in records)
     return f"{kinds[0][0]}, {kinds[0][1]} profile, {trials}{mark}"
+
+
+def describe_rows(frame: pd.DataFrame) -> str:
+    """`describe`, for a frame whose rows have a dataset, a profile and a trial."""
+    datasets, profiles = (" and ".join(frame[name].unique()) for name in ("dataset", "profile"))
+    return f"{datasets}, {profiles} profile, {counted(frame['trial'].nunique(), 'trial')}"
 
 
 def spread(summary: pd.DataFrame, rows: str, columns: str, digits: int = 1) -> pd.DataFrame:

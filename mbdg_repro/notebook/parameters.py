@@ -2,7 +2,6 @@
 
 import ast
 import json
-import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,8 +16,6 @@ from mbdg_repro.system import bundled
 
 INJECTED = "# Parameters\n"
 """How the cell that papermill inserts begins."""
-OWN_CELL = r"\A(#.*\n|\s*\n|\w+ *=.*\n)*profile *=.*\n(.*\n)*device *="
-"""A notebook's own cell of parameters, which assigns `profile` and then `device`."""
 PINNED = "mbdg_repro_defaults"
 """In a notebook's metadata: the parameters of its records. A reader's edits leave these alone."""
 RETRAIN = "MBDG_RETRAIN"
@@ -72,8 +69,8 @@ def read_parameters(values: Mapping[str, Any]) -> Parameters:
         if cell.startswith(INJECTED):
             for name in _assigned_names(cell):
                 require_choice("notebook parameter", name, values)
-    own = [cell for cell in variables.get("In", []) if re.search(OWN_CELL, cell, re.MULTILINE)]
-    own = [cell for cell in own if not cell.startswith(INJECTED)]
+    cells = [cell for cell in variables.get("In", []) if not cell.startswith(INJECTED)]
+    own = [cell for cell in cells if {"profile", "device"} <= set(_assigned_names(cell))]
     added = [name for cell in own[-1:] for name in _assigned_names(cell) if name not in values]
     if not added:
         return validate(Parameters, values)

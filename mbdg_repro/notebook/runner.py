@@ -13,7 +13,6 @@ from IPython.display import display
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark, load
 from mbdg_repro.data.catalog import BLOOD_CELLS, DIGITS, INSTALLED, PUBLISHED
-from mbdg_repro.system import bundled
 from mbdg_repro.data.outlines import OUTLINES
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, MissingDataError, RunError, parse_flags
@@ -28,6 +27,7 @@ from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.store.record import Record
 from mbdg_repro.sweeps.grid import fully_scored
 from mbdg_repro.sweeps.launch import Execution
+from mbdg_repro.system import bundled
 from mbdg_repro.training.plan import plan
 from mbdg_repro.training.settings import OF_GENERATOR, setting_names
 from mbdg_repro.training.trainer import Trainer

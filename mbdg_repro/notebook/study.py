@@ -8,7 +8,6 @@ from typing import Any
 
 import pandas as pd
 from IPython.core.getipython import get_ipython
-from mbdg_repro.report import warnings
 from IPython.display import display
 from torch import Tensor
 
@@ -29,6 +28,7 @@ from mbdg_repro.notebook.parameters import (
 from mbdg_repro.notebook.plots import use_theme
 from mbdg_repro.notebook.results import RECORDED, YOURS, Page, Recorded, Yours
 from mbdg_repro.notebook.runner import Runner
+from mbdg_repro.report import warnings
 from mbdg_repro.report.tables import counted
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.store.record import Record

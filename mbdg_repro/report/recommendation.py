@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-POINTS_FOR_A_FACTOR_OF_E = 0.05
+TEMPERATURE = 0.03
+"""A candidate that scores this much less than another has 1 / e of its weight."""
 LEAST_SHARE = 0.1
 """A member with less would add its size and its time, and hardly change an answer."""
 
@@ -53,7 +54,7 @@ def recommend(
 
 def ensemble_shares(means: NDArray[Any]) -> NDArray[Any]:
     """Each candidate's weight, from its mean score. The best two are always members."""
-    shares = softmax(means / POINTS_FOR_A_FACTOR_OF_E)
+    shares = softmax(means / TEMPERATURE)
     is_member = shares >= LEAST_SHARE
     is_member[np.argsort(-means, kind="stable")[:2]] = True
     shares = np.where(is_member, np.maximum(shares, LEAST_SHARE), 0)

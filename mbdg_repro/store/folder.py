@@ -23,7 +23,7 @@ class RunFolder:
         self.record_file = path / "record.json"
         self.weights_file = path / "weights.pt"
         self.images_file = path / "images.pt"
-        self.looks_file = path / "looks.pt"
+        self.site_file = path / "site.pt"
         self.log_file = path / "log.txt"
         self.error_file = path / "error.txt"
         self.job_file = path / "slurm.json"

@@ -80,7 +80,7 @@ class Estimator:
         return operations + redrawn * (1 if are_kept else evaluations) * counts.redrawing
 
     def _images_to_encode(self, spec: RunSpec, data: Benchmark, encoded: set[object]) -> int:
-        """A finished run of the backbone is taken to have left the images' features in the cache."""
+        """A finished run of the backbone is taken to have left its features in the cache."""
         if spec.algorithm == BACKBONE:
             encoded.add(("to do", spec.key))
         if BACKBONE not in spec.needs:

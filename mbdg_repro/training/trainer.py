@@ -2,10 +2,10 @@
 
 import gc
 import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from mbdg_repro.data.catalog import opened
 from mbdg_repro.data.images import ImageBenchmark
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, RunError, explaining_interrupts, explaining_memory
+from mbdg_repro.inference.predictor import predictor_of
 from mbdg_repro.inference.run import Run
 from mbdg_repro.inference.stem import Stem
 from mbdg_repro.networks.backbones import (
@@ -36,7 +37,9 @@ from mbdg_repro.store import checkpoints
 from mbdg_repro.store.folder import RunFolder, open_record
 from mbdg_repro.store.record import History, Record
 from mbdg_repro.system import PathLike
+from mbdg_repro.training.acceleration import as_shipped
 from mbdg_repro.training.loop import Callback, Loop, environment_of, replay
+from mbdg_repro.training.remembering import remember_site
 from mbdg_repro.training.revisions import require_current
 from mbdg_repro.training.scoring import Scorer
 from mbdg_repro.transformations import Transformation
@@ -44,8 +47,6 @@ from mbdg_repro.transformations.function import ImageFunction, on_device
 from mbdg_repro.transformations.registry import roles_of_g, transformation_of
 
 log = logging.getLogger(__name__)
-
-IMAGES_LOOKED_AT = 150
 
 
 def train(
@@ -104,9 +105,16 @@ class Trainer:
 
     def _mend(self, spec: RunSpec, record: Record, folder: RunFolder) -> None:
         """Rebuild what a finished run is opened with, if that is missing or damaged."""
-        if record.evaluations and not (folder.images_file.exists() and folder.looks_file.exists()):
-            with suppress(RunError):  # A store that is only read still serves.
-                self._list_training_images(spec, folder)
+        data = self.data
+        if record.evaluations and isinstance(data, ImageBenchmark):
+            with suppress(RunError, InputError):  # A store that is only read still serves.
+                if not folder.images_file.exists():
+                    self._list_training_images(spec, folder)
+                if not folder.site_file.exists():
+                    run = Run(record, folder.path, self.backbone)
+                    logits_of = partial(run.outputs, run.predictor(str(self.device)), data)
+                    trained = {domain.name: domain.train for domain in self._sources(spec)}
+                    remember_site(folder, data, trained, logits_of)
         for role in spec.needs.keys() & {BACKBONE, *roles_of_g(spec).values()}:
             self.train(spec.needs[role])
 
@@ -190,8 +198,11 @@ class Trainer:
         kept = loop.scorer.candidates if loop.scorer else {}
         for step, weights in kept.items():
             checkpoints.save(folder.kept_file(step), {"weights": weights})
-        if algorithm.classifies:
+        if algorithm.classifies and isinstance(self.data, ImageBenchmark):
             self._list_training_images(loop.spec, folder)
+            with as_shipped(algorithm):
+                logits_of = predictor_of(algorithm.eval()).outputs
+                remember_site(folder, self.data, loop.sources.splits, logits_of)
         seen = {name: len(split) for name, split in loop.sources.splits.items()}
         about: dict[str, Any] = {
             "title": algorithm.title,
@@ -207,16 +218,8 @@ class Trainer:
         return self._write(loop.spec, history, algorithm.state_dict(), about)
 
     def _list_training_images(self, spec: RunSpec, folder: RunFolder) -> None:
-        data = self.data
-        if not isinstance(data, ImageBenchmark):
-            return
         trained = Split.joined([domain.train for domain in self._sources(spec)])
-        checkpoints.save(folder.images_file, data.traces(trained))
-        sources = data.sources(spec.held_out)
-        count = math.ceil(IMAGES_LOOKED_AT / len(sources))
-        looks = {name: data.looks(name, count) for name in sources}
-        classes = trained.labels.bincount(minlength=len(data.classes))
-        checkpoints.save(folder.looks_file, {"looks": looks, "classes": classes})
+        checkpoints.save(folder.images_file, self.data.traces(trained))
 
     def _about_the_backbone(self, spec: RunSpec, networks: nn.Module) -> dict[str, Any]:
         if BACKBONE not in spec.needs:
