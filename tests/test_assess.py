@@ -20,6 +20,7 @@ from mbdg_repro.transformations.registry import make_transformation
 
 MARKUP = "<b>x</b>"
 FAILING = "from mbdg_repro import Algorithm\nclass Failing(Algorithm, name='failing'): pass"
+LEARNS = {"steps": 30, "learning_rate": 0.01, "augmentation": "none"}
 QUICK = {"profiles": "smoke", "workers": 1, "progress": False}
 
 
@@ -47,6 +48,7 @@ def assert_is_a_safe_page(file):
 
 def test_compare_scores_unseen_domains_and_never_looks_at_the_held_out_one(folder, tmp_path, cli):
     arguments = ["compare", folder, "--hold-out=night", "--profile=smoke", "--workers=1", "--json"]
+    arguments += [f"--set={name}={value}" for name, value in LEARNS.items()]
     arguments += [f"--map-class=cat={MARKUP}", "--report", tmp_path / "r.html"]
     _, printed, progress = cli(*arguments)
     first = json.loads(printed)
@@ -54,7 +56,7 @@ def test_compare_scores_unseen_domains_and_never_looks_at_the_held_out_one(folde
     assert_is_a_safe_page(tmp_path / "r.html")
 
     data = mbdg_repro.load(folder, class_map={"cat": MARKUP})
-    alone = {"validation_share": 0, "balance_classes": True}
+    alone = LEARNS | {"validation_share": 0, "balance_classes": True}
     fold = mbdg_repro.fit(data, "erm", ["day", "night"], profile="smoke", settings=alone)
     assert list(fold.record.seen) == ["dusk"]
     assert first["candidates"][0]["scores"]["day"] == fold.evaluate(data)["balanced_accuracy"][0]
@@ -75,7 +77,7 @@ def test_compare_trains_only_the_winner_on_everything_and_spares_it_a_failure(
 ):
     (file := tmp_path / "failing.py").write_text(FAILING)
     mbdg_repro.load_plugin(file)
-    result = mbdg_repro.compare(folder, ["failing", "mixup", "erm"], **QUICK)
+    result = mbdg_repro.compare(folder, ["failing", "mtl", "erm"], settings=LEARNS, **QUICK)
     assert [title.split(",")[0] for title in result.summary()["left_out"]] == ["failing"]
     rows = result.candidates
     assert rows["title"][0].startswith("ERM") and rows["trained"].sum() == 1

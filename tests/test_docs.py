@@ -10,7 +10,7 @@ import pytest
 import torch
 import typer
 from helpers import ROOT
-from image_sets import write_folder
+from image_sets import picture, save, write_folder
 
 import mbdg_repro
 from mbdg_repro.cli import app
@@ -46,16 +46,7 @@ def test_every_page_with_python_is_run_below():
 
 
 def test_the_readme_and_the_api_page(run_page):
-    model = torch.nn.Linear(4, 2)
-    readme = run_page(
-        "README.md",
-        model=model,
-        G=lambda x: -9 * x,
-        optimizer=torch.optim.SGD(model.parameters(), 0.01),
-        loader=[(torch.eye(4), torch.tensor([0, 1, 0, 1]))] * 3,
-    )
-    assert readme["constraint"].multiplier != 1
-
+    readme = run_page("README.md")
     pixels = readme["run"].record.spec.pixels
     api = run_page(
         "docs/api.md",
@@ -76,7 +67,15 @@ def test_the_readme_and_the_api_page(run_page):
 
 
 def test_the_page_on_extending(run_page):
-    page = run_page("docs/extending.md")
+    model = torch.nn.Linear(4, 2)
+    page = run_page(
+        "docs/extending.md",
+        model=model,
+        G=lambda x: -9 * x,
+        optimizer=torch.optim.SGD(model.parameters(), 0.01),
+        loader=[(torch.eye(4), torch.tensor([0, 1, 0, 1]))] * 3,
+    )
+    assert page["constraint"].multiplier != 1
     assert page["run"].record.spec.transformation == "gamma"
     assert page["steady"].model().constraint.multiplier > 1
     usual = mbdg_repro.fit(page["data"], "mbdg", "-90%", profile="smoke")
@@ -103,9 +102,11 @@ def test_the_page_on_notebooks(run_page):
     assert page["results"].is_recorded and page["scores"]["step"].max() > 1000
 
 
-@pytest.mark.parametrize("name", ["data.md", "real-images.md", "shipping.md", "extending.md"])
+@pytest.mark.parametrize(
+    "name", ["../README.md", "data.md", "real-images.md", "shipping.md", "extending.md"]
+)
 def test_commands_run_as_written_at_the_smoke_size(name, run_page, tmp_path, monkeypatch, cli):
-    for profile in ("foundation", "scratch"):
+    for profile in ("foundation", "finetune", "scratch"):
         monkeypatch.setitem(PROFILES, profile, PROFILES["smoke"])
     (tmp_path / "slides").mkdir()
     for number, domain in enumerate(sorted((tmp_path / "photos").iterdir())):
@@ -113,10 +114,13 @@ def test_commands_run_as_written_at_the_smoke_size(name, run_page, tmp_path, mon
     algorithm, *_, g_and_backbone = blocks(ROOT / "docs/extending.md", "python")
     definitions = [algorithm.split("data = ")[0], g_and_backbone.split("settings = ")[0]]
     (tmp_path / "mine.py").write_text("".join(definitions), encoding="utf-8")
+    write_folder(tmp_path / "labelled", ["new"], count=7)
+    for number in range(3):
+        save(picture(number), tmp_path / f"new-site/{number}.png")
     run = mbdg_repro.fit("photos", "erm", "night")
     run.export("classifier.onnx")
     for line in "".join(blocks(ROOT / "docs" / name, "sh")).splitlines():
-        if "download" not in line:
+        if line.startswith("mbdg-repro") and "download" not in line:
             code, _, errors = cli(*shlex.split(line.replace("RUN", run.path.name), True)[1:])
             assert code == 0, (line, errors)
 

@@ -9,14 +9,16 @@ import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pandas as pd
 import pytest
-from image_sets import patch_path, write_camelyon17, write_fmow, write_folder
+from image_sets import patch_path, write_camelyon17, write_csv, write_fmow, write_folder
+from PIL import Image
 
 import mbdg_repro
 from mbdg_repro import InputError, RunError
 from mbdg_repro.data import catalog
-from mbdg_repro.data.download import download, sources, transfer
+from mbdg_repro.data.download import blood_cells, download, sources, transfer
 
 VLCS = list(catalog.OFFICIAL_COUNTS["vlcs"])
 
@@ -231,3 +233,36 @@ def test_a_member_outside_its_folder_is_refused(data_folder, tmp_path, kind):
     with pytest.raises(InputError, match="It is refused"):
         download("vlcs", archive=path)
     assert not list(tmp_path.rglob("escaped"))
+
+
+def test_blood_cells_are_cut_from_their_sources(server, data_folder, tmp_path, monkeypatch):
+    source = Image.new("RGB", (300, 200), "blue")
+    source.paste("red", (150, 40, 250, 140))
+    source.save(buffer := io.BytesIO(), "bmp")
+    server.files["/lab/cells/abc/Set%201/7.bmp"] = buffer.getvalue()
+    checksum = hashlib.sha256(buffer.getvalue()).hexdigest()
+    boxes = {"tecom/red/1.jpg": (150, 40, 100), "tecom/blue/2.jpg": (0, 0, 120)}
+    header = list(blood_cells.listed_crops()[0])
+    monkeypatch.setattr(blood_cells, "HOST", server.url)
+    monkeypatch.setattr(blood_cells, "LIST", tmp_path / "list.csv")
+
+    def listed(checksum):
+        where = ("lab/cells", "abc", "Set 1/7.bmp", checksum)
+        write_csv(tmp_path / "list.csv", header, [(n, *where, *box) for n, box in boxes.items()])
+
+    listed("0" * 64)
+    with pytest.raises(RunError, match="wrong checksum"):
+        download("blood-cells")
+    assert not (data_folder / "blood-cells").exists()
+    listed(checksum)
+    folder = download("blood-cells")
+    for name, colour in zip(boxes, [(255, 0, 0), (0, 0, 255)], strict=True):
+        pixels = np.asarray(Image.open(folder / name), int)
+        assert pixels.shape == (112, 112, 3) and abs(pixels - colour).max() <= 2
+    assert mbdg_repro.load("blood-cells").classes == ("blue", "red")
+
+
+def test_the_list_of_blood_cells_names_every_image(real_data):
+    folder = real_data("blood-cells")
+    present = {file.relative_to(folder).as_posix() for file in folder.glob("*/*/*.jpg")}
+    assert {crop["image"] for crop in blood_cells.listed_crops()} == present

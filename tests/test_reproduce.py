@@ -8,9 +8,7 @@ from mbdg_repro import RunError
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.grids import Rows, plan_rows, searched
 from mbdg_repro.notebook.parameters import (
-    COST,
     RETRAIN,
-    UNRECORDED,
     declared_parameters,
     find_notebooks,
 )
@@ -97,18 +95,16 @@ def test_a_run_that_only_another_notebook_records_is_free_but_not_yet_this_ones(
     colored, tmp_path, new_home, monkeypatch
 ):
     monkeypatch.setitem(PROFILES, "laptop", PROFILES["smoke"])
-    shown = []
-    monkeypatch.setattr(
-        "mbdg_repro.notebook.runner.display", lambda _, metadata: shown.append(metadata)
-    )
     given = {"profile": "laptop", "output": str(tmp_path), "held_out": "-90%", "trials": 1}
     first = Study("04_colored_mnist", **declared_parameters(*find_notebooks(["04"])) | given)
     records = first.sweep(colored, [Rows(["erm"])])
     ResultsFolder(tmp_path / "04_colored_mnist").write_runs("classifiers", records)
     new_home()
     given = declared_parameters(*find_notebooks(["12"])) | given | {"dry_run": True}
-    Study("12_selection", **given).sweep(colored, [Rows(["erm"])], more=True)
-    assert shown == [{COST: {}, UNRECORDED: [records[0].spec.key]}]
+    second = Study("12_selection", **given)
+    second.sweep(colored, [Rows(["erm"])], more=True)
+    (request,) = second.requests
+    assert (request.unknown, request.unrecorded) == ([], [records[0].spec])
 
 
 def test_a_failed_draw_is_left_out_and_a_failed_default_stops_the_notebook(

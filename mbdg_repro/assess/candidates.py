@@ -22,8 +22,8 @@ FOR_ALL = {"validation_share": 0, "evaluate_every": 0}
 """The folds do the validating, so every run trains on all of its images."""
 SHORT_LIST = [("erm", "foundation"), ("erm", "finetune"), ("mbdg", "finetune"), ("mbdg", "scratch")]
 """There is no MBDG on stored features: each fold's G would need the backbone's work again."""
-CHANGING_COLOUR = {"finetune": "colour+hue+zoom", "scratch": "colour+zoom"}
-KEEPING_COLOUR = "blur+zoom"
+USUAL_G, KEEPING_COLOUR = "colour+zoom", "blur+zoom"
+FOR_PROFILE = {"finetune": "colour+hue+zoom"}
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _requests(
     for name, profile in pairs:
         usual: dict[str, Any] = FOR_ALL | ({"balance_classes": True} if images else {})
         if colour is not None:
-            changing = CHANGING_COLOUR.get(profile, "colour")
+            changing = FOR_PROFILE.get(profile, USUAL_G)
             usual["transformation"] = KEEPING_COLOUR if colour.tells_the_class else changing
         taken = {key: value for key, value in (usual | dict(asked)).items() if key in known[name]}
         taken.pop("select_by", None)  # It scores the candidates, and changes no run.

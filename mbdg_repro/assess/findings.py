@@ -68,10 +68,8 @@ class Audit:
         else:
             first = f"The model reads {accuracy:.0%} of these images rightly."
         does = self.words[most].removeprefix(f"The G called {most} ")
-        second = (
-            f"Its answers change most, for {flips[most]:.0%} of the images, under {most}, which"
-        )
-        return [first, f"{second} {does}"]
+        second = f"Its answers change most, for {flips[most]:.0%} of the images, under"
+        return [first, f"{second} the G called {most}, which {does}"]
 
     def next_command(self) -> str:
         data = self.data.origin.data

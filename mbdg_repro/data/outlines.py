@@ -19,7 +19,7 @@ YEARS = {str(year): 8_031 for year in range(2002, 2013)}
 CELLS = {"barcelona": 600, "bccd": 339, "cellavision": 97, "tecom": 299}
 
 
-@dataclass
+@dataclass(eq=False)
 class Outline(Benchmark):
     name: str
     families: tuple[str, ...]

@@ -34,7 +34,7 @@ _NAMES = {
     "report.selection": ["LAST_STEP", "RULES", "select"],
     "report.tables": ["MISSING", "Table", "counted", "earlier_code", "estimate"],
     "seeding": ["seeded", "stream"],
-    "system": ["default_outputs"],
+    "system": ["data_folder", "default_outputs"],
     "theory.duality": ["ascend", "dual_of", "fitted_exponent", "vc_bound"],
     "theory.problems": [
         "Floats",

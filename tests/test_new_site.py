@@ -1,0 +1,238 @@
+"""Ensembles, thresholds, `adapt`, `evaluate`, and the audit of a folder without labels."""
+
+import json
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+from image_sets import picture, save, write_folder
+from PIL import Image
+
+import mbdg_repro
+from mbdg_repro import InputError, RunError
+from mbdg_repro.assess.colour_cue import ColourCue
+from mbdg_repro.inference.centring import Anchors, centre
+from mbdg_repro.inference.combined import ENSEMBLE, combined_spec, heads_of, unsaved
+from mbdg_repro.inference.combined import save as save_run
+from mbdg_repro.inference.refitting import refitted
+
+SHADES = {"dark": 60, "light": 120}
+LEARNS = {"steps": 40, "learning_rate": 0.01, "augmentation": "none"}
+QUICK = {"profiles": "smoke", "workers": 1, "progress": False}
+
+
+def write_site(root, offset=0, count=15, classes=SHADES, flat=False):
+    """A class is a shade of grey, and a site makes every image brighter by `offset`."""
+    for name in classes:
+        for n in range(count):
+            image = picture([offset, SHADES[name], n], SHADES[name] + offset)
+            save(image, root / (f"{name}-{n}.png" if flat else f"{name}/{n}.png"))
+    return root
+
+
+@pytest.fixture
+def sites(tmp_path):
+    for offset in (0, 4, 8):
+        write_site(tmp_path / f"sites/site-{offset}", offset)
+    return tmp_path / "sites"
+
+
+@pytest.fixture
+def run(sites):
+    """Its features are linear in the shade, so a brighter site moves them all alike."""
+    backbone = torch.nn.Conv2d(3, 4, 1)
+    settings = LEARNS | {"steps": 150, "learning_rate": 0.1}
+    return mbdg_repro.fit(sites, "erm", backbone=backbone, profile="smoke", settings=settings)
+
+
+def balanced(run, data):
+    return run.evaluate(data)["balanced_accuracy"].mean()
+
+
+def test_centring_undoes_a_shift_and_leaves_the_old_run_alone(run, tmp_path):
+    labelled = write_site(tmp_path / "new", 70)
+    files = {file: file.read_bytes() for file in run.path.iterdir()}
+    adapted = run.adapt(write_site(tmp_path / "flat", 70, flat=True))
+    assert balanced(run, labelled) == 0.5 and balanced(adapted, labelled) == 1
+    assert files == {file: file.read_bytes() for file in run.path.iterdir()}
+    assert "nothing can say how accurate" in adapted.record.adaptation["verdict"]
+    assert adapted.adapt(tmp_path / "flat").path == adapted.path
+
+
+@pytest.mark.parametrize(
+    ("sample", "reason"),
+    [({"count": 5}, "needs 20 different"), ({"count": 50, "classes": ["dark"]}, "one class")],
+)
+def test_a_bad_sample_changes_nothing_and_says_why(run, tmp_path, sample, reason):
+    folder = write_site(tmp_path / "flat", 2, flat=True, **sample)
+    for file in list(folder.iterdir()):  # Copies add nothing.
+        for n in range(3):
+            shutil.copy(file, folder / f"{n}-{file.name}")
+    adapted = run.adapt(folder)
+    assert reason in adapted.record.adaptation["verdict"]
+    before, after = (each.predict(folder)["probability"] for each in (run, adapted))
+    np.testing.assert_allclose(before, after, atol=1e-5)
+
+
+def test_centring_holds_under_an_uneven_mix_of_classes():
+    labels = torch.tensor([0] * 700 + [1] * 200 + [2] * 100)
+    source = torch.arange(3).repeat(300)
+    anchors = Anchors.of(5 * F.one_hot(source) + torch.randn(900, 3), source)
+    shift = torch.tensor([-3.0, 3, 0])
+    logits = 5 * F.one_hot(labels) + torch.randn(1000, 3) + shift
+    (found,) = centre([logits], [anchors], torch.ones(1)).shifts
+    assert (found + shift).norm() < shift.norm() / 3
+
+
+def test_a_refit_keeps_a_class_that_has_no_label():
+    labels = torch.arange(3).repeat(40)
+    features = 4 * F.one_hot(labels) + torch.randn(120, 3) / 2
+    head = torch.nn.Linear(3, 3).requires_grad_(False)
+    head.weight.copy_(torch.eye(3)[[1, 0, 2]])  # It swaps the first two.
+    few = torch.where(labels < 2)[0][:10]
+    answers = refitted(head, features[few], labels[few], features)(features).argmax(dim=1)
+    assert (answers == labels).double().mean() > 0.95
+
+
+def test_labels_mend_what_centring_cannot_and_are_never_scored(run, tmp_path):
+    site = write_site(tmp_path / "new", 2)
+    (site / "dark").rename(site / "swap")
+    (site / "light").rename(site / "dark")
+    (site / "swap").rename(site / "light")
+    for name in SHADES:
+        for n in range(5):
+            (tmp_path / "few" / name).mkdir(parents=True, exist_ok=True)
+            shutil.copy(site / name / f"{n}.png", tmp_path / "few" / name)
+    adapted = run.adapt(site, tmp_path / "few")
+    (row,) = adapted.evaluate(site).itertuples()
+    assert (row.images, row.left_out, row.accuracy) == (20, 10, 1)
+    checked = adapted.record.adaptation["cross_validation"]
+    assert (checked["before"], checked["balanced_accuracy"]) == (0, 1) and checked["low"] < 0.8
+
+
+def test_cross_validation_is_not_fooled_by_labels_that_mean_nothing(sites, tmp_path):
+    run = mbdg_repro.fit(sites, "erm", profile="smoke", settings=LEARNS | {"width": 32})
+    for n in range(40):
+        save(picture(n, 90), tmp_path / f"few/{list(SHADES)[n % 2]}/{n}.png")
+    checked = run.adapt(tmp_path / "few", tmp_path / "few").record.adaptation["cross_validation"]
+    assert checked["low"] < 0.5
+
+
+def test_adapt_refuses_what_it_cannot_use(run, sites, tmp_path):
+    with pytest.raises(InputError, match="no folder"):
+        run.adapt(tmp_path / "nowhere")
+    with pytest.raises(InputError, match="also has cat"):
+        run.adapt(sites, write_folder(tmp_path / "pets"))
+    with pytest.raises(InputError, match="linear head"):
+        mbdg_repro.fit(sites, "mtl", profile="smoke").adapt(sites)
+
+
+@pytest.fixture
+def ensemble(sites):
+    """Of two sizes, one on stored features, both cropped, and with a threshold."""
+    stored = {"stored_features": True, "pixels": 32}
+    members = [
+        mbdg_repro.fit(sites, "erm", profile="smoke", settings=LEARNS | {"crop": 0.5} | settings)
+        for settings in (stored, {"pixels": 16})
+    ]
+    specs = [member.record.spec for member in members]
+    spec = combined_spec(ENSEMBLE, specs, [0.7, 0.3], {"positive": "dark", "threshold": 0.9})
+    heads = heads_of(spec, members)
+    return mbdg_repro.open_run(save_run(unsaved(spec, members, heads), heads))
+
+
+def test_an_ensemble_is_its_members_weighted_mean_under_its_threshold(ensemble):
+    images = torch.linspace(0.2, 0.5, 200).view(-1, 1, 1, 1) + torch.rand(200, 3, 32, 32) / 8
+    large, small = (member.model() for member in ensemble.members)
+    shrunk = F.interpolate(images, 16, mode="bilinear", antialias=True)
+    mean = 0.7 * large.predict(images).softmax(dim=1) + 0.3 * small.predict(shrunk).softmax(dim=1)
+    predictor = ensemble.predictor()
+    logits = predictor.logits(images)
+    torch.testing.assert_close(predictor.probabilities(logits), mean, atol=1e-4, rtol=0)
+    assert ((logits.argmax(dim=1) == 0) == (mean[:, 0] > 0.9)).all()
+    assert ((mean[:, 0] > 0.5) & (mean[:, 0] < 0.9)).any()
+    with pytest.raises(InputError, match="is needed by"):
+        mbdg_repro.remove_runs(ensemble.members[1].path)
+
+
+def test_an_adapted_ensembles_file_gives_the_answers_of_predict(ensemble, tmp_path, cli):
+    for n in range(40):
+        save(picture(n, 50 + 2 * n), tmp_path / f"flat/{n}.png")
+    few = write_site(tmp_path / "few", 9, count=5)
+    printed = cli("adapt", ensemble.path.name, tmp_path / "flat", "--labelled", few, "--json")[1]
+    name = json.loads(printed)["run"]
+    answers = json.loads(cli("predict", name, tmp_path / "flat", "--json")[1])
+    assert cli("export", name, tmp_path / "model.onnx")[0] == 0
+
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    about = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
+    assert (about["threshold"], about["crop"]) == ({"positive": "dark", "value": 0.9}, 0.5)
+    assert {answer["label"] for answer in answers} == set(SHADES)
+    for answer in answers:
+        image = Image.open(answer["path"]).resize((32, 32), Image.Resampling.BILINEAR)
+        batch = np.asarray(image, "float32").transpose(2, 0, 1)[None] / 255
+        logits, probabilities = session.run(None, {"images": batch})
+        assert about["classes"][logits.argmax()] == answer["label"]
+        assert probabilities[0, logits.argmax()] == pytest.approx(answer["probability"], abs=1e-4)
+
+
+def test_a_crop_hides_the_border_and_keeps_the_backbones_size(sites):
+    run = mbdg_repro.fit(sites, "erm", profile="smoke", settings={"crop": 0.5})
+    assert (run.record.spec.pixels, run.predictor().crop) == (48, 0.5)
+    images = torch.rand(2, 3, 48, 48)
+    images[1, :, 12:36, 12:36] = images[0, :, 12:36, 12:36]
+    first, second = run.model().predict(images)
+    torch.testing.assert_close(first, second)
+
+
+def test_compare_ships_an_ensemble_with_the_wanted_sensitivity(sites, tmp_path, cli):
+    options = {"settings": LEARNS, "sensitivity": 0.9, "positive": "dark"}
+    result = mbdg_repro.compare(sites, ["erm", "mixup"], hold_out="site-8", **options, **QUICK)
+    *singles, both = result.summary()["candidates"]
+    assert (
+        result.summary()["recommended"] == both["run"] and both["threshold"]["positive"] == "dark"
+    )
+    assert both["megabytes"] == pytest.approx(sum(single["megabytes"] for single in singles))
+    (row,) = json.loads(cli("evaluate", both["run"], sites, "--json")[1])
+    assert row["balanced_accuracy"] == both["target_balanced_accuracy"]
+    assert (row["positive"], row["auroc"]) == ("dark", 1)
+    result.report(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert (
+        page.index("The recommended model") < page.index("mbdg-repro adapt") < page.index("<table")
+    )
+
+
+def test_a_model_no_better_than_chance_is_never_recommended(tmp_path):
+    for n in range(60):
+        save(picture(n), tmp_path / f"noise/site-{n % 3}/{'ab'[n % 2]}/{n}.png")
+    result = mbdg_repro.compare(tmp_path / "noise", "erm", **QUICK)
+    assert result.summary()["recommended"] is None and "No model is recommended" in repr(result)
+    with pytest.raises(RunError, match="better than chance"):
+        result.run  # noqa: B018
+
+
+def test_the_folds_show_whether_colour_is_the_class(sites, tmp_path):
+    for n in range(90):
+        save(picture(n, 60 + 50 * (n % 3)), tmp_path / f"stained/site-{n % 3}/{n % 2}/{n}.png")
+    for folder, tells in {sites: True, tmp_path / "stained": False}.items():
+        data = mbdg_repro.load(folder)
+        assert ColourCue(data, [[name] for name in data.domains], 0).tells_the_class == tells
+
+
+def test_an_audit_without_labels_says_how_the_site_differs(sites, tmp_path, cli):
+    run = mbdg_repro.fit(sites, "erm", profile="smoke", settings=LEARNS)
+    for n in range(20):
+        save(picture(n, 200).resize((60, 50), Image.Resampling.BICUBIC), tmp_path / f"flat/{n}.png")
+    arguments = [tmp_path / "flat", "--transformation=blur", "--report", tmp_path / "audit.html"]
+    found = json.loads(cli("audit", run.path.name, *arguments, "--json")[1])
+    assert {"brighter", "larger"} <= set(found["site"]["differences"]) and found["accuracy"] is None
+    assert found["site"]["looks"]["brightness"] == pytest.approx(100 * 200 / 255, abs=1)
+    assert found["site"]["training_shares"] == {"dark": 0.5, "light": 0.5}
+    page = (tmp_path / "audit.html").read_text("utf-8")
+    assert "blurs an image" in page and page.index("mbdg-repro adapt") < page.index("<table")
+    alike = mbdg_repro.audit(run, write_site(tmp_path / "alike", 2, flat=True), "blur")
+    assert alike.summary()["site"]["differences"] == []

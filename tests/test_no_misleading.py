@@ -1,0 +1,159 @@
+"""What a notebook shows is of the data and the runs that it says."""
+
+import ast
+import json
+import re
+
+import nbformat
+import pandas as pd
+import pytest
+from helpers import ROOT
+from image_sets import write_folder
+from test_readers import Reader, prose
+
+from mbdg_repro import InputError
+from mbdg_repro.notebook import Table, frames, parameters
+from mbdg_repro.notebook.beside import same_row
+from mbdg_repro.notebook.folder import ResultsFolder
+from mbdg_repro.notebook.footnotes import with_short_labels
+from mbdg_repro.notebook.parameters import declared_parameters, find_notebooks
+from mbdg_repro.notebook.study import Study
+from mbdg_repro.training.plan import plan
+
+NOTEBOOKS = pytest.mark.parametrize("path", find_notebooks([]), ids=lambda path: path.stem)
+
+
+def test_own_data_is_in_every_table_and_the_best_model_is_kept(monkeypatch, folder, tmp_path):
+    for steps in (2, 30):
+        edit = f"dataset = {str(folder)!r}; output = {str(tmp_path)!r}; steps = {steps}"
+        reader = Reader("08", monkeypatch).run_all(edit)
+    captions = [file.read_text() for file in tmp_path.glob("08*/*/*.md")] + reader.captions
+    assert len(captions) == 5 and all("pets, smoke profile" in text for text in captions)
+    assert sum(cell.count("mbdg_repro.load(") for cell in reader.cells) == 1
+
+    runs = reader.variables["runs"]
+    scores = {
+        name: pd.Series(run.record.evaluations[-1].balanced.validation)[
+            list(run.record.seen)
+        ].mean()
+        for name, run in runs.items()
+    }
+    assert scores[reader.variables["best"]] == max(scores.values())
+    assert len(list(tmp_path.glob("08*/*.pt2"))) == 2
+
+
+def test_a_path_may_start_from_the_clone_and_a_wrong_one_says_where_it_looked(
+    tmp_path, monkeypatch
+):
+    study = Study("08_your_own_data", **declared_parameters(*find_notebooks(["08"])))
+    write_folder(tmp_path / "clone/photos")
+    (tmp_path / "clone/notebooks").mkdir()
+    monkeypatch.setattr(
+        "mbdg_repro.notebook.runner.bundled", lambda name: tmp_path / "clone" / name
+    )
+    monkeypatch.chdir(tmp_path / "clone/notebooks")
+    assert study.load("../photos").name == "photos"
+    assert study.locate("photos") == str(tmp_path / "clone/photos")
+    with pytest.raises(InputError, match=r"no \S+notebooks/fotos and no \S+clone/fotos"):
+        study.locate("fotos")
+
+
+def test_a_run_stands_beside_its_own_row_or_none(colored, rotated):
+    recorded = ResultsFolder(ROOT / "figures/20_dual_ascent").read_runs("classifiers")
+
+    def beside(edited=(), data=colored, **settings):
+        spec = plan(data, "mbdg", data.domains[-1], profile="smoke", settings=settings)
+        rows = same_row(spec, recorded, edited)
+        return {
+            (r.spec.hyperparameters["margin"], r.spec.hyperparameters["dual_step"]) for r in rows
+        }
+
+    row = {"margin": 0.001, "dual_step": 2.0}
+    assert beside(**row) == beside(["learning_rate"], learning_rate=0.1, **row) == {(0.001, 2.0)}
+    assert (
+        not beside(margin=0.002, dual_step=2.0) and not beside() and not beside(data=rotated, **row)
+    )
+
+
+def test_a_margin_and_an_edited_toy_change_the_result_of_03(monkeypatch, capsys):
+    reader = Reader("03", monkeypatch)
+    reader.cells = [cell.replace("[3.0, 4.0]", "[0.0, 3.0]") for cell in reader.cells]
+    reader.run_all("margin = 0.01")
+    margins = [record.spec.hyperparameters["margin"] for record in reader.variables["records"]]
+    assert margins == [0.01, 0.025, 0.01]
+    assert "ends at 2.000, and the exact one is 2.000" in capsys.readouterr().out
+
+
+def test_a_line_that_is_added_to_the_parameters_is_used_or_refused(monkeypatch):
+    def study_of(name, line):
+        (path,) = find_notebooks([name])
+        values = declared_parameters(path)
+        cell = "".join(f"{key} = {value!r}\n" for key, value in values.items()) + line
+        exec(cell, variables := {"In": [cell]})
+        monkeypatch.setattr(parameters, "_kernels_variables", lambda: variables)
+        return Study(path.stem, **values)
+
+    study = study_of("23", "margin = 0.01")
+    assert study.settings("ddg") == {"margin": 0.01} and not study.is_only_a_check()
+    with pytest.raises(InputError, match="Did you mean 'margin'"):
+        study_of("23", "margn = 0.01")
+    with pytest.raises(InputError, match="trains nothing"):
+        study_of("13", "margin = 0.01")
+
+
+@NOTEBOOKS
+def test_a_saved_notebook_calls_nothing_yours_and_shows_no_warning(path):
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert not re.search(r"\byours?\b", json.dumps(outputs), re.I)
+    assert not [output for output in outputs if output.get("name") == "stderr"]
+    nodes = ast.walk(ast.parse("\n".join(cell.source for cell in cells)))
+    assert all(node.msg for node in nodes if isinstance(node, ast.Assert))
+
+
+@NOTEBOOKS
+def test_a_first_screen_has_a_question_its_answer_and_a_picture(path):
+    title, _, answer, picture = prose(path)[0].split("\n\n")
+    assert title.startswith("# ") and answer.startswith("**") and len(answer) < 450
+    assert (path.parent / re.search(r'<img src="([^"]+)"', picture)[1]).is_file()
+
+
+def test_next_leads_through_both_methods_to_the_verdicts():
+    name = "00"
+    way = []
+    while name != "28":
+        name = re.search(r"Next: \[(\d\d)", prose(*find_notebooks([name]))[0])[1]
+        way.append(name)
+    assert way == ["01", "02", "03", "04", "05", "06", "28"]
+
+
+def test_the_verdict_on_colored_mnist_says_what_it_needs():
+    table = (ROOT / "figures/28_claims/mbdg_colored_mnist.md").read_text("utf-8")
+    assert "our margin, our dual step and our colour-blind start" in table
+    assert re.search(
+        r"paper's margin and dual step, and MUNIT's usual start \| inconclusive", table
+    )
+
+
+def test_gains_are_compared_between_the_same_trials():
+    accuracies = {"ERM": [40, 60, 60], "thrice": [50, 62, 63], "once": [55]}
+    rows = [
+        {"algorithm": "a", "label": name, "domain": "d", "trial": trial, "accuracy": a, "run": ""}
+        for name, values in accuracies.items()
+        for trial, a in enumerate(values)
+    ]
+    gains = frames.gains(pd.DataFrame(rows)).set_index(["domain", "label"])["mean"].to_dict()
+    assert gains == {
+        ("trials 0, 1, 2", "thrice"): 5,
+        ("trial 0", "thrice"): 10,
+        ("trial 0", "once"): 15,
+    }
+
+
+def test_our_departures_move_from_a_label_to_a_note():
+    names = ["ERM", "DDG-Aug (with our additions, detail kept)", "DDG-Aug (with our additions)"]
+    cells = pd.DataFrame({"x": ["1", "2", "3"]}, names)
+    table = with_short_labels(Table(cells, cells, "", best={(names[1], "x")}))
+    assert list(table.cells.index) == ["ERM", "DDG-Aug (ours) †", "DDG-Aug (ours) ‡"]
+    assert table.notes[0].endswith("not the paper's method; detail kept.")
+    assert table.best == {("DDG-Aug (ours) †", "x")} and list(table.numbers.index) == names
