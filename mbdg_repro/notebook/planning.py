@@ -51,7 +51,7 @@ class Plan:
 
 def requests_of(notebook: Path, values: Mapping[str, Any]) -> list[Request]:
     """In this process, since a kernel for each notebook would take minutes to start."""
-    variables = declared_parameters(notebook) | dict(values) | {"dry_run": True}
+    variables: dict[str, Any] = declared_parameters(notebook) | dict(values) | {"dry_run": True}
     cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
     sources = [
         "".join(cell["source"]) for cell in cells if PLAN in cell["metadata"].get("tags", [])
