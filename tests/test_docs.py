@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
+import nbformat
 import pytest
 import torch
 import typer
@@ -17,6 +18,7 @@ from mbdg_repro.cli import app
 from mbdg_repro.profiles import PROFILES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
 def blocks(page, language):
@@ -126,7 +128,7 @@ def test_commands_run_as_written_at_the_smoke_size(name, run_page, tmp_path, mon
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_and_links_resolve(page):
+def test_commands_parse(page):
     commands = typer.main.get_command(app).commands
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
@@ -136,9 +138,16 @@ def test_commands_parse_and_links_resolve(page):
         else:
             assert first in targets if program == "make" else (ROOT / first).is_file()
 
-    for link, _, anchor in re.findall(r"\]\(([^)#:]*)(#([^)]*))?\)", page.read_text("utf-8")):
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", *NOTEBOOKS], ids=lambda p: p.name)
+def test_a_link_leads_to_its_section_in_jupyterlab_and_on_github(page):
+    """JupyterLab needs the heading's own case, and GitHub drops any punctuation."""
+    text = page.read_text("utf-8")
+    if page.suffix == ".ipynb":
+        text = " ".join(c.source for c in nbformat.reads(text, 4).cells if c.cell_type != "code")
+    for link, _, anchor in re.findall(r"\]\(([^)#:]*)(#([^)]*))?\)", text):
         target = page.parent / link if link else page
         assert target.exists(), link
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            headings = re.findall(r"^#+ ([\w -]+)$", target.read_text("utf-8"), re.M)
+            assert anchor in [heading.replace(" ", "-") for heading in headings]

@@ -13,6 +13,8 @@ from mbdg_repro.report.warnings import at_the_end
 from mbdg_repro.store.record import Record
 
 COLUMNS_OF_A_CELL = ["algorithm", "label", "domain"]
+AUGMENTED = ("mbdg-da", "ddg-aug")
+"""Their cross-entropy also covers generated images, so it cannot be compared with ERM's."""
 LEAST_EFFECT = 0.01
 """Of ERM's training loss. A method whose own stays nearer than this has trained as ERM does."""
 
@@ -131,7 +133,7 @@ def constraint_table(records: Sequence[Record]) -> Table:
     note = (
         "The last two columns compare the curve of training cross-entropy with that of ERM in the "
         f"same trial. A constraint acted if that moved by over {LEAST_EFFECT:.0%}, and its "
-        "multiplier ended above 0. Other losses move that curve too, so a no is surer than a yes."
+        "multiplier ended above 0. Rounding moves that curve too, so a no is surer than a yes."
     )
     return Table(cells, numbers, caption, [note])
 
@@ -146,7 +148,8 @@ def _effects(records: Sequence[Record]) -> dict[str, float]:
     effects = {}
     for record in defaults(records):
         theirs = erm.get((record.spec.held_out, record.spec.trial, record.step))
-        if theirs is not None and "multiplier" in record.curves:
+        has_the_same_risk = record.spec.algorithm not in AUGMENTED
+        if theirs is not None and has_the_same_risk and "multiplier" in record.curves:
             effects[record.spec.key] = np.abs(record.curves["risk"] - theirs).sum() / theirs.sum()
     return effects
 
