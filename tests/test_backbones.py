@@ -60,7 +60,7 @@ def test_only_the_profiles_pretrained_backbone_is_frozen_unasked(folder):
         {"backbone": "resnet50"},
     ]
     specs = [mbdg_repro.plan(data, "erm", data.domains[0], settings=each) for each in changes]
-    assert [spec.frozen_stages for spec in specs] == [3, 0, 0, 0]
+    assert [spec.frozen_stages for spec in specs] == [2, 0, 0, 0]
     with pytest.raises(InputError, match="needs a timm backbone"):
         small(data, "erm", frozen_stages=1)
     with pytest.raises(InputError, match="has 5 stages"):

@@ -120,7 +120,7 @@ def test_a_papers_table_says_what_was_not_run(with_curve, colored):
     table = compare([with_curve(0.2), with_curve(0.4, trial=1)], LAST_STEP, layout)
     cells = table.cells
     assert cells.loc["ERM", ["+90%", "-90%", "n"]].tolist() == ["–", "30.0 ± 7.1", "2"]
-    assert cells.loc["IRM", "-90%"] == "–" and "leaves out this cell" in table.notes[-1]
+    assert cells.loc["IRM", "-90%"] == "–" and "not run this cell" in table.notes[-1]
     assert cells.loc["ERM", "published, -90%"] == "28.7 ± 0.5"
 
     nothing = compare([], LAST_STEP, layout)

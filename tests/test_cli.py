@@ -56,7 +56,7 @@ def test_a_folder_goes_from_inspect_to_train_to_predict(cli, folder):
         (("reproduce", "99"), "00_quickstart"),
         (
             ("reproduce", "--profile", "huge"),
-            "'smoke', 'laptop', 'foundation', 'scratch' or 'paper'",
+            "'smoke', 'laptop', 'foundation', 'finetune', 'scratch', 'gpu' or 'paper'",
         ),
         (("reproduce", "00", "--set", "trail=1"), "Did you mean 'trial'"),
     ],

@@ -113,7 +113,7 @@ def test_commands_run_as_written_at_the_smoke_size(name, run_page, tmp_path, mon
     (tmp_path / "slides").mkdir()
     for number, domain in enumerate(sorted((tmp_path / "photos").iterdir())):
         shutil.copytree(domain, tmp_path / "slides" / f"lab-{4 - number}")
-    algorithm, *_, g_and_backbone = blocks(ROOT / "docs/extending.md", "python")
+    algorithm, *_, g_and_backbone, _ = blocks(ROOT / "docs/extending.md", "python")
     definitions = [algorithm.split("data = ")[0], g_and_backbone.split("settings = ")[0]]
     (tmp_path / "mine.py").write_text("".join(definitions), encoding="utf-8")
     write_folder(tmp_path / "labelled", ["new"], count=7)

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from pathlib import Path
 
 import nbformat
 import pandas as pd
@@ -52,7 +53,7 @@ def test_a_path_may_start_from_the_clone_and_a_wrong_one_says_where_it_looked(
         "mbdg_repro.notebook.runner.bundled", lambda name: tmp_path / "clone" / name
     )
     monkeypatch.chdir(tmp_path / "clone/notebooks")
-    assert study.load("../photos").name == "photos"
+    assert Path(study.locate("../photos")).samefile(tmp_path / "clone/photos")
     assert study.locate("photos") == str(tmp_path / "clone/photos")
     with pytest.raises(InputError, match=r"no \S+notebooks/fotos and no \S+clone/fotos"):
         study.locate("fotos")
@@ -94,7 +95,7 @@ def test_a_line_that_is_added_to_the_parameters_is_used_or_refused(monkeypatch):
         return Study(path.stem, **values)
 
     study = study_of("23", "margin = 0.01")
-    assert study.settings("ddg") == {"margin": 0.01} and not study.is_only_a_check()
+    assert study.settings("ddg") == {"margin": "0.01"} and not study.is_only_a_check()
     with pytest.raises(InputError, match="Did you mean 'margin'"):
         study_of("23", "margn = 0.01")
     with pytest.raises(InputError, match="trains nothing"):

@@ -13,7 +13,7 @@ from mbdg_repro.profiles import PROFILES
         ({"algorithm": "mbdgg"}, "Did you mean 'mbdg'.*Choose from: .*erm"),
         ({"hold_out": "90"}, r"Choose from: \+90%, \+80%, -90%"),
         ({"hold_out": ["+90%", "+80%", "-90%"]}, "Leave one to train on"),
-        ({"profile": "gpu"}, "smoke, laptop, foundation, scratch, paper"),
+        ({"profile": "huge"}, "smoke, laptop, foundation, finetune, scratch, paper, gpu"),
         ({"trial": -1}, "trial=-1 is not valid"),
         ({"settings": {"margn": 1}}, "Did you mean 'margin'"),
         ({"settings": {"margin": -1}}, "margin=-1 .* greater than or equal to 0"),
@@ -47,6 +47,8 @@ def test_a_profile_gives_every_classifier_one_network_and_budget(colored, rotate
     ]
     for data in (colored, rotated) if digits else (mbdg_repro.load(folder),):
         specs = [mbdg_repro.plan(data, name, profile=profile) for name in names]
+        # On images, ARM has DomainBed's smaller batch, or a narrower network for its context.
+        specs = [spec for spec in specs if digits or spec.algorithm != "arm"]
         sizes = {
             (spec.pixels, spec.steps, spec.batch_size, spec.hyperparameters["width"])
             for spec in specs

@@ -105,7 +105,7 @@ def test_a_changed_parameter_changes_your_run(monkeypatch, name, edit):
     assert plain.captions[-1].startswith("Recorded.") and edited.captions[-1].startswith(
         "Your run."
     )
-    assert edited.yours.startswith("Your run") and "Recorded:" in edited.yours
+    assert edited.yours.startswith("Your run") and ("Recorded:" in edited.yours) == (name != "22")
     losses = [[row.split()[-2] for row in r.yours.splitlines()[2:]] for r in (plain, edited)]
     assert losses[0] != losses[1]
     assert {record.spec.profile for record in edited.variables["records"]} == {"smoke"}

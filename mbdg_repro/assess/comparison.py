@@ -121,7 +121,8 @@ class Comparison:
             f"not train on it. {self.data.name}, trial {self.leader.spec.trial}, last step."
         )
         frame = pd.DataFrame(cells, [row["title"] for row in rows], columns)
-        notes = [*verdict.details(self), *verdict.finding(self)]
+        notes = [*verdict.details(self), *(f"Warning: {text}" for text in self.warnings)]
+        notes += verdict.finding(self)
         notes.append(f"Next: {verdict.next_command(self)}")
         bold = {(self.winner.title, "")} if self.winner else set()
         return Table(frame, self.candidates, caption, notes if with_verdict else [], best=bold)
