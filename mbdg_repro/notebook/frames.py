@@ -198,8 +198,10 @@ def describe(records: Sequence[Record]) -> str:
 
 def describe_rows(frame: pd.DataFrame) -> str:
     """`describe`, for a frame whose rows have a dataset, a profile and a trial."""
-    datasets, profiles = (" and ".join(frame[name].unique()) for name in ("dataset", "profile"))
-    return f"{datasets}, {profiles} profile, {counted(frame['trial'].nunique(), 'trial')}"
+    datasets = " and ".join(frame["dataset"].unique())
+    *first, last = frame["profile"].unique()
+    profiles = f"{', '.join(first)} and {last} profiles" if first else f"{last} profile"
+    return f"{datasets}, {profiles}, {counted(frame['trial'].nunique(), 'trial')}"
 
 
 def spread(summary: pd.DataFrame, rows: str, columns: str, digits: int = 1) -> pd.DataFrame:
