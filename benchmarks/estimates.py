@@ -18,7 +18,7 @@ NOTEBOOKS = ("04_colored_mnist", "06_rotated_mnist", "11_pacs")
 
 def main() -> None:
     estimator = Estimator(pace_for("laptop", CPU))
-    print(f"At {estimator.pace}. The median over each algorithm's runs:")
+    print(f"At {estimator.pace}. For each algorithm's median run, and its fastest:")
     for notebook in NOTEBOOKS:
         records = ResultsFolder(bundled("figures") / notebook).read_runs("classifiers")
         data = OUTLINES[records[0].spec.dataset]
@@ -26,7 +26,9 @@ def main() -> None:
         ratios = defaultdict(list)
         for record in records:
             ratios[record.spec.algorithm].append(costs[record.spec.key].seconds / record.seconds)
-        print(notebook, *(f"{name} {median(own):.2f}" for name, own in ratios.items()), sep=", ")
+        print(notebook)
+        for name, own in ratios.items():
+            print(f"  {name:10} {median(own):.2f} {max(own):.2f}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """A dry run's counts against arithmetic by hand, and the `gpu` profile."""
 
 import re
-from statistics import median
 
 import pytest
 from helpers import ROOT
@@ -39,13 +38,16 @@ def test_resnet_50_has_its_known_size_and_arithmetic():
 
 
 def test_the_estimate_for_pacs_is_within_a_factor_of_two_of_the_records():
-    """At the speed that a dry run measured on the processor of those records."""
+    """At the speed that a dry run measured on the processor of those records.
+
+    Many of them shared a core, which only adds time, so each algorithm's fastest run counts.
+    """
     records = ResultsFolder(ROOT / "figures/11_pacs").read_runs("classifiers")
     specs = [record.spec for record in records]
     costs = Estimator(Pace(0.075e12, False, "")).costs(specs, PACS)
     for algorithm in {spec.algorithm for spec in specs}:
         own = [record for record in records if record.spec.algorithm == algorithm]
-        assert 0.5 < median(costs[r.spec.key].seconds / r.seconds for r in own) < 2, algorithm
+        assert 0.5 < max(costs[r.spec.key].seconds / r.seconds for r in own) < 2, algorithm
 
 
 def test_the_whole_project_is_planned_without_data_or_training(cli, home, data_folder, monkeypatch):

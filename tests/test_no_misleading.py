@@ -13,7 +13,7 @@ from image_sets import write_folder
 from test_readers import Reader, prose
 
 from mbdg_repro import InputError
-from mbdg_repro.notebook import Table, frames, parameters
+from mbdg_repro.notebook import Layout, Table, beside_paper, frames, parameters, plots
 from mbdg_repro.notebook.beside import same_row
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.footnotes import with_short_labels
@@ -158,3 +158,23 @@ def test_our_departures_move_from_a_label_to_a_note():
     assert list(table.cells.index) == ["ERM", "DDG-Aug (ours) †", "DDG-Aug (ours) ‡"]
     assert table.notes[0].endswith("not the paper's method; detail kept.")
     assert table.best == {("DDG-Aug (ours) †", "x")} and list(table.numbers.index) == names
+
+
+def test_a_papers_own_row_stands_whether_or_not_we_ran_it():
+    records = ResultsFolder(ROOT / "figures/11_pacs").read_runs("classifiers")
+    ours = [record for record in records if record.spec.transformation == "style"]
+    rows = ["mbdg", "MBDG (learned G)"]
+    layout = Layout("pacs", ours[0].domains, rows, "MBDG", "leave-one-domain-out")
+    published = (
+        beside_paper(ours, layout).numbers.query("domain == 'sketch'").dropna(subset="published")
+    )
+    assert dict(zip(published["label"], published["published"], strict=True)) == {rows[1]: 85.2}
+
+
+def test_our_number_does_not_stand_beside_a_published_mark():
+    row = {"label": "ERM", "algorithm": "erm", "domain": "sketch", "kind": "domain"}
+    figure = plots.accuracy_bars(pd.DataFrame([row | {"mean": 60, "stderr": 1, "published": 75}]))
+    figure.draw_without_rendering()
+    (ax,) = figure.axes
+    assert [text.get_text().strip() for text in ax.texts] == ["← ours", "60.0"]
+    assert all(text.get_window_extent().x0 > ax.bbox.x1 for text in ax.texts)

@@ -23,8 +23,8 @@ NO_ACCURACY = (
 )
 SHOWN = "The images whose predictions moved most, each before and after G."
 MEANING = [
-    "A transformation G redraws an image, and is meant to keep its class. A flip is an image whose "
-    "predicted class changes under G. The distance is the KL divergence between the "
+    "A transformation G restyles an image, and is meant to keep its class. A flip is an image "
+    "whose predicted class changes under G. The distance is the KL divergence between the "
     "two predictions, in nats: MBDG's paper asks for a mean under 0.025.",
     "A flip is a fault only if G kept the class. Where colour is the class, a colour G flips.",
 ]
@@ -68,7 +68,7 @@ class Audit:
         else:
             first = f"The model reads {accuracy:.0%} of these images rightly."
         does = self.words[most].removeprefix(f"The G called {most} ")
-        second = f"Its answers change most, for {flips[most]:.0%} of the images, under"
+        second = f"The model's answers change most, for {flips[most]:.0%} of the images, under"
         return [first, f"{second} the G called {most}, which {does}"]
 
     def next_command(self) -> str:

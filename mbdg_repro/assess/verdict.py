@@ -78,7 +78,7 @@ def _about_the_winner(result: "Comparison") -> list[str]:
         )
     count = len(result.folds.sources)
     lines.append(
-        f"A new domain that is like your {count} falls below their range about one time in "
-        f"{count + 1}."
+        f"A new domain of the same kind as your {count} domains scores below all of them about "
+        f"one time in {count + 1}."
     )
     return lines

@@ -62,6 +62,7 @@ def compare(records: Sequence[Record], rule: Rule, layout: Layout) -> Table:
     ]
     as_published = {o.method.label for o in outcomes if o.method.as_published}
     as_published |= {title_of(name) for name in layout.rows if name in ALGORITHMS}
+    as_published |= {name for name in layout.rows if name.endswith(" (learned G)")}
     numbers = _with_published(pd.DataFrame(rows), layout, dataset, as_published)
 
     caption = ours.caption

@@ -31,7 +31,14 @@ COLOURS = {
 LINE_STYLES = ("-", "--", "-.")
 REFERENCE = {"color": "0.15", "linestyle": ":", "linewidth": 1.2}
 """The style of a line that marks a margin, a ceiling or an exact answer."""
-PUBLISHED: dict[str, Any] = {"marker": "D", "color": "0.1", "markersize": 4, "linestyle": ""}
+PUBLISHED: dict[str, Any] = {
+    "marker": "D",
+    "color": "0.1",
+    "markersize": 5,
+    "markeredgecolor": "white",
+    "markeredgewidth": 0.6,
+    "linestyle": "",
+}
 
 
 def colour(algorithm: str) -> tuple[float, float, float]:
@@ -63,7 +70,8 @@ def plain(text: object) -> str:
 def bars(ax: Axes, summary: pd.DataFrame, digits: int = 1, wrap: bool = True) -> None:
     """One bar for each row of a summary, with its standard error. Prior knowledge is hatched.
 
-    A diamond marks the row's "published" value, if it has one.
+    A diamond marks the row's "published" value, if it has one. Our numbers then stand in a column
+    of their own, since a number beside a diamond reads as the diamond's.
     """
     ax.barh(
         [plain(label).replace(" (", "\n(" if wrap else " (") for label in summary["label"]],
@@ -73,20 +81,32 @@ def bars(ax: Axes, summary: pd.DataFrame, digits: int = 1, wrap: bool = True) ->
         hatch=["//" if "known G" in label else "" for label in summary["label"]],
         height=0.7,
     )
-    published = summary.get("published", pd.Series(np.nan, summary.index)).astype(float)
-    if published.notna().any():
-        ax.plot(published, range(len(summary)), **PUBLISHED)
-    ends = np.fmax(summary["mean"] + summary["stderr"].fillna(0), published)
+    has_published = "published" in summary and summary["published"].notna().any()
+    if has_published:
+        ax.plot(summary["published"].astype(float), range(len(summary)), **PUBLISHED)
+    if has_published and summary["mean"].notna().any():
+        _write_in_column(ax, "← ours   ", -1)  # the spaces keep the next panel away
+    ends = summary["mean"] + summary["stderr"].fillna(0)
     for place, (mean, end) in enumerate(zip(summary["mean"], ends, strict=True)):
-        if not np.isnan(mean):
-            _write_beside(ax, f"{mean:z.{digits}f}", end, place)
+        if np.isnan(mean):
+            continue
+        text = f"{mean:z.{digits}f}"
+        if has_published:
+            _write_in_column(ax, text, place)
+        else:
+            _write_beside(ax, text, end, place)
     ax.set_ylim(len(summary) - 0.4, -0.6)
     ax.grid(visible=False, axis="y")
 
 
 def _write_beside(ax: Axes, text: str, end: float, place: int) -> None:
-    """Beyond the bar, its error and its diamond. The number of a negative bar stands right of 0."""
+    """Beyond the bar and its error. The number of a negative bar stands right of 0."""
     ax.annotate(text, (max(end, 0), place), (6, 0), textcoords="offset points", va="center")
+
+
+def _write_in_column(ax: Axes, text: str, place: int) -> None:
+    right_edge = ax.get_yaxis_transform()
+    ax.annotate(text, (1, place), (4, 0), right_edge, "offset points", va="center")
 
 
 def bars_by_domain(summary: pd.DataFrame, digits: int = 1, **axis: Any) -> Figure:
@@ -108,7 +128,7 @@ def add_key_to_published(figure: Figure) -> None:
     """If any of its `bars` have diamonds."""
     diamonds = [line for ax in figure.axes for line in ax.lines if line.get_marker() == "D"]
     if diamonds:
-        text = "published, at full size (bars and numbers are ours)"
+        text = "published, at full size (the bars are ours)"
         figure.legend(diamonds[:1], [text], loc="outside upper right", frameon=False)
 
 
