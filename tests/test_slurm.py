@@ -126,5 +126,6 @@ def test_compare_runs_a_plug_in_on_the_cluster(folder, tmp_path, home, plugins):
     mbdg_repro.load_plugin(file)
     options = {"profiles": "smoke", "settings": {"transformation": "dim"}, "executor": "slurm"}
     result = mbdg_repro.compare(folder, "mbdg", hold_out="night", **options)
-    assert result.run.record.spec.code.keys() == {"G"}
+    (trained,) = result.run.record.spec.members.values()  # Two classes get a threshold.
+    assert trained.code.keys() == {"G"}
     assert len(list(home.glob("runs/mbdg-*/slurm.json"))) == 3
