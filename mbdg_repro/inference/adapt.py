@@ -27,7 +27,7 @@ from mbdg_repro.inference.combined import (
     save,
     unsaved,
 )
-from mbdg_repro.inference.ensemble import Ensemble, can_join
+from mbdg_repro.inference.ensemble import Ensemble, can_join, shares_of
 from mbdg_repro.inference.predictor import predictor_of
 from mbdg_repro.inference.refitting import refitted
 from mbdg_repro.inference.run import Run
@@ -67,13 +67,14 @@ class Adaptation:
                 "head. Train another algorithm, such as erm or mbdg."
             )
         self.ensemble = Ensemble(self.spec({}), models).eval().requires_grad_(False)
-        self.ensemble.featurizers.to(choose_device(device))
+        chosen = choose_device(device)
+        self.ensemble.featurizers.to(chosen)
         predictor = predictor_of(self.ensemble, run.record.white)
-        self.predictor = replace(predictor, name=run.record.spec.key, device=choose_device(device))
+        self.predictor = replace(predictor, name=run.record.spec.key, device=chosen)
 
     def spec(self, settings: dict[str, Any]) -> RunSpec:
         old = self.run.record.spec
-        shares = [float(old.hyperparameters[role] or 0) for role in old.members] or [1.0]
+        shares = shares_of(old) or [1.0]
         kept = ("positive", "threshold") if old.members else ()
         threshold = {name: value for name, value in old.hyperparameters.items() if name in kept}
         specs = [member.record.spec for member in self.members]

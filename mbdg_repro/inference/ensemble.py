@@ -64,7 +64,7 @@ class Ensemble(Algorithm):
                 Shrinking(classifier.featurizer, spec.pixels, member.spec.pixels)
             )
             self.heads.append(copy.deepcopy(classifier.head))
-        shares = torch.tensor([float(spec.hyperparameters[role] or 0) for role in spec.members])
+        shares = torch.tensor(shares_of(spec))
         self.register_buffer("log_shares", (shares / shares.sum()).log()[:, None, None])
         self.register_buffer("shifts", shifts_of(spec, self.task.classes))
 
@@ -82,6 +82,11 @@ class Ensemble(Algorithm):
     def from_logits(self, logits: Sequence[Tensor]) -> Tensor:
         each = torch.stack([own.log_softmax(dim=1) for own in logits])
         return (each + self.log_shares).logsumexp(dim=0) + self.shifts
+
+
+def shares_of(spec: RunSpec) -> list[float]:
+    """Each member's weight. A trained run has no members."""
+    return [float(spec.hyperparameters[role] or 0) for role in spec.members]
 
 
 def shifts_of(spec: RunSpec, classes: Sequence[str]) -> Tensor:

@@ -88,10 +88,8 @@ def links_of(name: str | None) -> dict[str, Kind]:
 
 def in_words(name: str) -> str:
     """A sentence on what a G does, link by link."""
-    links = links_of(name)
-    if len(links) == 1:
-        return f"The G called {name} {next(iter(links.values())).does}."
-    return f"The G called {name} {', then '.join(kind.does for kind in links.values())}."
+    steps = [kind.does for kind in links_of(name).values()]
+    return f"The G called {name} {', then '.join(steps)}."
 
 
 def fitting(families: Sequence[str]) -> list[str]:
