@@ -39,6 +39,8 @@ DIGITS: dict[str, type[DigitBenchmark]] = {
     "rotated-mnist": RotatedMNIST,
     "rotated-mnist-5k": RotatedMNIST,
 }
+ALIASES = {"colored-mnist": "mnist", "rotated-mnist": "mnist", "camelyon17-wilds": "camelyon17"}
+"""Datasets whose files are downloaded under another name."""
 OFFICIAL_COUNTS = {
     "pacs": {"art_painting": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929},
     "vlcs": {"Caltech101": 1415, "LabelMe": 2656, "SUN09": 3282, "VOC2007": 3376},
@@ -151,12 +153,16 @@ def _named(name: str, class_map: Mapping[str, str], skip_unreadable: bool) -> Be
     return PUBLISHED[name].read(folder, skip_unreadable, *([class_map] if class_map else []))
 
 
+def download_command(name: str) -> str:
+    archive = " --archive FILE" if name == "fmow-wilds" else ""
+    return f"mbdg-repro download {ALIASES.get(name, name)}{archive}"
+
+
 def _downloaded(name: str, folder_name: str) -> Path:
     folder = data_folder() / folder_name
     if not folder.is_dir():
-        archive = " --archive FILE" if name == "fmow-wilds" else ""
         raise MissingDataError(
-            f"{name} is missing: there is no {folder}. Run `mbdg-repro download {name}{archive}`, "
+            f"{name} is missing: there is no {folder}. Run `{download_command(name)}`, "
             f"or set MBDG_DATA to the folder that holds {folder.name}."
         )
     return folder

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from mbdg_repro.data.download import command_for
+from mbdg_repro.data.catalog import download_command
 from mbdg_repro.data.outlines import Outline
 from mbdg_repro.errors import InputError
 from mbdg_repro.notebook.grids import Request
@@ -113,5 +113,6 @@ def _cache_bytes(plans: Sequence[Plan]) -> int:
 
 
 def _downloads(plans: Sequence[Plan]) -> list[str]:
-    commands = dict.fromkeys(command_for(name) for plan in plans for name in plan.missing_data)
+    missing = [name for plan in plans for name in plan.missing_data]
+    commands = dict.fromkeys(map(download_command, missing))
     return ["To get the data that is lacking:", *(f"  {c}" for c in commands)] if commands else []

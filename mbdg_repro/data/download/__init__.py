@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from mbdg_repro.data.catalog import ALIASES
 from mbdg_repro.data.download.archives import unpack
 from mbdg_repro.data.download.sources import SOURCES, Source
 from mbdg_repro.data.download.transfer import Remote, fetch
@@ -15,13 +16,6 @@ from mbdg_repro.errors import InputError, RunError, require_choice
 from mbdg_repro.system import data_folder
 
 log = logging.getLogger(__name__)
-
-ALIASES = {"colored-mnist": "mnist", "rotated-mnist": "mnist", "camelyon17-wilds": "camelyon17"}
-
-
-def command_for(name: str) -> str:
-    archive = " --archive FILE" if name == "fmow-wilds" else ""
-    return f"mbdg-repro download {ALIASES.get(name, name)}{archive}"
 
 
 def download(name: str, archive: Path | None = None, url: str | None = None) -> Path:

@@ -79,7 +79,7 @@ def one_reading(described: ImageTable, by_folders: ImageTable) -> ImageTable:
     """The folders' classes and domains if the metadata only repeats them, and else its own."""
     metadata = described.rows.set_index(described.rows["path"].map(tidy))
     folders = by_folders.rows.set_index(by_folders.rows["path"].map(tidy))
-    both = metadata.join(folders, how="inner", rsuffix="_of_folder")
+    both = metadata.join(folders.add_suffix("_of_folder"), how="inner")
     same_labels = correspond(both["label"], both["label_of_folder"])
     same_domains = correspond(both["domain"], both["domain_of_folder"])
     if len(both) and same_labels and (same_domains or both["domain"].nunique() == 1):
