@@ -7,6 +7,7 @@ measurement is a process of its own, with an empty store.
 """
 
 import argparse
+import csv
 import gzip
 import json
 import os
@@ -19,10 +20,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mbdg_repro.profiles import profile_settings
 from mbdg_repro.system import data_folder
 
 COMMAND = [sys.executable, "-m", "mbdg_repro"]
-PARTS = ("steps", "feeding", "run", "sweep", "commands")
+PARTS = ("steps", "feeding", "run", "pacs", "sweep", "commands")
 DIGITS = "--profile paper --set evaluate_every=0"
 ERM = f"colored-mnist --hold-out=-90% --algorithm erm {DIGITS}"
 MBDG = f"colored-mnist --hold-out=-90% --algorithm mbdg {DIGITS} --set transformation=known"
@@ -37,13 +39,6 @@ RUNS = {
     "MBDG, PACS": "pacs --hold-out=sketch --algorithm mbdg --profile {images} "
     "--set generator.steps=1",
 }
-NO_WILDS = """
-import runpy, sys, unittest.mock
-for name in ("", ".datasets", ".datasets.camelyon17_dataset", ".datasets.fmow_dataset"):
-    sys.modules["wilds" + name] = unittest.mock.MagicMock()
-runpy.run_module("domainbed.scripts.train", run_name="__main__", alter_sys=True)
-"""
-"""DomainBed imports wilds, which the digits do not use."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +47,9 @@ class Process:
     megabytes: float
     """The peak resident memory."""
     output: str
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.0f} s, {self.megabytes:.0f} MB"
 
 
 def timed(command: Sequence[object], home: Path, extra: Mapping[str, str] | None = None) -> Process:
@@ -116,45 +114,64 @@ def run(home: Path, given: argparse.Namespace) -> None:
     """ERM on ColoredMNIST: the paper's network and batch, and a checkpoint every 100 steps."""
     if not has("MNIST"):
         return
-    options = ["colored-mnist", "--algorithm", "erm", "--hold-out=-90%", "--profile", "paper"]
-    options += [f"--set=steps={given.steps}", f"--device={given.device}"]
-    ours = timed([*COMMAND, "train", *options, *(f"--set={each}" for each in given.set)], home)
-    print(f"Ours, {given.steps} steps: {ours.seconds:.0f} s, {ours.megabytes:.0f} MB")
-    folders = [home]
+    options = ["colored-mnist", "--hold-out=-90%", "--profile=paper", f"--set=steps={given.steps}"]
+    ours = our_run(options, home, given)
+    print(f"Ours on ColoredMNIST, {given.steps} steps: {ours}")
     if given.domainbed:
-        folders.append(output := home / "domainbed")
-        options = [
-            "--dataset",
-            "ColoredMNIST",
-            "--algorithm",
-            "ERM",
-            "--test_envs",
-            "2",
-            "--checkpoint_freq",
-            "100",
-        ]
-        options += [
-            "--steps",
-            given.steps,
-            "--data_dir",
-            unpacked_mnist(home),
-            "--output_dir",
-            output,
-        ]
-        hidden = {"CUDA_VISIBLE_DEVICES": ""} if given.device == "cpu" else {}
-        theirs = timed(
-            [sys.executable, "-c", NO_WILDS, *options],
-            home,
-            {"PYTHONPATH": given.domainbed} | hidden,
+        options = ["--dataset=ColoredMNIST", "--test_envs=2", "--checkpoint_freq=100"]
+        options += [f"--steps={given.steps}", f"--data_dir={unpacked_mnist(home)}"]
+        run_domainbed(28, options, home, given, ours)
+    print_scores(home, "-90%")
+
+
+def pacs(home: Path, given: argparse.Namespace) -> None:
+    """ERM on PACS at the laptop profile. DomainBed has no setting that freezes stages."""
+    if not has("PACS"):
+        return
+    ours = our_run(["pacs", "--hold-out=sketch", "--profile=laptop"], home, given)
+    print(f"Ours on PACS, decoding included: {ours}")
+    if given.domainbed:
+        laptop = profile_settings("laptop", ["images"], ["classifier"])
+        hyperparameters = {
+            "resnet18": True,
+            "resnet50_augmix": False,
+            "freeze_bn": True,
+            "batch_size": laptop["images_per_step"] // 3,
+        }
+        options = ["--dataset=PACS", "--test_envs=3", f"--hparams={json.dumps(hyperparameters)}"]
+        options += [f"--steps={laptop['steps']}", f"--data_dir={data_folder()}"]
+        run_domainbed(laptop["pixels"], options, home, given, ours)
+    print_scores(home, "sketch")
+
+
+def our_run(options: Sequence[str], home: Path, given: argparse.Namespace) -> Process:
+    command = [*COMMAND, "train", *options, "--algorithm=erm", f"--device={given.device}"]
+    return timed([*command, *(f"--set={each}" for each in given.set)], home)
+
+
+def run_domainbed(
+    pixels: int, options: Sequence[str], home: Path, given: argparse.Namespace, ours: Process
+) -> None:
+    output = home / "domainbed"
+    command = [sys.executable, Path(__file__).with_name("domainbed_probe.py"), pixels, *options]
+    variables = {"PYTHONPATH": given.domainbed}
+    if given.device == "cpu":
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    theirs = timed([*command, "--algorithm=ERM", f"--output_dir={output}"], home, variables)
+    rows = map(json.loads, (output / "results.jsonl").read_text().splitlines())
+    step = statistics.median(row["step_time"] for row in rows if row["step"])
+    print(f"DomainBed: {theirs}, step {step:.4f} s")
+    print(f"DomainBed's time ÷ ours: {theirs.seconds / ours.seconds:.2f}")
+
+
+def print_scores(home: Path, domain: str) -> None:
+    for folder in (home, *home.glob("domainbed")):
+        table = timed(
+            [*COMMAND, "table", folder, "--selection=training-domain", "--format=csv"], home
         )
-        rows = map(json.loads, (output / "results.jsonl").read_text().splitlines())
-        step = statistics.median(row["step_time"] for row in rows)
-        print(f"DomainBed: {theirs.seconds:.0f} s, {theirs.megabytes:.0f} MB, step {step:.3f} s")
-        print(f"DomainBed's time ÷ ours: {theirs.seconds / ours.seconds:.2f}")
-    table = timed(
-        [*COMMAND, "table", *folders, "--selection=training-domain", "--format=csv"], home
-    )
-    print(*(line[:70] for line in table.output.splitlines() if ",erm,-90%," in line), sep="\n")
+        for row in csv.DictReader(table.output.splitlines()):
+            if row["domain"] == domain:
+                print(f"{'Ours' if folder == home else 'DomainBed'} on {domain}: {row['mean']}%")
 
 
 def unpacked_mnist(home: Path) -> Path:
@@ -201,15 +218,15 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(PARTS)}")
     parser.add_argument("--domainbed", help="the path of a DomainBed checkout, to time as well")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--steps", type=int, default=1001, help="of the whole run")
-    parser.add_argument("--set", action="append", default=[], help="a setting of the whole run")
+    parser.add_argument("--steps", type=int, default=1001, help="of the whole run on digits")
+    parser.add_argument("--set", action="append", default=[], help="a setting of our whole runs")
     given = parser.parse_args()
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()}")
     if given.domainbed and not Path(given.domainbed, "domainbed", "scripts", "train.py").is_file():
         parser.error(f"{given.domainbed} is no DomainBed checkout")
     sys.stdout.reconfigure(line_buffering=True)
-    for name, part in zip(PARTS, (steps, feeding, run, sweep, commands), strict=True):
+    for name, part in zip(PARTS, (steps, feeding, run, pacs, sweep, commands), strict=True):
         if name in (given.parts or PARTS):
             with tempfile.TemporaryDirectory() as home:
                 part(Path(home), given)
