@@ -54,7 +54,7 @@ test-lowest:
 # Does the package work on this machine's card? It needs no network, and not the package installed.
 DEVICE ?= cuda
 gpu-check: $(READY)
-	PYTHONPATH="$(CURDIR)" $(BIN)python benchmarks/gpu_check.py --device $(DEVICE)
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(BIN)python benchmarks/gpu_check.py --device $(DEVICE)
 
 nbval: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)pytest -p warm -n 2 --dist loadscope --nbval --nbval-current-env notebooks
