@@ -17,6 +17,8 @@ AUGMENTED = ("mbdg-da", "ddg-aug")
 """Their cross-entropy also covers generated images, so it cannot be compared with ERM's."""
 LEAST_EFFECT = 0.01
 """Of ERM's training loss. A method whose own stays nearer than this has trained as ERM does."""
+SURE_EFFECT = 0.06
+"""Rounding alone has moved ERM's curve nearly this far: docs/provenance.md has the runs."""
 
 
 def scores(records: Sequence[Record]) -> pd.DataFrame:
@@ -128,14 +130,19 @@ def constraint_table(records: Sequence[Record]) -> Table:
         return Table(cells, numbers, caption)
     effects = numbers.groupby("label")["effect"].mean().dropna()
     cells["moved from ERM by"] = effects.map("{:.1%}".format)
-    acted = (effects > LEAST_EFFECT) & (groups["multiplier"].mean()[effects.index] > 0)
-    cells["acted to the end"] = acted.map({True: "yes", False: "no"})
+    cells["acted to the end"] = effects.combine(groups["multiplier"].mean()[effects.index], acted)
     note = (
         "The last two columns compare the curve of training cross-entropy with that of ERM in the "
-        f"same trial. A constraint acted if that moved by over {LEAST_EFFECT:.0%}, and its "
-        "multiplier ended above 0. Rounding moves that curve too, so a no is surer than a yes."
+        f"same trial. A constraint did not act if that moved by under {LEAST_EFFECT:.0%}, or its "
+        f"multiplier ended at 0. Up to {SURE_EFFECT:.0%}, rounding alone could have moved it."
     )
     return Table(cells, numbers, caption, [note])
+
+
+def acted(effect: float, multiplier: float) -> str:
+    if effect <= LEAST_EFFECT or multiplier == 0:
+        return "no"
+    return "yes" if effect > SURE_EFFECT else "unclear"
 
 
 def _effects(records: Sequence[Record]) -> dict[str, float]:
