@@ -19,6 +19,7 @@ NOTEBOOKS = ("04_colored_mnist", "06_rotated_mnist", "11_pacs")
 def main() -> None:
     estimator = Estimator(pace_for("laptop", CPU))
     print(f"At {estimator.pace}. For each algorithm's median run, and its fastest:")
+    print(f"bfloat16 is {estimator.pace.bfloat16_gain:.2f} times as fast.")
     for notebook in NOTEBOOKS:
         records = ResultsFolder(bundled("figures") / notebook).read_runs("classifiers")
         data = OUTLINES[records[0].spec.dataset]

@@ -37,14 +37,17 @@ def test_resnet_50_has_its_known_size_and_arithmetic():
     assert counts.weights_bytes == pytest.approx(4 * 23.5e6, rel=0.01)
 
 
-def test_the_estimate_for_pacs_is_within_a_factor_of_two_of_the_records():
-    """At the speed that a dry run measured on the processor of those records.
+@pytest.mark.parametrize(("speed", "gain"), [(0.075e12, 1.0), (0.062e12, 4.0)])
+def test_the_estimate_for_pacs_is_within_a_factor_of_two_of_the_records(speed, gain):
+    """At speeds that dry runs measured on the records' processors: one lacks bfloat16.
 
     Many of them shared a core, which only adds time, so each algorithm's fastest run counts.
     """
     records = ResultsFolder(ROOT / "figures/11_pacs").read_runs("classifiers")
+    records = [r for r in records if ("bfloat16" in r.environments[0].acceleration) == (gain > 1)]
     specs = [record.spec for record in records]
-    costs = Estimator(Pace(0.075e12, False, "")).costs(specs, PACS)
+    assert len(specs) > 30
+    costs = Estimator(Pace(speed, False, "", gain)).costs(specs, PACS)
     for algorithm in {spec.algorithm for spec in specs}:
         own = [record for record in records if record.spec.algorithm == algorithm]
         assert 0.5 < max(costs[r.spec.key].seconds / r.seconds for r in own) < 2, algorithm

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark
+from mbdg_repro.devices import CPU
+from mbdg_repro.networks.speed import takes_channels_last
 from mbdg_repro.spec import BACKBONE, RunSpec
 from mbdg_repro.sweeps.counting import Work
 from mbdg_repro.sweeps.operations import Counts, count
@@ -60,7 +62,8 @@ class Estimator:
 
     def _training(self, spec: RunSpec, data: Benchmark, counts: Counts) -> float:
         images = spec.batch_size * len(data.sources(spec.held_out))
-        step = Work(images * counts.step.operations, counts.step.calls)
+        gain = self.pace.bfloat16_gain if _suits_bfloat16(spec) else 1
+        step = Work(images * counts.step.operations / gain, counts.step.calls)
         return spec.steps * self.pace.seconds(step)
 
     def _scoring(self, spec: RunSpec, data: Benchmark, counts: Counts) -> float:
@@ -96,6 +99,13 @@ class Estimator:
         new = sum(images for piece, images in pieces.items() if piece not in encoded)
         encoded.update(pieces)
         return new
+
+
+def _suits_bfloat16(spec: RunSpec) -> bool:
+    """Whether it would train in bfloat16 on a processor that has it. Scoring never does."""
+    if spec.algorithm == BACKBONE or spec.stored_features or spec.precision == "float32":
+        return False
+    return ALGORITHMS[spec.algorithm].classifies and takes_channels_last(spec, CPU)
 
 
 def _kind_of(spec: RunSpec) -> tuple[object, ...]:

@@ -26,6 +26,8 @@ class Pace:
     """Operations in a second."""
     of_card: bool
     source: str
+    bfloat16_gain: float = 1.0
+    """How many times as fast a processor is in bfloat16. A card's `speed` already includes that."""
 
     def __str__(self) -> str:
         return f"{self.speed / TERA:.2g} TFLOP/s, {self.source}"
@@ -45,15 +47,19 @@ def pace_for(profile: str, device: torch.device, tflops: float | None = None) ->
         return Pace(tflops * TERA, has_card or is_full_size(profile), "as given")
     if is_full_size(profile) and not has_card:
         return Pace(H100, True, "assumed for one H100")
-    where = "this card" if has_card else "one worker of this machine"
-    return Pace(_measured(device), has_card, f"measured on {where}")
+    if has_card:
+        in_bfloat16 = device.type == "cuda" and has_bfloat16(device)
+        speed = _measured(device, torch.bfloat16 if in_bfloat16 else torch.float32)
+        return Pace(speed, True, "measured on this card")
+    speed = _measured(device, torch.float32)
+    gain = _measured(device, torch.bfloat16) / speed if has_bfloat16(device) else 1.0
+    return Pace(speed, False, "measured on one worker of this machine", gain)
 
 
 @cache
-def _measured(device: torch.device) -> float:
+def _measured(device: torch.device, dtype: torch.dtype) -> float:
     """The fastest of some passes through a typical layer, since other programs only slow it."""
     on_card = device.type == "cuda"
-    dtype = torch.bfloat16 if on_card and has_bfloat16(device) else torch.float32
     maps = torch.ones(256 if on_card else 4, 64, 56, 56, dtype=dtype)
     filters = torch.ones(64, 64, 3, 3, dtype=dtype)
     work = work_of(lambda: _layer(maps.to(META), filters.to(META)))
