@@ -3,6 +3,8 @@
 import re
 
 import pytest
+import torch
+import torch.nn.functional as F
 from helpers import ROOT
 
 import mbdg_repro
@@ -11,6 +13,7 @@ from mbdg_repro.data.catalog import OFFICIAL_COUNTS
 from mbdg_repro.data.outlines import OUTLINES
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.parameters import declared_parameters, find_notebooks
+from mbdg_repro.sweeps.counting import META, work_of
 from mbdg_repro.sweeps.estimate import Estimator
 from mbdg_repro.sweeps.operations import count
 from mbdg_repro.sweeps.pace import Pace
@@ -25,7 +28,8 @@ def test_a_step_of_the_digit_network_is_counted_as_by_hand():
     forward = sum(products) + 2 * 128 * 10
     erm = count(mbdg_repro.plan(data, "erm", "0", profile="gpu"), data)
     # Backward takes two products for each layer, but none for the slope of the image itself.
-    assert (erm.reading, erm.step.operations) == (forward, 3 * forward - products[0])
+    assert erm.reading.operations == forward
+    assert erm.step.operations == 3 * forward - products[0]
     settings = {"transformation": "known"}
     mbdg = count(mbdg_repro.plan(data, "mbdg", "0", profile="gpu", settings=settings), data)
     assert mbdg.step.operations == pytest.approx(2 * erm.step.operations, rel=1e-3)
@@ -33,21 +37,38 @@ def test_a_step_of_the_digit_network_is_counted_as_by_hand():
 
 def test_resnet_50_has_its_known_size_and_arithmetic():
     counts = count(mbdg_repro.plan(PACS, "erm", "sketch", profile="gpu"), PACS)
-    assert counts.reading == pytest.approx(2 * 4.09e9, rel=0.01)
+    assert counts.reading.operations == pytest.approx(2 * 4.09e9, rel=0.01)
     assert counts.weights_bytes == pytest.approx(4 * 23.5e6, rel=0.01)
 
 
-@pytest.mark.parametrize(("speed", "gain"), [(0.075e12, 1.0), (0.062e12, 4.0)])
-def test_the_estimate_for_pacs_is_within_a_factor_of_two_of_the_records(speed, gain):
-    """At speeds that dry runs measured on the records' processors: one lacks bfloat16.
+def test_the_values_that_a_pass_writes_are_counted_as_by_hand():
+    maps = torch.empty(2, 3, 10, 10, device=META)
+    filters = torch.empty(5, 3, 3, 3, device=META)
+    work = work_of(lambda: F.conv2d(maps, filters).relu_().flatten(1).sum(dim=1))
+    assert (work.values, work.calls) == (2 * (2 * 5 * 8 * 8) + 2, 3)
 
-    Many of them shared a core, which only adds time, so each algorithm's fastest run counts.
+
+@pytest.mark.parametrize(
+    ("notebook", "speed", "gain"),
+    [
+        ("04_colored_mnist", 0.18e12, 1.0),
+        ("06_rotated_mnist", 0.18e12, 1.0),
+        ("11_pacs", 0.18e12, 2.0),
+        ("11_pacs", 0.077e12, 1.0),
+    ],
+)
+def test_the_estimate_is_within_a_factor_of_two_of_the_records(notebook, speed, gain, monkeypatch):
+    """At the speeds of the records' processors. A gain of 1 stands for the runs in float32.
+
+    Many runs shared a core, which only adds time, so each algorithm's fastest run counts.
     """
-    records = ResultsFolder(ROOT / "figures/11_pacs").read_runs("classifiers")
-    records = [r for r in records if ("bfloat16" in r.environments[0].acceleration) == (gain > 1)]
+    in_bfloat16 = gain > 1
+    monkeypatch.setattr("mbdg_repro.networks.speed.has_bfloat16", lambda device: in_bfloat16)
+    records = ResultsFolder(ROOT / "figures" / notebook).read_runs("classifiers")
+    records = [r for r in records if ("bfloat16" in r.environments[0].acceleration) == in_bfloat16]
     specs = [record.spec for record in records]
     assert len(specs) > 30
-    costs = Estimator(Pace(speed, False, "", gain)).costs(specs, PACS)
+    costs = Estimator(Pace(speed, False, "", gain)).costs(specs, OUTLINES[specs[0].dataset])
     for algorithm in {spec.algorithm for spec in specs}:
         own = [record for record in records if record.spec.algorithm == algorithm]
         assert 0.5 < max(costs[r.spec.key].seconds / r.seconds for r in own) < 2, algorithm

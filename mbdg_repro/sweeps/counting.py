@@ -19,8 +19,18 @@ KNOWN: dict[Any, tuple[Any, float]] = {}
 class Work:
     operations: float = 0
     """Of floating point, in convolutions and matrix products."""
-    calls: int = 0
+    values: float = 0
+    """Written to memory. In a narrow network, that takes a processor longer than the arithmetic."""
+    calls: float = 0
     """To torch. Each takes a moment, however small its tensors are."""
+
+    def __add__(self, other: "Work") -> "Work":
+        operations = self.operations + other.operations
+        return Work(operations, self.values + other.values, self.calls + other.calls)
+
+    def for_images(self, count: float) -> "Work":
+        """The same calls, on `count` times as many images."""
+        return Work(count * self.operations, count * self.values, self.calls)
 
 
 def work_of(action: Callable[[], object]) -> Work:
@@ -49,8 +59,10 @@ class Counting(TorchDispatchMode):
         if function.is_view or not (isinstance(first, Tensor) and first.is_meta):
             return function(*arguments, **options)
         if function._schema.is_mutable:
-            reshapes = torch.Tag.inplace_view in function.tags
-            return function(*arguments, **options) if reshapes else first
+            if torch.Tag.inplace_view in function.tags:
+                return function(*arguments, **options)
+            self.work.values += first.numel()
+            return first
         key = (function, _form_of(arguments), _form_of(list(options.items())))
         if key not in KNOWN:
             result = function(*arguments, **options)
@@ -59,6 +71,7 @@ class Counting(TorchDispatchMode):
             KNOWN[key] = _another(result), operations
         result, operations = KNOWN[key]
         self.work.operations += operations
+        self.work.values += _values_in(result)
         return _another(result)
 
 
@@ -68,6 +81,12 @@ def _form_of(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_form_of, value))
     return type(value), value
+
+
+def _values_in(result: Any) -> int:
+    if isinstance(result, list | tuple):
+        return sum(map(_values_in, result))
+    return result.numel() if isinstance(result, Tensor) else 0
 
 
 def _another(result: Any) -> Any:

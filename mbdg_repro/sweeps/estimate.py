@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark
 from mbdg_repro.devices import CPU
-from mbdg_repro.networks.speed import takes_channels_last
 from mbdg_repro.spec import BACKBONE, RunSpec
 from mbdg_repro.sweeps.counting import Work
 from mbdg_repro.sweeps.operations import Counts, count
 from mbdg_repro.sweeps.pace import Pace
+from mbdg_repro.training.acceleration import choose_acceleration
 from mbdg_repro.training.scoring import BYTES_KEPT
 from mbdg_repro.transformations.registry import roles_of_g
 
@@ -39,9 +39,9 @@ class Estimator:
         encoded: set[object] = set()
         for spec in specs:
             counts = self._counts_of(spec, data)
-            operations = self._scoring(spec, data, counts)
-            operations += counts.encoding * self._images_to_encode(spec, data, encoded)
-            seconds = self._training(spec, data, counts) + self.pace.seconds(Work(operations))
+            encoding = counts.encoding.for_images(self._images_to_encode(spec, data, encoded))
+            seconds = self._training(spec, data, counts)
+            seconds += self.pace.seconds(self._scoring(spec, data, counts) + encoding)
             kept = SELECTED if spec.evaluate_every and spec.validation_share else 1
             costs[spec.key] = Cost(seconds, kept * counts.weights_bytes)
         return costs
@@ -61,26 +61,27 @@ class Estimator:
         return self._sizes[key]
 
     def _training(self, spec: RunSpec, data: Benchmark, counts: Counts) -> float:
-        images = spec.batch_size * len(data.sources(spec.held_out))
-        gain = self.pace.bfloat16_gain if _suits_bfloat16(spec) else 1
-        step = Work(images * counts.step.operations / gain, counts.step.calls)
-        return spec.steps * self.pace.seconds(step)
-
-    def _scoring(self, spec: RunSpec, data: Benchmark, counts: Counts) -> float:
-        if spec.algorithm == BACKBONE or not ALGORITHMS[spec.algorithm].classifies:
+        if spec.algorithm == BACKBONE:
             return 0
+        images = spec.batch_size * len(data.sources(spec.held_out))
+        gain = self.pace.bfloat16_gain if choose_acceleration(spec, CPU).bfloat16 else 1
+        return spec.steps * self.pace.seconds(counts.step.for_images(images / gain))
+
+    def _scoring(self, spec: RunSpec, data: Benchmark, counts: Counts) -> Work:
+        if spec.algorithm == BACKBONE or not ALGORITHMS[spec.algorithm].classifies:
+            return Work()
         sizes = self._sizes_of(spec, data)
         validated = sum(sizes[name][1] for name in sizes if name not in spec.held_out)
         held_out = sum(sum(sizes[name]) for name in spec.held_out)
         evaluations = math.ceil(spec.steps / (spec.evaluate_every or spec.steps))
         targets = evaluations if spec.score_target == "always" else min(evaluations, SELECTED)
-        operations = counts.reading * (evaluations * validated + targets * held_out)
+        work = counts.reading.for_images(evaluations * validated + targets * held_out)
         if spec.name_of_g is None:
-            return operations
+            return work
         redrawn = sum(sizes[name][1] for name in data.sources(spec.held_out))
         are_kept = 4 * redrawn * data.channels * spec.pixels**2 <= BYTES_KEPT
-        operations += redrawn * evaluations * counts.reading
-        return operations + redrawn * (1 if are_kept else evaluations) * counts.redrawing
+        work += counts.reading.for_images(redrawn * evaluations)
+        return work + counts.redrawing.for_images(redrawn * (1 if are_kept else evaluations))
 
     def _images_to_encode(self, spec: RunSpec, data: Benchmark, encoded: set[object]) -> int:
         """A finished run of the backbone is taken to have left its features in the cache."""
@@ -99,13 +100,6 @@ class Estimator:
         new = sum(images for piece, images in pieces.items() if piece not in encoded)
         encoded.update(pieces)
         return new
-
-
-def _suits_bfloat16(spec: RunSpec) -> bool:
-    """Whether it would train in bfloat16 on a processor that has it. Scoring never does."""
-    if spec.algorithm == BACKBONE or spec.stored_features or spec.precision == "float32":
-        return False
-    return ALGORITHMS[spec.algorithm].classifies and takes_channels_last(spec, CPU)
 
 
 def _kind_of(spec: RunSpec) -> tuple[object, ...]:

@@ -1,6 +1,6 @@
 """The arithmetic in a run's step, and in scoring one image. No image is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -17,18 +17,20 @@ from mbdg_repro.transformations.registry import transformation_of
 
 COUNTED_STEP = 2
 """The first steps also set things up."""
-PER_DOMAIN = 2
+PER_DOMAIN = 16
+"""A usual batch, since work on the weights is shared among its images."""
 
 
 @dataclass(frozen=True)
 class Counts:
-    step: Work
-    """The operations for each image of a step, and the calls of the whole step."""
-    reading: float = 0
-    """The operations to classify one image."""
-    redrawing: float = 0
+    """Each is one image's share of a batch's work, with the calls of the whole batch."""
+
+    step: Work = field(default_factory=Work)
+    reading: Work = field(default_factory=Work)
+    """To classify an image."""
+    redrawing: Work = field(default_factory=Work)
     """To send one through G."""
-    encoding: float = 0
+    encoding: Work = field(default_factory=Work)
     """To send one through a frozen backbone."""
     weights_bytes: int = 0
 
@@ -49,7 +51,7 @@ def count(spec: RunSpec, data: Benchmark) -> Counts:
 def _count(spec: RunSpec, data: Benchmark) -> Counts:
     with seeded("counting"):
         if spec.algorithm == BACKBONE:
-            return Counts(Work(), weights_bytes=_bytes_of(_frozen_backbone(spec, data)))
+            return Counts(weights_bytes=_bytes_of(_frozen_backbone(spec, data)))
         if BACKBONE in spec.needs:
             return _on_features(spec, data)
         return _on_images(spec, data)
@@ -63,23 +65,23 @@ def _on_images(spec: RunSpec, data: Benchmark) -> Counts:
         spec, algorithm.task.sources, lambda run: _frozen(run, data).as_transformation(), None
     )
     image = torch.empty(1, data.channels, spec.pixels, spec.pixels, device=META)
-    redrawing = 0.0
+    redrawing = Work()
     if G is not None:
         algorithm.transformation = G
-        redrawing = work_of(lambda: G.sample(image)).operations
+        redrawing = work_of(lambda: G.sample(image))
     step = _step_of(algorithm, image)
-    return Counts(step, _reading(algorithm, image), redrawing, 0, _bytes_of(algorithm))
+    return Counts(step, _reading(algorithm, image), redrawing, Work(), _bytes_of(algorithm))
 
 
 def _on_features(spec: RunSpec, data: Benchmark) -> Counts:
     backbone = _frozen_backbone(spec.needs[BACKBONE], data)
     image = torch.empty(1, data.channels, spec.pixels, spec.pixels, device=META)
-    encoding = work_of(lambda: backbone(image)).operations
+    encoding = work_of(lambda: backbone(image))
     algorithm = _hollow(spec, data, backbone.size)
     algorithm.transformation = StoredDraws(spec.stored_draws)
     features = torch.empty(1, 1 + spec.stored_draws, backbone.size, 1, device=META)
     step = _step_of(algorithm, features)
-    return Counts(step, _reading(algorithm, features), 0, encoding, _bytes_of(algorithm))
+    return Counts(step, _reading(algorithm, features), Work(), encoding, _bytes_of(algorithm))
 
 
 def _step_of(algorithm: Algorithm, example: torch.Tensor) -> Work:
@@ -90,14 +92,14 @@ def _step_of(algorithm: Algorithm, example: torch.Tensor) -> Work:
     for optimizer in algorithm.optimizers.values():
         optimizer.step = lambda: None  # type: ignore[assignment, method-assign, misc]
     work = work_of(lambda: algorithm.train().update(batch))
-    return Work(work.operations / size, work.calls)
+    return work.for_images(1 / size)
 
 
-def _reading(algorithm: Algorithm, example: torch.Tensor) -> float:
+def _reading(algorithm: Algorithm, example: torch.Tensor) -> Work:
     if not algorithm.classifies:
-        return 0
+        return Work()
     with torch.no_grad():
-        return work_of(lambda: algorithm.eval().predict(example)).operations
+        return work_of(lambda: algorithm.eval().predict(example))
 
 
 def _hollow(spec: RunSpec, data: Benchmark, feature_size: int = 0) -> Algorithm:

@@ -15,8 +15,10 @@ from mbdg_repro.sweeps.counting import META, Work, work_of
 TERA = 1e12
 H100 = 80 * TERA
 """Assumed, and not measured: about 3,300 images a second in training ResNet-50."""
-CARD_CALL, PROCESSOR_CALL = 10e-6, 40e-6
+CALL = 10e-6
 """Seconds that a call to torch takes, besides its arithmetic."""
+VALUE = 1.5e-9
+"""Seconds that a processor spends on each value that it writes. A card's speed includes that."""
 MEASURED_SECONDS = 0.3
 
 
@@ -35,9 +37,10 @@ class Pace:
     def seconds(self, work: Work) -> float:
         """A card computes while the next calls are issued. A processor does both in turn."""
         computing = work.operations / self.speed
+        calling = CALL * work.calls
         if self.of_card:
-            return max(computing, CARD_CALL * work.calls)
-        return computing + PROCESSOR_CALL * work.calls
+            return max(computing, calling)
+        return computing + calling + VALUE * work.values
 
 
 def pace_for(profile: str, device: torch.device, tflops: float | None = None) -> Pace:
@@ -77,4 +80,9 @@ def _measured(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _layer(maps: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
-    return F.group_norm(F.conv2d(maps, filters, padding=1), 8).relu()
+    """A processor only convolves, since `VALUE` stands for the rest of its work.
+
+    With more results, its time would also vary twofold with whether their memory is fresh.
+    """
+    maps = F.conv2d(maps, filters, padding=1)
+    return maps if maps.is_cpu else F.group_norm(maps, 8).relu()
