@@ -1,10 +1,12 @@
 """A dry run's estimate for each recorded laptop run, as a multiple of the seconds that it took.
 
-python benchmarks/estimates.py
+python benchmarks/estimates.py [--speed TFLOPS]
 """
 
-from collections import defaultdict
-from statistics import median
+import argparse
+from dataclasses import replace
+
+import pandas as pd
 
 from mbdg_repro.data.outlines import OUTLINES
 from mbdg_repro.devices import CPU
@@ -17,19 +19,27 @@ NOTEBOOKS = ("04_colored_mnist", "06_rotated_mnist", "11_pacs")
 
 
 def main() -> None:
-    estimator = Estimator(pace_for("laptop", CPU))
-    print(f"At {estimator.pace}. For each algorithm's median run, and its fastest:")
-    print(f"bfloat16 is {estimator.pace.bfloat16_gain:.2f} times as fast.")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--speed", type=float, help="in TFLOP/s; by default, it is measured")
+    pace = pace_for("laptop", CPU, parser.parse_args().speed)
+    print(f"At {pace}, and {pace.bfloat16_gain:.2f} times that in bfloat16.")
+    estimators = {
+        "bfloat16": Estimator(pace),
+        "float32": Estimator(replace(pace, bfloat16_gain=1)),
+    }
+    rows = []
     for notebook in NOTEBOOKS:
-        records = ResultsFolder(bundled("figures") / notebook).read_runs("classifiers")
-        data = OUTLINES[records[0].spec.dataset]
-        costs = estimator.costs([record.spec for record in records], data)
-        ratios = defaultdict(list)
-        for record in records:
-            ratios[record.spec.algorithm].append(costs[record.spec.key].seconds / record.seconds)
-        print(notebook)
-        for name, own in ratios.items():
-            print(f"  {name:10} {median(own):.2f} {max(own):.2f}")
+        for record in ResultsFolder(bundled("figures") / notebook).read_runs("classifiers"):
+            spec = record.spec
+            paths = record.environments[0].acceleration
+            precision = "bfloat16" if "bfloat16" in paths else "float32"
+            costs = estimators[precision].costs([spec], OUTLINES[spec.dataset])
+            ratio = costs[spec.key].seconds / record.seconds
+            rows.append((spec.dataset, precision, spec.algorithm, ratio))
+    ratios = pd.DataFrame(rows, columns=["dataset", "precision", "algorithm", "ratio"])
+    medians = ratios.groupby(["dataset", "precision", "algorithm"])["ratio"].median()
+    print("The lowest and the highest of the algorithms' medians:")
+    print(medians.groupby(["dataset", "precision"]).agg(["min", "max"]).round(2))
 
 
 if __name__ == "__main__":

@@ -173,7 +173,8 @@ def test_a_papers_own_row_stands_whether_or_not_we_ran_it():
 
 def test_rounding_alone_is_not_taken_for_a_constraint_at_work():
     records = ResultsFolder(ROOT / "figures/11_pacs").read_runs("classifiers")
-    on_sketch = {r.spec.algorithm: r for r in records if r.spec.held_out == ("sketch",)}
+    first = [record for record in records if record.spec.trial == 0]
+    on_sketch = {r.spec.algorithm: r for r in first if r.spec.held_out == ("sketch",)}
     erm, mbdg = on_sketch["erm"], on_sketch["mbdg"]
 
     def verdict(factor, multiplier=1.0):
