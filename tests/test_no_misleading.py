@@ -171,22 +171,6 @@ def test_a_papers_own_row_stands_whether_or_not_we_ran_it():
     assert dict(zip(published["label"], published["published"], strict=True)) == {rows[1]: 85.2}
 
 
-def test_rounding_alone_is_not_taken_for_a_constraint_at_work():
-    records = ResultsFolder(ROOT / "figures/11_pacs").read_runs("classifiers")
-    first = [record for record in records if record.spec.trial == 0]
-    on_sketch = {r.spec.algorithm: r for r in first if r.spec.held_out == ("sketch",)}
-    erm, mbdg = on_sketch["erm"], on_sketch["mbdg"]
-
-    def verdict(factor, multiplier=1.0):
-        curves = {"risk": [factor * risk for risk in erm.curves["risk"]]}
-        curves["multiplier"] = len(erm.curves["risk"]) * [multiplier]
-        moved = mbdg.model_copy(update={"curves": mbdg.curves | curves})
-        return frames.constraint_table([erm, moved]).cells["acted to the end"].item()
-
-    assert [verdict(1.002), verdict(1.052), verdict(1.12)] == ["no", "unclear", "yes"]
-    assert verdict(1.12, multiplier=0.0) == "no"
-
-
 def test_our_number_does_not_stand_beside_a_published_mark():
     row = {"label": "ERM", "algorithm": "erm", "domain": "sketch", "kind": "domain"}
     figure = plots.accuracy_bars(pd.DataFrame([row | {"mean": 60, "stderr": 1, "published": 75}]))

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 
-from mbdg_repro.data import Batch
+from mbdg_repro.data.batches import Batch, Partners
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.networks.adapter import Adapter
 from mbdg_repro.networks.backbones import featurizer_for
@@ -77,8 +77,12 @@ class Algorithm(nn.Module):
     """The fewest images of each domain that its loss is defined for."""
     needs_pixels: ClassVar[bool] = False
     """Whether it works on the images themselves, so that features cannot serve it."""
-    needs_partners = False
-    """Whether its batches must carry `partners`."""
+    network_settings: ClassVar[tuple[str, ...]] = ()
+    """If it trains no classifier: the settings of a classifier's run that it has all the same."""
+    needs_partners: Partners = False
+    """Whether its batches must carry `partners`, and which."""
+    probed: Terms | None = None
+    """At the few steps where the loop makes it a dictionary, `probe` measures into it."""
     context_size: int | None = None
     """If a prediction depends on the other images of its batch: how many to score together."""
     joint_passes = False
@@ -185,6 +189,16 @@ class Algorithm(nn.Module):
             settings.margin, settings.dual_step, settings.multiplier, count, self.spec.steps
         )
 
+    def probe(self, risk: Tensor, penalty: Tensor, **others: Tensor) -> None:
+        """Note the penalty's share of the classifier's gradient, by norm. No weight changes."""
+        if self.probed is None:
+            return
+        weights = [weight for weight in self.classifier.parameters() if weight.requires_grad]
+        of_risk = _gradient_norm(risk, weights)
+        of_penalty = _gradient_norm(penalty, weights)
+        share = (of_penalty / (of_risk + of_penalty)).nan_to_num()
+        self.probed |= {"gradient_share": share, **others}
+
     def through(self, network: nn.Module, *batches: Tensor) -> list[Tensor]:
         """The output of `network` for each of several batches of one size."""
         if self.joint_passes:
@@ -247,6 +261,11 @@ class Algorithm(nn.Module):
                 loss.backward(inputs=trainable, retain_graph=position < len(losses))
         for name in losses:
             self.optimizers[name].step()
+
+
+def _gradient_norm(loss: Tensor, weights: list[nn.Parameter]) -> Tensor:
+    gradients = torch.autograd.grad(loss, weights, retain_graph=True, materialize_grads=True)
+    return nn.utils.get_total_norm(gradients)
 
 
 def build_algorithm(spec: RunSpec, task: Task) -> Algorithm:

@@ -3,7 +3,8 @@
 s is the classifier's featurizer, v the variation encoder and D the decoder. x̃ is another image of
 the batch, and x⁺ another training image of x's class. |·| is the mean absolute error of a pixel.
 
-What is not in the paper is in ddg_additions.py, and is reached only through `additions.`.
+What is not in the paper is in ddg_additions.py, and is reached only through `additions.`. The
+authors' code, which differs from their paper, is followed in ddg_released.py.
 """
 
 import torch
@@ -28,7 +29,7 @@ class DDG(Algorithm, name="ddg", title="DDG"):
     """Algorithm 1, under either reading of its constraint:
 
         printed   d = mean max(|D(s(x), v(x̃)) − x| − γ, 0)    so γ is subtracted twice
-        partner   d = mean |D(s(x⁺), v(x)) − x|                as in the authors' code
+        partner   d = mean |D(s(x⁺), v(x)) − x|                our reading
 
     The classifier descends ℓ(x) + λ (d − γ), v and D descend d, and λ ← max(0, λ + η (d − γ)).
 
@@ -68,7 +69,9 @@ class DDG(Algorithm, name="ddg", title="DDG"):
             terms |= self.swap_terms(batch, s.detach(), v, others)
             weights = settings.generator_weights(batch.step)
             terms["generator"] = distance + sum(w * terms[n] for n, w in weights.items() if w)
-        terms["loss"] = risk + self.constraint.penalty(distance)
+        penalty = self.constraint.penalty(distance)
+        self.probe(risk, penalty, error=errors.abs().mean())
+        terms["loss"] = risk + penalty
         losses = {name: terms["loss" if name == "classifier" else name] for name in self.optimizers}
         self.descend_together(losses, batch.step)  # The primal step.
         self.constraint.step(distance)  # The dual step.

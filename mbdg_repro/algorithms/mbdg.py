@@ -44,7 +44,9 @@ class MBDG(Algorithm, name="mbdg", title="MBDG"):
         logits, transformed_logits = self.through(self.classifier, batch.images, transformed)
         risk = F.cross_entropy(logits, batch.labels)
         distance = self.average(prediction_distance(logits, transformed_logits))
-        loss = risk + self.constraint.penalty(distance)
+        penalty = self.constraint.penalty(distance)
+        self.probe(risk, penalty)
+        loss = risk + penalty
         self.descend("classifier", loss, batch.step)  # The primal step.
         self.constraint.step(distance)  # The dual step.
         return self.logged(risk, distance, loss)
@@ -95,7 +97,9 @@ class MBDGDA(MBDG, name="mbdg-da", title="MBDG-DA"):
         logits = self.through(self.classifier, batch.images, transformed, another)
         risk = summed_risk(batch.labels, *logits)
         distance = self.average(prediction_distance(logits[0], logits[1]))
-        loss = risk + self.constraint.penalty(distance)
+        penalty = self.constraint.penalty(distance)
+        self.probe(risk, penalty)
+        loss = risk + penalty
         self.descend("classifier", loss, batch.step)
         self.constraint.step(distance)
         return self.logged(risk, distance, loss)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,6 +13,11 @@ from torch import Tensor
 from mbdg_repro.data.benchmark import Domain, Split
 from mbdg_repro.devices import CPU, move
 from mbdg_repro.seeding import seeded, stream
+
+Partners = bool | Literal["fixed"]
+"""True: another image of the class, from any domain, drawn at every step. "fixed": one for good,
+as in the DDG authors' code. That is the image's twin if it has one, and else an image of its class
+and domain."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Batch:
     step: int = 0
     """How many updates came before this one."""
     partners: Tensor | None = None
-    """(K·B, C, H, W): for each image, another training image of its class, from any domain."""
+    """(K·B, C, H, W): for each image, another training image of its class. See `Partners`."""
 
     @classmethod
     def of(cls, splits: Sequence[Split], step: int = 0) -> "Batch":
@@ -57,26 +62,29 @@ class Batch:
 class Sources:
     """The training splits of the source domains. Nothing else reaches an algorithm.
 
-    An image is known by its position in the splits laid end to end. It reaches the device as
-    bytes, and is made into floats and augmented there.
+    An image is known by its position in the splits laid end to end, and then in those of any twins.
+    It reaches the device as bytes, and is made into floats and augmented there.
     """
 
     def __init__(
         self,
         domains: list[Domain],
         trial: int,
-        partners: bool = False,
+        partners: Partners = False,
         augment: Callable[[Tensor], Tensor] | None = None,
         balance_classes: bool = False,
     ) -> None:
         self.splits = {domain.name: domain.train for domain in domains}
         self.trial = trial
         self.augment = augment
-        sizes = torch.tensor([len(split) for split in self.splits.values()])
+        twins = _twins_of(domains) if partners == "fixed" else []
+        self.parts = [*self.splits.values(), *twins]
+        sizes = torch.tensor([len(split) for split in self.parts])
         self.offsets = sizes.cumsum(0) - sizes
-        self.labels = torch.cat([split.labels for split in self.splits.values()])
-        self.rows = torch.cat([split.rows for split in self.splits.values()])
-        self.classmates = Classmates(self.labels) if partners else None
+        self.labels = torch.cat([split.labels for split in self.parts])
+        self.rows = torch.cat([split.rows for split in self.parts])
+        self.classmates = Classmates(self.labels) if partners is True else None
+        self.fixed_partners = self._fix_partners(twins) if partners == "fixed" else None
         self.balanced = {n: Classmates(s.labels) for n, s in self.splits.items() if balance_classes}
         self.first = domains[0].train
         self.resident = torch.empty(0)
@@ -100,7 +108,9 @@ class Sources:
     def read(self, step: int, size: int, device: torch.device) -> Batch:
         """Bytes: the images, and then their partners. Any thread may call it."""
         drawn = [self._draw(name, size, stream(self.trial, name, step)) for name in self.splits]
-        positions = originals = (torch.stack(drawn) + self.offsets[:, None]).flatten()
+        positions = originals = (torch.stack(drawn) + self.offsets[: len(drawn), None]).flatten()
+        if self.fixed_partners is not None:
+            positions = torch.cat([originals, self.fixed_partners[originals]])
         if self.classmates is not None:
             draws = stream(self.trial, "partners", step, 0)
             positions = torch.cat([originals, self.classmates.draw(originals, draws)])
@@ -120,8 +130,18 @@ class Sources:
         if self.augment is not None:
             with seeded(self.trial, "augment", batch.step):
                 images = self.augment(images)
-        partners = None if self.classmates is None else images[count:]
+        partners = images[count:] if len(images) > count else None
         return replace(batch, images=images[:count], partners=partners)
+
+    def _fix_partners(self, twins: Sequence[Split]) -> Tensor:
+        """For each position in the splits, that of its partner."""
+        if twins:
+            return torch.arange(len(self.labels) // 2, len(self.labels))
+        partners = []
+        for offset, (name, split) in zip(self.offsets, self.splits.items(), strict=True):
+            draws = stream(self.trial, "fixed partners", name)
+            partners.append(offset + Classmates(split.labels).draw(torch.arange(len(split)), draws))
+        return torch.cat(partners)
 
     def _draw(self, domain: str, size: int, draws: torch.Generator) -> Tensor:
         if self.balanced:
@@ -132,10 +152,20 @@ class Sources:
         shape = (len(positions), *self.first.array.shape[1:])
         stored = torch.empty(shape, dtype=self.dtype, pin_memory=pinned)
         domains = torch.searchsorted(self.offsets, positions, right=True) - 1
-        arrays = [np.asarray(split.array) for split in self.splits.values()]
+        arrays = [np.asarray(split.array) for split in self.parts]
         places = zip(domains.tolist(), self.rows[positions].tolist(), strict=True)
         np.stack([arrays[domain][row] for domain, row in places], out=stored.numpy())
         return stored
+
+
+def _twins_of(domains: Sequence[Domain]) -> list[Split]:
+    """Each training split, with every image redrawn as another of these domains would have it."""
+    twins = []
+    for domain in domains:
+        others = [other.name for other in domains if other is not domain]
+        if domain.redraw is not None and others:
+            twins.append(replace(domain.train, array=domain.redraw(others)))
+    return twins
 
 
 class Classmates:

@@ -1,7 +1,7 @@
 """Named domains of labelled images, each split by the trial."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Literal
@@ -78,6 +78,8 @@ class Domain:
     """The images that the user set aside for testing. They are scored, and never selected on."""
     repeats: Mapping[str, int] = field(default_factory=dict)
     """By part: how many images were taken out, since a run knows them or their group."""
+    redraw: Callable[[Sequence[str]], NDArray[Any]] | None = None
+    """If images have twins: its array, with each image as one of the named domains has it."""
 
     @property
     def parts(self) -> dict[str, Split]:

@@ -6,8 +6,9 @@ import math
 import struct
 import zlib
 from abc import abstractmethod
-from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache, partial
 from importlib.resources import as_file, files
 from pathlib import Path
 
@@ -102,10 +103,7 @@ class DigitBenchmark(Benchmark):
             name,
             stream(trial, "noise", name),
         )
-        array = torch.cat(
-            [resize(part.float(), pixels).round().byte() for part in images.split(512)]
-        )
-        everything = Split(array.numpy(), torch.arange(len(labels)), labels)
+        everything = Split(_resized(images, pixels), torch.arange(len(labels)), labels)
         return split_domain(name, everything, trial, share)
 
     @abstractmethod
@@ -146,9 +144,33 @@ class RotatedMNIST(DigitBenchmark):
     ) -> tuple[Tensor, Tensor]:
         return torch.tensor(_turned(images.numpy().tobytes(), int(domain)))[:, None], digits
 
+    def domain(self, name: str, trial: int, pixels: int, share: float = VALIDATION_SHARE) -> Domain:
+        redraw = partial(self._turned_again, name, trial, pixels)
+        return replace(super().domain(name, trial, pixels, share), redraw=redraw)
+
+    def _turned_again(
+        self, name: str, trial: int, pixels: int, angles: Sequence[str]
+    ) -> NDArray[np.uint8]:
+        """The digits of the domain `name`, each turned by a random one of `angles` instead."""
+        upright = self.digits.images[self.dealt(name, trial).numpy()]
+        choices = torch.randint(len(angles), (len(upright),), generator=stream(trial, "twin", name))
+        pairs = zip(upright, choices.tolist(), strict=True)
+        turned = np.stack([_turn(image, int(angles[choice])) for image, choice in pairs])
+        return _resized(torch.from_numpy(turned)[:, None], pixels)
+
+
+def _resized(images: Tensor, pixels: int) -> NDArray[np.uint8]:
+    parts = [resize(part.float(), pixels).round().byte() for part in images.split(512)]
+    return torch.cat(parts).numpy()
+
 
 @lru_cache(len(RotatedMNIST.domains))
 def _turned(pixels: bytes, angle: int) -> NDArray[np.uint8]:
-    """Bicubic, as in the DomainBed version behind the published tables. A trial's runs share it."""
-    images = map(Image.fromarray, np.frombuffer(pixels, np.uint8).reshape(-1, 28, 28))
-    return np.stack([np.asarray(image.rotate(angle, Image.Resampling.BICUBIC)) for image in images])
+    """A trial's runs share the result."""
+    images = np.frombuffer(pixels, np.uint8).reshape(-1, 28, 28)
+    return np.stack([_turn(image, angle) for image in images])
+
+
+def _turn(image: NDArray[np.uint8], angle: int) -> NDArray[np.uint8]:
+    """Bicubic, as in the DomainBed version behind the published tables."""
+    return np.asarray(Image.fromarray(image).rotate(angle, Image.Resampling.BICUBIC))

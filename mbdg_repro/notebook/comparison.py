@@ -90,9 +90,8 @@ def beside_paper(records: Sequence[Record], layout: Layout) -> Table:
 
 
 def _algorithm(row: str) -> str:
-    return {algorithm.title: name for name, algorithm in ALGORITHMS.items()}.get(
-        row.split(" (")[0], row
-    )
+    names = {algorithm.title: name for name, algorithm in ALGORITHMS.items()}
+    return names.get(row) or names.get(row.split(" (")[0], row)
 
 
 def _with_published(

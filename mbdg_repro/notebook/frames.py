@@ -7,18 +7,24 @@ import numpy as np
 import pandas as pd
 
 from mbdg_repro.errors import InputError
+from mbdg_repro.report import acting
 from mbdg_repro.report.labels import label
-from mbdg_repro.report.tables import Table, counted, earlier_code, estimate, standard_error
+from mbdg_repro.report.tables import MISSING, Table, counted, earlier_code, estimate, standard_error
 from mbdg_repro.report.warnings import at_the_end
 from mbdg_repro.store.record import Record
 
 COLUMNS_OF_A_CELL = ["algorithm", "label", "domain"]
-AUGMENTED = ("mbdg-da", "ddg-aug")
-"""Their cross-entropy also covers generated images, so it cannot be compared with ERM's."""
-LEAST_EFFECT = 0.01
-"""Of ERM's training loss. A method whose own stays nearer than this has trained as ERM does."""
-SURE_EFFECT = 0.06
-"""Rounding alone has moved ERM's curve nearly this far: docs/provenance.md has the runs."""
+HOW_IT_IS_JUDGED = (
+    "A constraint binds at a step if its multiplier is over 0 and it is at or over its margin. Its "
+    "share of the gradient is the norm of its term's gradient, over the sum of that and the "
+    f"risk's. It acted if it bound at {acting.LEAST_BINDING:.0%} of the steps or more, and, where "
+    f"that was measured, gave {acting.LEAST_GRADIENT:.0%} of the gradient or more."
+)
+OF_THE_PRINTED_FORM = (
+    "DDG as printed holds the distance's excess over the margin to the margin, so it binds from "
+    "about twice the margin. Where a run recorded only that excess, ≤ marks the most that its "
+    "distance can have been."
+)
 
 
 def scores(records: Sequence[Record]) -> pd.DataFrame:
@@ -108,57 +114,48 @@ def gains(numbers: pd.DataFrame, over: str = "ERM") -> pd.DataFrame:
 
 def endings(records: Sequence[Record]) -> pd.DataFrame:
     """A row for each run that has a multiplier: its last scores, and where its constraint stood."""
-    constrained = [record for record in defaults(records) if "multiplier" in record.curves]
+    constrained = [record for record in defaults(records) if acting.is_constrained(record)]
     frame = scores(constrained).query("last").drop(columns=["step", "last"]).reset_index(drop=True)
     for setting in ("margin", "dual_step"):
         frame[setting] = [record.spec.hyperparameters[setting] for record in constrained]
-    for term in ("distance", "multiplier"):
-        frame[term] = [at_the_end(record, term) for record in constrained]
+    frame["distance"] = list(map(_distance, constrained))
+    frame["is_a_bound"] = [_is_printed(record) and not record.probes for record in constrained]
+    frame["multiplier"] = [at_the_end(record, "multiplier") for record in constrained]
+    frame["binding_share"] = list(map(acting.binding_share, constrained))
+    frame["gradient_share"] = list(map(acting.gradient_share, constrained))
+    frame["acted"] = list(map(acting.acted, constrained))
     return frame
 
 
 def constraint_table(records: Sequence[Record]) -> Table:
-    """Whether each constraint was met, and at what price. A multiplier of 0 changes nothing."""
+    """Whether each constraint was met, at what price, and whether it changed the training."""
     numbers = endings(records)
     groups = numbers.groupby("label", sort=False)
     cells = groups[["margin", "distance", "multiplier"]].mean().map("{:.3g}".format)
-    cells["largest multiplier"] = groups["multiplier"].max().map("{:.3g}".format)
-    cells["runs"] = groups.size()
-    caption = f"Means over the last tenth of training, and over runs. {describe(records)}."
-    numbers["effect"] = numbers["run"].map(_effects(records))
-    if numbers["effect"].isna().all():
-        return Table(cells, numbers, caption)
-    effects = numbers.groupby("label")["effect"].mean().dropna()
-    cells["moved from ERM by"] = effects.map("{:.1%}".format)
-    cells["acted to the end"] = effects.combine(groups["multiplier"].mean()[effects.index], acted)
-    note = (
-        "The last two columns compare the curve of training cross-entropy with that of ERM in the "
-        f"same trial. A constraint did not act if that moved by under {LEAST_EFFECT:.0%}, or its "
-        f"multiplier ended at 0. Up to {SURE_EFFECT:.0%}, rounding alone could have moved it."
+    cells["distance"] = groups["is_a_bound"].any().map({True: "≤ ", False: ""}) + cells["distance"]
+    cells["steps that bind"] = groups["binding_share"].mean().map("{:.0%}".format)
+    shares = groups["gradient_share"].mean()
+    cells["share of the gradient"] = shares.map("{:.1%}".format).where(shares.notna(), MISSING)
+    cells["runs where it acted"] = groups["acted"].agg(lambda runs: f"{runs.sum()} of {len(runs)}")
+    caption = (
+        "Means over runs. The distance and the multiplier are those at the end of training. "
+        f"{describe(records)}."
     )
-    return Table(cells, numbers, caption, [note])
+    notes = [HOW_IT_IS_JUDGED, *([OF_THE_PRINTED_FORM] if any(map(_is_printed, records)) else [])]
+    return Table(cells, numbers, caption, notes)
 
 
-def acted(effect: float, multiplier: float) -> str:
-    if effect <= LEAST_EFFECT or multiplier == 0:
-        return "no"
-    return "yes" if effect > SURE_EFFECT else "unclear"
+def _is_printed(record: Record) -> bool:
+    return record.spec.hyperparameters.get("reading") == "printed"
 
 
-def _effects(records: Sequence[Record]) -> dict[str, float]:
-    """By run: the mean gap between its cross-entropy and ERM's, as a share of ERM's."""
-    erm = {
-        (record.spec.held_out, record.spec.trial, record.step): np.array(record.curves["risk"])
-        for record in defaults(records)
-        if record.spec.algorithm == "erm"
-    }
-    effects = {}
-    for record in defaults(records):
-        theirs = erm.get((record.spec.held_out, record.spec.trial, record.step))
-        has_the_same_risk = record.spec.algorithm not in AUGMENTED
-        if theirs is not None and has_the_same_risk and "multiplier" in record.curves:
-            effects[record.spec.key] = np.abs(record.curves["risk"] - theirs).sum() / theirs.sum()
-    return effects
+def _distance(record: Record) -> float:
+    """For every form of DDG, the mean error of a pixel."""
+    if not _is_printed(record):
+        return at_the_end(record, "distance")
+    if record.probes:
+        return record.probes[-1]["error"]
+    return at_the_end(record, "distance") + float(record.spec.hyperparameters["margin"] or 0)
 
 
 def steadiness(records: Sequence[Record]) -> pd.DataFrame:

@@ -18,6 +18,8 @@ PARTNER: dict[str, Any] = {"additions": False}
 """The settings of DDG in the partner reading, with nothing of ours."""
 AS_PRINTED = PARTNER | {"reading": "printed"}
 """The settings of DDG as its paper's Algorithm 1 prints it."""
+AS_RELEASED = ("ddg-released", "ddg-aug-released", "erm-paired")
+"""The algorithms of DDG as its authors' code has it, and their control."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,17 @@ class Request:
 def searched(algorithms: Sequence[str], selection: str, **options: Any) -> Rows:
     """Rows with the profile's random search over hyperparameters."""
     return Rows(algorithms, selection, draws=None, **options)
+
+
+def on_cells(algorithms: Sequence[str], hold_out: Sequence[str] = (), **settings: Any) -> Rows:
+    """Rows on the blood cells, which stand in for Camelyon17: from random weights, in five trials.
+
+    A cell has no up or down, so it is turned. One learned generator serves all the trials.
+    """
+    settings |= {"augmentation": "turns"}
+    if settings.get("transformation") == "learned":
+        settings["shared_generator"] = True
+    return Rows(algorithms, hold_out=hold_out, settings=settings, trials=5, profile="scratch")
 
 
 def plan_rows(data: Benchmark, grid: Sequence[Rows], profile: str) -> list[RunSpec]:

@@ -26,6 +26,9 @@ COLOURS = {
     "augmix": PALETTE[8],
     "ddg": PALETTE[2],
     "ddg-aug": PALETTE[3],
+    "ddg-released": (0.0, 0.36, 0.26),
+    "ddg-aug-released": (0.55, 0.16, 0.0),
+    "erm-paired": (0.33, 0.33, 0.33),
 }
 """The other baselines share one colour, and are only drawn where a label stands beside each."""
 LINE_STYLES = ("-", "--", "-.")

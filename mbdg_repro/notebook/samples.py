@@ -1,16 +1,19 @@
 """The images that a figure shows, and the papers' sample grids for any dataset of images."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import matplotlib.pyplot as plt
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from mbdg_repro.algorithms.ddg import DDG, DDGAug
+from mbdg_repro.algorithms import Algorithm
+from mbdg_repro.algorithms.ddg import DDG
+from mbdg_repro.algorithms.ddg_first_stage import FirstStage
+from mbdg_repro.algorithms.munit import MUNIT
 from mbdg_repro.data import Batch, Benchmark, Split
 from mbdg_repro.data.augmentation import augmix
+from mbdg_repro.data.benchmark import resize
 from mbdg_repro.data.digits import DigitBenchmark, installed_digits
 from mbdg_repro.notebook import plots
 from mbdg_repro.notebook.frames import defaults
@@ -60,8 +63,9 @@ def sample_grids(data: Benchmark, records: Sequence[Record]) -> Iterator[Caption
         (record.spec for record in defaults(records)),
         key=lambda spec: (spec.trial, -data.domains.index(spec.held_out[0])),
     )
-    generators = [s.generator for s in specs if s.generator and s.transformation == "learned"]
-    decoders = [s for name in ("ddg-aug", "ddg") for s in specs if s.algorithm == name]
+    learned = [s.generator for s in specs if s.transformation == "learned"]
+    first_stages = [s.generator for s in specs if s.algorithm.endswith("-released")]
+    joint = [s for name in ("ddg-aug", "ddg") for s in specs if s.algorithm == name]
     images = _training_images(data, specs[0])
     about = f"{data.name}, {specs[0].profile} profile"
 
@@ -74,21 +78,20 @@ def sample_grids(data: Benchmark, records: Sequence[Record]) -> Iterator[Caption
         rows["AugMix"] = augmix(images)
     yield "fixed", _grid({"real": images} | rows), f"Altered, but for the first row. {about}."
     generated = f"Generated, but for the real images. {about}."
-    for spec in generators[:1]:
-        G = train(spec, data, progress=False).transformation()
-        images = _training_images(data, spec)
-        with seeded("figure"):
-            codes = G.draw_codes(5)[:, None].expand(-1, len(images), -1)
-        styled = {f"style {n}": G(images, code) for n, code in enumerate(codes, 1)}
-        yield "styles", _grid({"real": images} | styled), generated
-    for spec in decoders[:1]:
-        model = train(spec, data, progress=False).model()
-        assert isinstance(model, DDG)
-        images = _training_images(data, spec)
-        yield "swaps", _swaps(model, images), generated
-        yield "interpolation", _interpolation(model, images), generated
-        if isinstance(model, DDGAug):
-            yield "augmented", _swaps(model, images, True), f"What DDG-Aug trains on. {generated}"
+    for prefix, runs in [("", learned), ("", joint), ("released_", first_stages)]:
+        for spec in filter(None, runs[:1]):
+            model = train(spec, data, progress=False).model()
+            for name, rows in generator_grids(model, _training_images(data, spec)).items():
+                yield prefix + name, _grid(rows), generated
+
+
+def generator_grids(model: Algorithm, images: Tensor) -> dict[str, dict[str, Tensor]]:
+    """Each grid's labelled rows: MUNIT's styles, or DDG's swaps and interpolation."""
+    images = resize(images, model.spec.pixels)
+    if isinstance(model, MUNIT):
+        return {"styles": _styles(model, images)}
+    assert isinstance(model, DDG | FirstStage)
+    return {"swaps": _swaps(model, images), "interpolation": _interpolation(model, images)}
 
 
 def _training_images(data: Benchmark, spec: RunSpec) -> Tensor:
@@ -101,27 +104,31 @@ def _training_images(data: Benchmark, spec: RunSpec) -> Tensor:
     return torch.stack(in_turn[:COLUMNS])
 
 
-def _swaps(model: DDG, images: Tensor, augmented: bool = False) -> Figure:
-    semantics = model.semantics(images)
+def _styles(model: MUNIT, images: Tensor) -> dict[str, Tensor]:
+    G = model.as_transformation()
+    with seeded("figure"):
+        codes = G.draw_codes(5)[:, None].expand(-1, len(images), -1)
+    return {"real": images} | {f"style {n}": G(images, code) for n, code in enumerate(codes, 1)}
+
+
+def _swaps(model: DDG | FirstStage, images: Tensor) -> dict[str, Tensor]:
     rows = {"real: semantics": images}
-    decode = partial(model.augment, images) if augmented else model.generator.decode
     for number, donor in enumerate(images[:5], 1):
-        variation = model.generator.encode(donor.expand_as(images))
-        rows[f"variation of {number}"] = decode(semantics, variation)
-    return _grid(rows)
+        rows[f"variation of {number}"] = model.swap(images, donor.expand_as(images))
+    return rows
 
 
-def _interpolation(model: DDG, images: Tensor) -> Figure:
+def _interpolation(model: DDG | FirstStage, images: Tensor) -> dict[str, Tensor]:
     others = images.roll(-1, 0)
     generator = model.generator
     semantics = model.semantics(images)
     start = generator.encode(images)
     end = generator.encode(others)
-    walk = {
-        f"{share:.0%} of b's variation": generator.decode(semantics, start.lerp(end, share))
-        for share in (0.0, 0.25, 0.5, 0.75, 1.0)
-    }
-    return _grid({"real a": images} | walk | {"real b": others})
+    rows = {"real a": images}
+    for share in (0.0, 0.25, 0.5, 0.75, 1.0):
+        decoded = generator.decode(semantics, start.lerp(end, share))
+        rows[f"{share:.0%} of b's variation"] = decoded.clamp(0, 1)
+    return rows | {"real b": others}
 
 
 def _grid(rows: dict[str, Tensor]) -> Figure:

@@ -16,7 +16,13 @@ DDG_BASELINES = ("erm", "irm", "groupdro", "mixup", "mldg", "coral", "mmd", "dan
 """The baselines of the DDG paper's Table 1."""
 BASELINES = (*DDG_BASELINES, "mtl", "sagnet", "arm", "vrex", "rsc")
 """DomainBed's, which the MBDG paper compares with."""
-ROWS = (*BASELINES, "augmix", "mbdg", "mbda", "mbdg-da", "mbdg-reg", "ddg", "ddg-aug")
+ROWS = (
+    *BASELINES,
+    *("augmix", "mbdg", "mbda", "mbdg-da", "mbdg-reg"),
+    *("ddg", "ddg-aug", "ddg-released", "ddg-aug-released", "erm-paired"),
+)
+PRINTED_AS = {"ddg-aug": "ddg w/ aug", "ddg-released": "ddg", "ddg-aug-released": "ddg w/ aug"}
+"""Where a paper has another name for one of our algorithms."""
 PAPERS = ("DomainBed", "MBDG", "DDG")
 """Where several print a number, the first is taken: the papers copy DomainBed's baselines."""
 
@@ -31,7 +37,7 @@ def published_row(
 ) -> tuple[str, dict[str, tuple[float, float]]]:
     """The source, and its mean and standard error for each domain and for "average"."""
     rows = _rows(dataset, selection)
-    rows = rows[rows["algorithm"].str.lower().replace("ddg w/ aug", "ddg-aug") == algorithm]
+    rows = rows[rows["algorithm"].str.lower() == PRINTED_AS.get(algorithm, algorithm)]
     for paper in papers:
         printed = rows[rows["paper"] == paper]
         if len(printed):

@@ -19,6 +19,7 @@ MARKS = {
     "reproduced": ("✔", "#029e73"),
     "not reproduced": ("✘", "#d55e00"),
     "inconclusive": ("?", "#2b8fd4"),
+    "not tested": ("○", "#949494"),
 }
 """A sign and a colour for each verdict, in HTML."""
 LONGEST_UNBROKEN = 22
@@ -42,6 +43,7 @@ LATEX_ESCAPES = {
     "[": "{[}",
     "*": "{*}",
     "±": r"$\pm$",
+    "≤": r"$\leq$",
     "°": r"$^\circ$",
     "−": "$-$",
     "×": r"$\times$",

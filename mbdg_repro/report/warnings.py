@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from mbdg_repro.report import acting
 from mbdg_repro.spec import OOD_VALIDATION
 from mbdg_repro.store.record import Record
 
@@ -11,9 +12,7 @@ log = logging.getLogger(__name__)
 
 END_SHARE = 0.1
 """The end of training is its last tenth."""
-UNMET = 1.25
-"""In margins. A distance that has settled on its margin wanders less than this."""
-STEPS_TO_SETTLE, STEPS_TO_LEARN = 20, 50
+STEPS_TO_SETTLE, STEPS_TO_LEARN = 30, 50
 """Shorter runs are not judged on their margin, and on their accuracy."""
 DESTROYED = 0.7
 """Of the lead over guessing: keeping less than this share after G is not a change of style."""
@@ -96,7 +95,7 @@ def _unmet_margin(record: Record) -> str | None:
         return None
     distance = at_the_end(record, "distance")
     margin = float(settings.get("margin") or 0)
-    if distance <= UNMET * margin or curve[-1] < curve[-2 - int(END_SHARE * len(curve))]:
+    if distance <= acting.WANDER * margin or curve[-1] < curve[-2 - int(END_SHARE * len(curve))]:
         return None
     remedies = [] if settings["dual_step"] == "auto" else ["dual_step=auto"]
     remedies += ["a larger margin", "more steps"]
@@ -107,6 +106,22 @@ def _unmet_margin(record: Record) -> str | None:
         f"Its margin is unmet: the distance ended at {distance:.3g}, against a margin of "
         f"{margin:.3g}, with the multiplier at {curve[-1]:.3g} and "
         f"{'still rising' if curve[-1] > curve[-2] else 'not falling'}. {advice}"
+    )
+
+
+def _slack_margin(record: Record) -> str | None:
+    settings = record.spec.hyperparameters
+    is_judged = record.step >= STEPS_TO_SETTLE and acting.is_constrained(record)
+    if not (is_judged and settings.get("dual_step")):
+        return None
+    share = acting.binding_share(record)
+    if share >= acting.LEAST_BINDING:
+        return None
+    stronger = ", or a G that changes more" if record.spec.transformation else ""
+    return (
+        f"Its constraint is slack, so the run does not test it: it bound at {share:.0%} of the "
+        f"steps, and the distance ended at {at_the_end(record, 'distance'):.3g}, against a margin "
+        f"of {settings.get('margin')}. Try a smaller margin{stronger}."
     )
 
 
@@ -135,5 +150,5 @@ def _destroyed_class(record: Record) -> str | None:
     )
 
 
-SIGNS_OF_TRAINING = (_no_validation, _unmet_margin, _destroyed_class)
+SIGNS_OF_TRAINING = (_no_validation, _unmet_margin, _slack_margin, _destroyed_class)
 SIGNS = (_repeated_images, _cautions, *SIGNS_OF_TRAINING)

@@ -33,6 +33,9 @@ log = logging.getLogger(__name__)
 
 CURVE_POINTS = 100
 LONGEST_STRETCH = 50
+PROBES = 10
+STEPS_BETWEEN_PROBES = 40
+"""At least. A probe costs two more backward passes."""
 
 Callback = Callable[[int, dict[str, float]], object]
 """Takes a logged step, and what was measured there."""
@@ -150,11 +153,24 @@ class Loop:
     def _step(self, batch: Batch) -> Terms:
         if self.acceleration.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
+        self.algorithm.probed = {} if self._probe_is_due(batch.step + 1) else None
         with seeded(self.spec.trial, "update", batch.step, device=self.algorithm.device):
             terms = self.algorithm.update(batch)
+        self._keep_probe(batch.step + 1)
         if self.spec.weight_averaging:
             self.algorithm.add_to_average(batch.step)
         return {name: term.detach() for name, term in terms.items()}
+
+    def _probe_is_due(self, step: int) -> bool:
+        period = max(STEPS_BETWEEN_PROBES, self.spec.steps // PROBES)
+        return step % period == 0 or step == self.spec.steps
+
+    def _keep_probe(self, step: int) -> None:
+        probed = self.algorithm.probed
+        self.algorithm.probed = None
+        if probed:
+            values = {name: float(f"{value.item():.5g}") for name, value in probed.items()}
+            self.history.probes.append({"step": step} | values)
 
     def _evaluate_if_due(self) -> None:
         spec = self.spec
