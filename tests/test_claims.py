@@ -2,7 +2,9 @@
 
 import math
 import re
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import ROOT, defined_in, small, train
@@ -44,6 +46,8 @@ def test_the_interval_is_students():
         ((0, 0, 0), 0, math.nan, "not reproduced"),
         ((60,), 0, 1, "inconclusive"),
         ((-60,), 0, 1, "inconclusive"),
+        ((60, 60), 0, 1, "inconclusive"),
+        ((-60, -60), 0, 1, "inconclusive"),
         ((), 0, 1, "not run"),
     ],
 )
@@ -76,9 +80,38 @@ def test_a_rival_that_was_not_run_lets_a_claim_fail_and_never_pass():
     assert re.search(r"&gt; wins<br><small>Table 1 · .*1 rival not run", shown._repr_html_())
 
 
-def test_a_recorded_claim_is_not_run_only_for_want_of_its_dataset():
-    claims = pd.read_csv(ROOT / "figures/28_claims/verdicts.csv").query("verdict == 'not run'")
-    assert claims["claim"].str.contains("VLCS|Camelyon17|FMoW").tolist() == [True] * 7
+def test_a_lucky_rival_among_fourteen_refutes_a_true_claim_under_once_in_twenty():
+    """The method leads every rival by just what the paper says. The best alone does so oftener."""
+    draws = np.random.default_rng(0)
+    corrected = uncorrected = 0
+    for scores in draws.normal(size=(3000, 15, 3)):
+        best, *others = sorted(0.5 + scores[0] - scores[1:], key=np.mean)
+        corrected += Effect(best, other_leads=others).interval[1] <= 0.5
+        uncorrected += Effect(best).interval[1] <= 0.5
+    assert corrected / 3000 < 0.05 < 0.1 < uncorrected / 3000
+
+
+def test_beating_all_needs_a_clear_lead_over_each_and_not_only_over_the_best():
+    rivals = {"steady": effect(8, 8.1, 8.2), "erratic": effect(0, 5, 15)}
+    lead = effect(10, 10, 10).over(rivals)
+    assert (lead.rival, verdict(lead)) == ("steady", "inconclusive")
+
+
+def test_a_method_whose_constraint_did_not_act_is_not_tested():
+    table = scores(
+        high=[(t, "a", 9 + t / 10) for t in (0, 1, 2)], low=[(t, "a", 1) for t in (0, 1, 2)]
+    )
+    for idle, expected in [({"high0a"}, "reproduced"), ({"high0a", "high1a"}, "not tested")]:
+        assert verdict(replace(table, idle=idle).lead("high", ["low"], ["a"])) == expected
+    with_an_idle_rival = replace(table, idle={"high0a", "high1a"})
+    assert verdict(with_an_idle_rival.lead("low", ["high"], ["a"])) == "not reproduced"
+
+
+def test_no_recorded_claim_is_settled_on_under_three_trials():
+    claims = pd.read_csv(ROOT / "figures/28_claims/verdicts.csv")
+    settled = claims[claims["verdict"].str.endswith("reproduced")]
+    assert len(settled) and settled["n"].min() >= 3
+    assert (claims["verdict"] == "not run").equals(claims["n"] == 0)
 
 
 def test_published_leads_are_those_that_the_papers_state():

@@ -49,9 +49,10 @@ def test_an_unmet_margin_is_reported_with_what_to_try(folder, caplog):
     assert "margin is unmet" in caplog.text and "still rising. Try dual_step=auto" in caplog.text
 
 
-def test_a_harmless_g_and_a_fixed_weight_are_not(folder, caplog):
-    assert not fit(folder, lambda images: images.flip(3)).warnings
-    assert not caplog.text
+def test_a_g_that_changes_nothing_is_only_slack_and_a_fixed_weight_has_no_margin(folder):
+    (warning,) = fit(folder, lambda images: images.flip(3)).warnings
+    assert "slack" in warning and "or a G that changes more" in warning
+    assert not fit(folder, lambda images: images.flip(3), dual_step=0).warnings
     assert "unmet" not in str(fit(folder, torch.rand_like, multiplier=0, dual_step=0).warnings)
 
 

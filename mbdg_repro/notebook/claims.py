@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 from scipy import stats
 
@@ -45,10 +46,13 @@ class Effect:
         """
         if len(self.values) < FEWEST_TRIALS:
             return -math.inf, math.inf
-        leads = [self.values, *self.other_leads]
-        low = min(lead.mean() - _reach(lead, ERROR_RATE) for lead in leads)
-        high = min(lead.mean() + _reach(lead, ERROR_RATE / len(leads)) for lead in leads)
-        return low, high
+        trials = [np.asarray(lead) for lead in (self.values, *self.other_leads)]
+        means = np.array([each.mean() for each in trials])
+        errors = np.array([each.std(ddof=1) / len(each) ** 0.5 for each in trials])
+        freedom = [len(each) - 1 for each in trials]
+        lows = means - errors * stats.t.isf(ERROR_RATE, freedom)
+        highs = means + errors * stats.t.isf(ERROR_RATE / len(trials), freedom)
+        return float(lows.min()), float(highs.min())
 
     def __sub__(self, other: "Effect") -> "Effect":
         """Within each trial that has both."""
@@ -84,8 +88,3 @@ def verdict(ours: Effect, needed: float = 0.0, published: float = math.nan) -> s
         return INCONCLUSIVE if ours.absent else REPRODUCED
     claimed = needed if math.isnan(published) else max(needed, published)
     return NOT_REPRODUCED if high <= claimed else INCONCLUSIVE
-
-
-def _reach(values: pd.Series, error_rate: float) -> float:
-    """From the mean to Student's one-sided bound."""
-    return float(stats.t.isf(error_rate, len(values) - 1) * values.sem())
