@@ -67,6 +67,8 @@ class History(BaseModel):
     curves: dict[str, list[float]] = {}
     """For each term, its mean over the steps up to the matching entry of `curves["step"]`."""
     evaluations: list[Evaluation] = []
+    probes: list[dict[str, float]] = []
+    """What is too costly to measure at every step: a constraint's share of the gradient."""
     environments: list[Environment] = []
 
     def measured(self, position: int) -> dict[str, float]:
