@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from mbdg_repro.primal_dual import prediction_distance as prediction_distance
     from mbdg_repro.report.reading import table as table
     from mbdg_repro.spec import RunSpec as RunSpec
+    from mbdg_repro.store.caches import clear_caches as clear_caches
+    from mbdg_repro.store.caches import list_caches as list_caches
     from mbdg_repro.store.housekeeping import list_runs as list_runs
     from mbdg_repro.store.housekeeping import remove_runs as remove_runs
     from mbdg_repro.sweeps.launch import sweep as sweep
@@ -51,8 +53,10 @@ _MODULES = {
     "RunSpec": "spec",
     "Transformation": "transformations",
     "audit": "assess.audit",
+    "clear_caches": "store.caches",
     "compare": "assess.compare",
     "fit": "training.fit",
+    "list_caches": "store.caches",
     "list_runs": "store.housekeeping",
     "load": "data",
     "load_plugin": "plugins",

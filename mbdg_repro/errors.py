@@ -1,7 +1,7 @@
 """Errors that users are meant to read. The command line prints them without a traceback."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
@@ -41,8 +41,12 @@ def unwritable_home(folder: Path, error: OSError) -> RunError:
     )
 
 
-def unreadable(path: Path, error: OSError) -> InputError:
-    return InputError(f"Cannot read {path}: {error.strerror}. Check its owner and permissions.")
+def unreadable(path: Path, error: OSError) -> InputError | RunError:
+    """For a stored file. An error of the disk or the network says nothing about its content."""
+    cause = f"Cannot read {path}: {error.strerror or error}."
+    if isinstance(error, PermissionError):
+        return InputError(f"{cause} Check its owner and permissions.")
+    return RunError(f"{cause} It is left as it is. Run the same command again.")
 
 
 @contextmanager
@@ -94,11 +98,22 @@ def parse_pairs(option: str, texts: list[str] | None) -> dict[str, str]:
     for text in texts or []:
         if "=" not in text:
             raise InputError(f"{option} takes NAME=VALUE, not {text!r}.")
-    pairs = (text.split("=", 1) for text in texts or [])
-    return {name.strip(): value.strip() for name, value in pairs}
+    return each_once(option, (text.split("=", 1) for text in texts or []))
+
+
+def each_once(option: str, pairs: Iterable[Sequence[str]]) -> dict[str, str]:
+    """Refuse a name that is given two values, of which a dict would keep only the last."""
+    values: dict[str, str] = {}
+    for name, value in ((name.strip(), value.strip()) for name, value in pairs):
+        if values.setdefault(name, value) != value:
+            raise InputError(
+                f"{option} gives {name} twice, as {values[name]!r} and {value!r}. Give one value, "
+                "and run the command again for the other."
+            )
+    return values
 
 
 def parse_flags(texts: list[str] | None) -> dict[str, str | bool]:
     """Options of sbatch. One without a value, such as exclusive, is True."""
-    pairs = (text.partition("=") for text in texts or [])
-    return {name.strip(): value.strip() or True for name, _, value in pairs}
+    values = each_once("--slurm", (text.partition("=")[::2] for text in texts or []))
+    return {name: value or True for name, value in values.items()}

@@ -18,7 +18,7 @@ from platformdirs import user_data_path
 from tqdm import tqdm
 
 from mbdg_repro import __version__
-from mbdg_repro.errors import RunError
+from mbdg_repro.errors import RunError, unreadable
 
 NAME = "mbdg-repro"
 PACKAGE = Path(__file__).resolve().parent
@@ -67,6 +67,26 @@ def committed_figures() -> Path:
 
 def _from_environment(variable: str, default: Path) -> Path:
     return Path(os.environ.get(variable) or default).expanduser().absolute()
+
+
+def bytes_in(folder: Path) -> int:
+    """Of the files below it, if it is there."""
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # A running run drops its older checkpoints.
+                size += Path(parent, name).stat().st_size
+    return size
+
+
+def read_stored(path: Path) -> bytes | None:
+    """None if there is no such file. No other error passes for a missing or damaged file."""
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:

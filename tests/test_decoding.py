@@ -104,9 +104,10 @@ def test_further_pages_are_reported_wherever_the_file_is_read(folder, caplog, na
     run = mbdg_repro.fit(folder, "erm", profile="smoke")
     caplog.clear()
     run.predict(file)
-    for text in (*inspect(mbdg_repro.load(folder))["warnings"], *run.warnings, caplog.text):
-        assert "only the first is read: 1, such as" in text and f"day/cat/{name}" in text
-    assert run.warnings
+    report = inspect(mbdg_repro.load(folder))
+    for text in (report["warnings"][0], run.warnings[0], caplog.text):
+        assert "only the first is read: 1" in text
+    assert report["with_more_pages"] == [f"day/cat/{name}"] and name in caplog.text
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.bmp"])

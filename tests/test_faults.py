@@ -1,8 +1,10 @@
 """Kills, full disks, damaged files, two processes and NaN."""
 
 import errno
+import io
 import json
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -93,6 +95,52 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(colored, new_home, da
     resumed = train(spec, colored)
     assert first_steps(resumed) == [0, 3]
     assert outcome(resumed) == outcome(unbroken)
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_passing_read_error_loses_nothing(colored, monkeypatch, finished):
+    spec = small(colored, "erm")
+    path = train(spec, colored).path if finished else interrupt(spec, colored, at=4).path
+    before = {file: file.read_bytes() for file in path.glob("*.*")}
+
+    def failing(file, *arguments, open_file=io.open, **options):
+        if str(file).endswith(".pt"):
+            raise OSError(errno.EIO, "Input/output error")
+        return open_file(file, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(io, "open", failing)
+        with pytest.raises(RunError, match="Input/output error"):
+            train(spec, colored)
+    assert {file: file.read_bytes() for file in path.glob("*.*")} == before
+    assert first_steps(train(spec, colored)) == ([0] if finished else [0, 4])
+
+
+def test_a_damaged_list_of_training_images_stops_a_score_until_it_is_mended(folder):
+    run = mbdg_repro.fit(folder, "erm", "night", profile="smoke")
+    stored = RunFolder(run.path)
+    for file in (stored.images_file, stored.site_file):
+        file.write_bytes(file.read_bytes()[:-99])
+    part = shutil.copytree(folder / "day", folder.with_name("part"))
+    with pytest.raises(InputError, match="is damaged"):
+        run.evaluate(part)
+    assert mbdg_repro.fit(folder, "erm", "night", profile="smoke") == run
+    assert run.evaluate(part)["images"].item() == 2 and checkpoints.load(stored.site_file)
+
+
+def test_any_changed_digit_of_a_record_is_noticed(colored):
+    run = train(small(colored, "erm"), colored)
+    stored = RunFolder(run.path)
+    text = stored.record_file.read_text()
+    version = text.index('"format":') + len('"format":')
+    names = text.index(":")
+    for at in range(names, len(text)):
+        if text[at].isdecimal() and at != version:
+            stored.record_file.write_text(f"{text[:at]}{int(text[at]) ^ 1}{text[at + 1 :]}")
+            assert stored.read_record() is None, text[:at]
+    with pytest.raises(InputError, match="was changed"):
+        mbdg_repro.open_run(run.path)
+    assert outcome(train(run.record.spec, colored)) == outcome(run)
 
 
 def test_damaged_final_weights_are_named_and_rebuilt(colored):

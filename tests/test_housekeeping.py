@@ -22,7 +22,8 @@ def test_runs_are_listed_and_a_needed_one_is_kept(folder, cli):
         "mbdg": "done",
         "mbda": "begun",
     }
-    assert rows["mbdg"]["bytes"] == sum(file.stat().st_size for file in done.path.iterdir())
+    files = [*done.path.iterdir(), RunFolder(done.path).images_file]
+    assert rows["mbdg"]["bytes"] == sum(file.stat().st_size for file in files)
 
     code, _, error = cli("runs", "remove", generator, done.path.name)
     assert code == 2 and f"needed by {begun}" in error and len(mbdg_repro.list_runs()) == 3

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, first_steps
+from helpers import ROOT, first_steps, small, train
+from image_sets import picture, save, write_folder
+from patients import STRAY, gives_away, write_later_visits, write_patients
 
 import mbdg_repro
 
@@ -98,4 +100,83 @@ def test_runs_on_stored_features_are_found_listed_and_resumed(of_images, folder,
     new_home()
     unbroken = fit("mbda")
     assert (first_steps(resumed), first_steps(unbroken)) == ([0, 6], [0])
+    assert resumed.record.curves["loss"] == pytest.approx(unbroken.record.curves["loss"], abs=1e-3)
+
+
+def test_a_run_of_format_1_still_knows_its_images_once_they_have_left_its_folder(
+    of_images, folder, home
+):
+    save(picture(99), folder / "day/cat/new.png")
+    for name in ANSWERS:
+        assert mbdg_repro.open_run(name).evaluate(folder)["left_out"].tolist() == [8, 8, 0]
+    assert not list(home.glob("runs/*/images.pt"))
+
+
+SECOND = ROOT / "tests/released/format-2"
+OF_PATIENTS = json.loads((SECOND / "answers.json").read_text())
+ERM, THRESHOLDED, ADAPTED = OF_PATIENTS
+
+
+@pytest.fixture
+def patients(home, tmp_path):
+    shutil.copytree(SECOND, home, dirs_exist_ok=True)
+    return write_patients(tmp_path / "patients")
+
+
+@pytest.mark.parametrize("name", OF_PATIENTS)
+def test_a_run_of_format_2_answers_as_it_did_and_keeps_all_it_knew(patients, tmp_path, name):
+    stored = json.loads((SECOND / "runs" / name / "record.json").read_text())
+    later = write_later_visits(tmp_path / "later")
+    for _ in ("while it is migrated", "afterwards"):
+        run = mbdg_repro.open_run(name)
+        found = run.predict(patients / "night/cat", probabilities=True)["probability:cat"]
+        assert list(found) == pytest.approx(OF_PATIENTS[name], abs=1e-4)
+        assert run.evaluate(later)["domain"].tolist() == ["night"]
+        assert run.record.skipped == stored["skipped"] and STRAY in stored["skipped"]
+        fields = run.record.model_dump(mode="json")
+        for key in ("curves", "evaluations", "environments", "weights_sha256", "adaptation"):
+            assert fields[key] == stored[key]
+
+
+def test_listing_an_older_store_takes_its_patients_out_of_the_runs_folders(patients, home):
+    assert gives_away(home / "runs") == {"images.pt", "log.txt", "record.json"}
+    assert set(mbdg_repro.list_runs()["status"]) == {"done", "begun"}
+    assert not gives_away(home / "runs")
+    assert not (home / "runs").stat().st_mode & 0o077
+    kept = {"images.pt": "images.pt", "log.txt": "log.txt", "record.json": "earlier-record.json"}
+    for old, new in kept.items():
+        released = SECOND / "runs" / ERM / old
+        assert (home / "private" / ERM / new).read_bytes() == released.read_bytes()
+    assert "only the first is read: 1. If" in mbdg_repro.open_run(ERM).warnings[0]
+
+
+def test_an_older_run_outside_the_store_is_read_where_it_is(tmp_path):
+    copy = shutil.copytree(SECOND / "runs" / ERM, tmp_path / "model")
+    before = {file: file.read_bytes() for file in copy.iterdir()}
+    run = mbdg_repro.open_run(copy)
+    assert run.evaluate(write_later_visits(tmp_path / "later"))["domain"].tolist() == ["night"]
+    assert STRAY in run.record.skipped
+    assert {file: file.read_bytes() for file in copy.iterdir()} == before
+
+
+def test_a_run_of_format_2_still_knows_the_images_that_it_was_adapted_on(patients, tmp_path):
+    labelled = write_folder(tmp_path / "few", ["night"], count=13)
+    assert mbdg_repro.open_run(ADAPTED).evaluate(labelled)["images"].item() == 2
+
+
+def test_a_changed_threshold_is_noticed_in_a_record_of_format_2(patients, home):
+    file = home / "runs" / THRESHOLDED / "record.json"
+    file.write_text(file.read_text().replace('"threshold":0.25', '"threshold":0.75'))
+    with pytest.raises(mbdg_repro.InputError, match="was changed"):
+        mbdg_repro.open_run(THRESHOLDED)
+
+
+def test_runs_of_format_2_are_found_and_resumed(patients, new_home):
+    data = mbdg_repro.load(patients, groups_by_domain=True)
+    assert small(data, "erm", validation_share=0, steps=20).key == ERM
+    spec = small(data, "mbda", transformation="hue")
+    resumed = train(spec, data)
+    new_home()
+    unbroken = train(spec, data)
+    assert (first_steps(resumed), first_steps(unbroken)) == ([0, 4], [0])
     assert resumed.record.curves["loss"] == pytest.approx(unbroken.record.curves["loss"], abs=1e-3)

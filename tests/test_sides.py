@@ -234,7 +234,7 @@ def test_compare_counts_what_it_leaves_out_in_every_output(folder, tmp_path, cli
         (tmp_path / "r.html").read_text(),
     ):
         assert "1 of day, 1 of dusk" in text
-        assert "contradict" in text and "day/cat/0.png = dusk/dog/copy.bmp" in text
+        assert "contradict" in text and "copy.bmp" not in text
 
 
 def test_a_held_out_domain_of_nothing_but_copies_is_refused(folder):

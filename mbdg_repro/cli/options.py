@@ -102,13 +102,14 @@ class Reading:
     groups_by_domain: GroupsByDomain = False
 
     def load(self, data: str, skip_unreadable: bool) -> "Benchmark":
-        renames = parse_pairs("--map-class", self.class_map)
         columns = parse_pairs("--column", self.column)
         if any(text.count("=") > 1 for text in self.class_map or []) and Path(data).exists():
             from mbdg_repro.data.catalog import own_table
             from mbdg_repro.data.classes import split_renames
 
             renames = split_renames(self.class_map or [], own_table(data, columns, self.layout))
+        else:
+            renames = parse_pairs("--map-class", self.class_map)
         options: dict[str, Any] = vars(self) | {"class_map": renames, "columns": columns}
         del options["column"]
         return mbdg_repro.load(data, skip_unreadable=skip_unreadable, **options)

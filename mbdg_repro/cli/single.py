@@ -55,7 +55,7 @@ def train(
     if as_json:
         print(json.dumps(summary | {"warnings": run.warnings}))
         return
-    summary["skipped"] = summary["skipped"] and f"{len(summary['skipped'])} (see record.json)"
+    summary["skipped"] = summary["skipped"] and f"{len(summary['skipped'])} (`inspect` lists them)"
     for name, value in summary.items():
         if value is not None:
             shown = f"{value:.1%}" if name.endswith("accuracy") else value

@@ -1,19 +1,22 @@
 """`runs`: listing the store, and removing from it."""
 
 import json
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Typer
 
 import mbdg_repro
 from mbdg_repro.cli.options import Json
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 runs = Typer(rich_markup_mode=None)
 
 
 @runs.callback(invoke_without_command=True)
 def listed(context: Context, as_json: Json = False) -> None:
-    """List the runs in MBDG_HOME, or remove some."""
+    """List the runs and the caches in MBDG_HOME, or remove some."""
     if context.invoked_subcommand is not None:
         return
     rows = mbdg_repro.list_runs()
@@ -21,13 +24,28 @@ def listed(context: Context, as_json: Json = False) -> None:
         print(json.dumps(rows.to_dict("records")))
         return
     if len(rows):
-        sizes = [f"{size / 1e6:,.1f}" for size in rows["bytes"]]
-        shown = rows.drop(columns=["algorithm", "bytes"]).map(lambda v: "" if v is None else v)
-        print(shown.assign(MB=sizes).to_string(index=False))
+        print(_shown(rows.drop(columns="algorithm")))
     print(f"Runs: {len(rows)}, in {rows['bytes'].sum() / 1e6:,.1f} MB.")
+    caches = mbdg_repro.list_caches()
+    if len(caches):
+        print(f"\n{_shown(caches.drop(columns='folder'))}")
+        size = caches["bytes"].sum() / 1e6
+        print(f"Caches: {len(caches)}, in {size:,.1f} MB. `mbdg-repro runs clear` deletes them.")
+
+
+def _shown(rows: "pd.DataFrame") -> str:
+    sizes = [f"{size / 1e6:,.1f}" for size in rows["bytes"]]
+    cells = rows.drop(columns="bytes").map(lambda value: "" if value is None else value)
+    return cells.assign(MB=sizes).to_string(index=False)
 
 
 @runs.command()
 def remove(names: Annotated[list[str], Argument(metavar="RUN...")]) -> None:
     """Delete runs. One that another run needs is refused, unless that is removed with it."""
     mbdg_repro.remove_runs(names)
+
+
+@runs.command()
+def clear() -> None:
+    """Delete the caches, which hold copies of your images. Every run is kept."""
+    mbdg_repro.clear_caches()

@@ -24,7 +24,9 @@ from mbdg_repro.data.decoding import (
     truncated_images,
 )
 from mbdg_repro.data.table import locate, tidy
-from mbdg_repro.errors import RunError, unwritable_home
+from mbdg_repro.errors import RunError, unreadable, unwritable_home
+from mbdg_repro.store.access import CACHE, store_folder
+from mbdg_repro.store.caches import SOURCE
 from mbdg_repro.system import (
     PARTIAL,
     home_folder,
@@ -92,7 +94,7 @@ class ImageCache:
     @property
     def folder(self) -> Path:
         source = hashlib.sha256(os.fsencode(self.source.resolve())).hexdigest()[:16]
-        return home_folder() / "cache" / source / self._signature
+        return home_folder() / CACHE / source / self._signature
 
     def survey(self) -> Survey:
         if self._survey is None:
@@ -121,12 +123,14 @@ class ImageCache:
         return pixels in self._checked
 
     def _build(self, pixels: int | None) -> None:
+        store_folder(CACHE)
         try:
-            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            self.folder.parent.mkdir(exist_ok=True)
             with FileLock(self.folder.parent / "lock"):
                 self._survey = self._survey or self._saved_survey()
                 if self._survey is None or (pixels and not self._has(pixels)):
                     self._remove_stale_files()
+                    write_atomically(self.folder.parent / SOURCE, os.fsencode(self.source))
                     sizes = {*self.usual_sizes, pixels} if pixels else set(self.usual_sizes)
                     self._decode([size for size in sorted(sizes) if not self._has(size)])
         except OSError as error:
@@ -200,3 +204,5 @@ def _is_whole(file: Path) -> bool:
         return file.with_suffix(CHECKSUM).read_bytes() == b"%d" % checksum
     except FileNotFoundError:
         return False
+    except OSError as error:
+        raise unreadable(file, error) from None

@@ -15,7 +15,7 @@ from mbdg_repro.data.table import (
     spelt_alike,
     tidy,
 )
-from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.errors import InputError, each_once, require_choice
 
 MAPPING = (
     "Map a name to its common one with --map-class OLD=NEW, or class_map={'OLD': 'NEW'} in Python. "
@@ -52,12 +52,12 @@ def split_renames(texts: Iterable[str], table: ImageTable) -> dict[str, str]:
     """OLD=NEW, where either may hold "=": at the first one that has a class before it."""
     pairs = table.rows[["domain", "label"]].drop_duplicates()
     known = {*pairs["label"], *(pairs["domain"] + "/" + pairs["label"])}
-    renames = {}
+    renames = []
     for text in texts:
         places = [place for place, character in enumerate(text) if character == "="]
         place = next((place for place in places if tidy(text[:place]) in known), places[0])
-        renames[text[:place]] = text[place + 1 :]
-    return renames
+        renames.append((text[:place], text[place + 1 :]))
+    return each_once("--map-class", renames)
 
 
 def _renamed(rows: pd.DataFrame, renames: Mapping[str, str]) -> list[str]:

@@ -118,8 +118,13 @@ class ImageBenchmark(Benchmark):
 
     @cached_property
     def cautions(self) -> list[str]:  # type: ignore[override]
-        paths = [tidy(self._cache.paths[at]) for at in self._cache.survey().with_more_pages]
-        return [describe_pages(paths)] if paths else []
+        """They name no file, since a run's record repeats them."""
+        paths = self.with_more_pages
+        return [describe_pages(paths, named=False)] if paths else []
+
+    @property
+    def with_more_pages(self) -> list[str]:
+        return [tidy(self._cache.paths[at]) for at in self._cache.survey().with_more_pages]
 
     def prepare(self, pixels: int) -> None:
         self._array(pixels)
@@ -160,10 +165,11 @@ class ImageBenchmark(Benchmark):
         return rows, Split(array, torch.tensor(rows.index.to_numpy()), labels, pixels, regions)
 
 
-def describe_pages(paths: Sequence[str]) -> str:
+def describe_pages(paths: Sequence[str], named: bool = True) -> str:
+    which = f", such as {paths[0]}" if named else ", which `mbdg-repro inspect` lists"
     return (
-        f"Files with several pages or frames, of which only the first is read: {len(paths):,}, "
-        f"such as {paths[0]}. If the others matter, save each file as one RGB image."
+        f"Files with several pages or frames, of which only the first is read: {len(paths):,}"
+        f"{which}. If the others matter, save each file as one RGB image."
     )
 
 

@@ -34,6 +34,7 @@ def inspect(data: Benchmark) -> dict[str, Any]:
         "groups": rows["group"][rows["group"] != ""].nunique(),
         "groups_from": None,
         "skipped": [{"path": path, "reason": reason} for path, reason in data.skipped.items()],
+        "with_more_pages": data.with_more_pages if isinstance(data, ImageBenchmark) else [],
         "copies": [],
         "duplicates": [],
         "contradictions": [],
@@ -134,6 +135,9 @@ def describe(report: dict[str, Any]) -> str:
     lines += ["", pd.concat([counts, counts.sum().to_frame("(all)").T]).to_string(), ""]
     lines.append(f"Unusable images: {len(report['skipped']):,}")
     lines += [f"  {file['path']}: {file['reason']}" for file in report["skipped"]]
+    if report["with_more_pages"]:
+        lines.append(f"Files with several pages: {len(report['with_more_pages']):,}")
+        lines += [f"  {path}" for path in report["with_more_pages"]]
     within = sorted({*map(tuple, report["copies"])} - {*map(tuple, report["duplicates"])})
     listed = {
         "Identical images or near copies in different domains": report["duplicates"],

@@ -4,7 +4,7 @@ A run knows an image if it trained on it, on a copy of it, or on another image o
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -20,7 +20,7 @@ from mbdg_repro.data.benchmark import Domain, Origin, Split, split_domain
 from mbdg_repro.data.cache import ImageCache
 from mbdg_repro.data.images import ImageBenchmark
 from mbdg_repro.data.splitting import draw_validation
-from mbdg_repro.data.table import TEST, TRAIN, VALIDATION, ImageTable, tidy
+from mbdg_repro.data.table import ONLY_DOMAIN, TEST, TRAIN, VALIDATION, ImageTable, tidy
 from mbdg_repro.errors import InputError
 from mbdg_repro.seeding import seed_of
 from mbdg_repro.spec import VALIDATION_SHARE, RunSpec
@@ -107,10 +107,11 @@ class OwnImages(ImageBenchmark):
 
     def traces(self, split: Split) -> dict[str, Tensor]:
         rows = split.rows.numpy()
-        names = np.unique(self._group_names[rows])
+        groups = np.concatenate([self._names_within_domains[rows], self._group_names[rows]])
         return super().traces(split) | {
             "thumbnails": torch.from_numpy(self._cache.array(copies.SIDE)[rows]),
-            "groups": torch.from_numpy(names[names != NO_GROUP]),
+            "groups": _each_group(groups),
+            "groups_anywhere": _each_group(self._names_anywhere[rows]),
         }
 
     def repeats(self, split: Split, traces: Mapping[str, Tensor]) -> Tensor:
@@ -122,8 +123,15 @@ class OwnImages(ImageBenchmark):
         thumbnails = np.concatenate([self._cache.array(copies.SIDE)[rows], traces["thumbnails"]])
         keys = copies.copy_keys(numbers, thumbnails)
         copied = np.isin(keys[: len(rows)], keys[len(rows) :])
-        grouped = np.isin(self._group_names[rows], traces["groups"])
-        return found | torch.from_numpy(copied | grouped)
+        return found | torch.from_numpy(copied | self._of_known_groups(traces)[rows])
+
+    def _of_known_groups(self, traces: Mapping[str, Tensor]) -> NDArray[np.bool_]:
+        """One name in two domains is two groups if this data says so, or that of `traces` did."""
+        known = np.isin(self._names_within_domains, traces["groups"])
+        known |= np.isin(self._group_names, traces["groups"])
+        if self.domains == (ONLY_DOMAIN,):  # These images may be from any domain.
+            known |= np.isin(self._group_names, traces.get("groups_anywhere", []))
+        return known
 
     def sets_of_copies(self, differing_in: str | None = None) -> list[list[str]]:
         """The paths of each repeated picture. If given, they must differ in that column."""
@@ -147,10 +155,9 @@ class OwnImages(ImageBenchmark):
         cautions = list(super().cautions)
         contradictions = self.sets_of_copies("label")
         if contradictions:
-            examples = "; ".join(" = ".join(paths[:4]) for paths in contradictions[:3])
             cautions.append(
                 f"Labels contradict each other. Pictures whose copies are in different classes: "
-                f"{len(contradictions):,}, such as {examples}. `mbdg-repro inspect` lists them."
+                f"{len(contradictions):,}. `mbdg-repro inspect` lists them."
             )
         return cautions
 
@@ -189,14 +196,18 @@ class OwnImages(ImageBenchmark):
         keys[least.index] = least
         return keys
 
-    @cached_property
-    def _group_names(self) -> NDArray[np.int64]:
+    @property
+    def _group_names(self) -> Keys:
         """A digest of each image's group, by which another dataset's groups are compared."""
-        rows = self.table.rows
-        places = rows["domain"] if self.origin.groups_by_domain else [""] * len(rows)
-        pairs = list(zip(places, rows["group"], strict=True))
-        digests = {pair: seed_of(pair[0], _plain_group(pair[1])) for pair in set(pairs) if pair[1]}
-        return np.array([digests.get(pair, NO_GROUP) for pair in pairs])
+        return self._names_within_domains if self.origin.groups_by_domain else self._names_anywhere
+
+    @cached_property
+    def _names_within_domains(self) -> Keys:
+        return _digests(self.table.rows["domain"], self.table.rows["group"])
+
+    @cached_property
+    def _names_anywhere(self) -> Keys:
+        return _digests([""] * len(self.table.rows), self.table.rows["group"])
 
     def _without_repeats(self, domain: Domain, known: Mapping[str, Split]) -> Domain:
         """`known` has, for each part that is scored, the images that it must not repeat."""
@@ -222,6 +233,16 @@ def _as_target(domain: Domain) -> Domain:
     if domain.test is not None:
         return replace(domain, train=domain.test, test=None)
     return replace(domain, train=domain.validation, validation=domain.train)
+
+
+def _digests(places: Iterable[str], groups: Iterable[str]) -> Keys:
+    pairs = list(zip(places, groups, strict=True))
+    digests = {pair: seed_of(pair[0], _plain_group(pair[1])) for pair in set(pairs) if pair[1]}
+    return np.array([digests.get(pair, NO_GROUP) for pair in pairs])
+
+
+def _each_group(names: Keys) -> Tensor:
+    return torch.from_numpy(np.unique(names[names != NO_GROUP]))
 
 
 def _plain_group(name: str) -> str:

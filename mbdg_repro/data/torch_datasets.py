@@ -16,18 +16,18 @@ from torchvision.transforms.functional import to_pil_image
 from mbdg_repro.data.decoding import as_rgb
 from mbdg_repro.errors import InputError, unwritable_home
 from mbdg_repro.seeding import seeded
-from mbdg_repro.system import home_folder
+from mbdg_repro.store.access import DATASETS, store_folder
+from mbdg_repro.system import PARTIAL
 
 MANIFEST = "torch-datasets.csv"
 
 
 def write_datasets(datasets: Mapping[str, Any]) -> Path:
     """The manifest of a lossless copy under MBDG_HOME, in a folder named by its content."""
-    store = home_folder() / "datasets"
+    store = store_folder(DATASETS)
     sha = hashlib.sha256()
     try:
-        store.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=store) as scratch, seeded("datasets"):
+        with tempfile.TemporaryDirectory(PARTIAL, dir=store) as scratch, seeded("datasets"):
             folder = Path(scratch, "copy")
             rows = [("path", "label", "domain")]
             folder.mkdir()

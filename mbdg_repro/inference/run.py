@@ -38,6 +38,7 @@ from mbdg_repro.spec import BACKBONE, RunSpec
 from mbdg_repro.store import checkpoints
 from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.store.record import Record
+from mbdg_repro.store.traces import traces_of
 from mbdg_repro.system import PathLike
 from mbdg_repro.transformations import Transformation
 from mbdg_repro.transformations.function import ImageFunction, on_device
@@ -188,14 +189,12 @@ class Run:
         spec = self.record.spec
         if data.fingerprint == spec.fingerprint:
             return own_parts(data.domains_for(spec), spec.held_out)
-        traces = checkpoints.load(self.training_folder().images_file)
-        if traces is None and data.families[0] == "images":
-            log.warning(
-                "%s has no list of its training images, so any that this data holds are scored "
-                "too. Training it again on its own data writes that list, and takes no step.",
-                spec.key,
-            )
+        traces = self.training_traces() if data.families[0] == "images" else None
         return unseen_parts(data, spec.pixels, traces)
+
+    def training_traces(self) -> dict[str, Tensor] | None:
+        """What `Benchmark.repeats` knows its training images by. Without that, it warns."""
+        return traces_of(self.training_folder(), "training images")
 
     def training_folder(self) -> RunFolder:
         """Where the facts about its training images are."""

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from mbdg_repro.errors import unreadable
+from mbdg_repro.errors import RunError, explaining_memory, unreadable
 from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.store.formats import FORMAT, require_known_format
 from mbdg_repro.store.record import Record
-from mbdg_repro.system import write_atomically
+from mbdg_repro.system import read_stored, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -38,18 +38,22 @@ def save(path: Path, content: Mapping[str, Any]) -> None:
 
 def load(path: Path) -> dict[str, Any] | None:
     """The content of `path` on the CPU, or None if the file is missing or damaged."""
+    stored = read_stored(path)  # In one piece, since zipfile takes a failed read for damage.
+    if stored is None:
+        return None
     try:
         # torch.load ignores the archive's checksums, and would accept a flipped bit.
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(io.BytesIO(stored)) as archive:
             if archive.testzip() is not None:
                 return None
-        content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        with explaining_memory():
+            content: dict[str, Any] = torch.load(io.BytesIO(stored), "cpu", weights_only=True)
         version = int(content["format"])
-    except PermissionError as error:
-        raise unreadable(path, error) from None
-    except MemoryError:
+    except (MemoryError, RunError):
         raise
-    except Exception:  # Damage surfaces as almost any exception of zipfile, pickle or torch.
+    except Exception as error:  # Damage surfaces as almost any exception of zipfile or torch.
+        if isinstance(error, OSError) and error.errno:  # As when torch imports one of its parts.
+            raise unreadable(path, error) from None
         return None
     require_known_format(version, path)
     return content

@@ -14,6 +14,7 @@ from torch import Tensor
 from mbdg_repro.errors import unwritable_home
 from mbdg_repro.seeding import seed_of
 from mbdg_repro.store import checkpoints
+from mbdg_repro.store.access import CACHE, store_folder
 from mbdg_repro.system import home_folder
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class FeatureCache:
 
     def __init__(self, *identity: object) -> None:
         name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
-        self.folder = home_folder() / "cache" / "features" / name
+        self.folder = home_folder() / CACHE / "features" / name
         self.rows: dict[int, Tensor] = {}
         self._unsaved: list[int] = []
         self._files_read: set[Path] = set()
@@ -36,8 +37,8 @@ class FeatureCache:
     def read(self) -> None:
         """What has been saved since the last call, by this process or another."""
         for file in sorted(set(self.folder.glob("*.pt")) - self._files_read):
-            self._files_read.add(file)
             content = checkpoints.load(file)
+            self._files_read.add(file)
             if content is None:
                 log.warning("%s is damaged. Its features are computed again.", file)
                 file.unlink(missing_ok=True)
@@ -59,6 +60,7 @@ class FeatureCache:
 
     def lock(self, keys: Sequence[int]) -> BaseFileLock:
         """For the process that computes these, so that a sweep's workers share the work."""
+        store_folder(CACHE)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:

@@ -1,18 +1,31 @@
-"""The run store: one folder for each run, named by its key."""
+"""The run store: one folder for each run, named by its key.
 
+That folder may be passed on. Whatever names or shows the run's images is in another, `private`.
+"""
+
+import json
 import logging
+import os
+import re
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mbdg_repro.errors import InputError, unreadable, unwritable_home
-from mbdg_repro.store.record import Record
-from mbdg_repro.system import PARTIAL, home_folder, write_atomically
+from mbdg_repro.errors import InputError, RunError, unwritable_home
+from mbdg_repro.store.access import PRIVATE, RUNS, store_folder
+from mbdg_repro.store.formats import FORMAT
+from mbdg_repro.store.record import Record, is_sealed
+from mbdg_repro.system import PARTIAL, home_folder, read_stored, write_atomically
 
 log = logging.getLogger(__name__)
+
+IMAGES, LOG, ERROR = "images.pt", "log.txt", "error.txt"
+"""The private files that lay in the run's own folder before format 3."""
+KEY = re.compile(r".+-[0-9a-f]{16}")
 
 
 class RunFolder:
@@ -22,15 +35,31 @@ class RunFolder:
         self.path = path
         self.record_file = path / "record.json"
         self.weights_file = path / "weights.pt"
-        self.images_file = path / "images.pt"
         self.site_file = path / "site.pt"
-        self.log_file = path / "log.txt"
-        self.error_file = path / "error.txt"
         self.job_file = path / "slurm.json"
+        store = path.parent.parent if path.parent.name == RUNS else home_folder()
+        self.private = store / PRIVATE / path.name
+        self.skipped_file = self.private / "skipped.json"
+
+    @property
+    def images_file(self) -> Path:
+        return self._private_file(IMAGES)
+
+    @property
+    def log_file(self) -> Path:
+        return self._private_file(LOG)
+
+    @property
+    def error_file(self) -> Path:
+        return self._private_file(ERROR)
+
+    def _private_file(self, name: str) -> Path:
+        """An older run that is not ours to change still has it in its own folder."""
+        return (self.path if os.access(self.path / name, os.F_OK) else self.private) / name
 
     @classmethod
     def of(cls, key: str) -> "RunFolder":
-        return cls(home_folder() / "runs" / key)
+        return cls(home_folder() / RUNS / key)
 
     @classmethod
     def find(cls, run: str | Path) -> "RunFolder":
@@ -40,24 +69,60 @@ class RunFolder:
                 return folder
         raise InputError(
             f"No finished run {str(run)!r}. Give the path of a run's folder, or the name of one "
-            f"in {home_folder() / 'runs'}."
+            f"in {home_folder() / RUNS}."
         )
 
     def read_record(self) -> Record | None:
         """None if the run is unfinished or its record is damaged."""
-        if not self.record_file.is_file():
+        stored = read_stored(self.record_file)
+        if stored is None:
             return None
         try:
-            return Record.parse(self.record_file.read_text(encoding="utf-8"), self.record_file)
+            text = stored.decode()
+            record = Record.parse(text, self.record_file)
         except InputError:
             raise
-        except PermissionError as error:
-            raise unreadable(self.record_file, error) from None
-        except ValueError:
+        except (ValueError, TypeError):
             return None
+        if not is_sealed(text):
+            # Its name is a digest of its spec, which is all that vouches for an older record.
+            if KEY.fullmatch(self.path.name) and record.spec.key != self.path.name:
+                return None
+            with suppress(OSError, RunError):  # A store that is only read still serves.
+                self._migrate(record, stored)
+        return record.model_copy(update={"skipped": record.skipped or self._read_skipped()})
 
     def write_record(self, record: Record) -> None:
-        write_atomically(self.record_file, record.model_dump_json().encode())
+        self._move_private_files()
+        if record.skipped:
+            content = {"format": FORMAT, "skipped": record.skipped}
+            write_atomically(self.skipped_file, json.dumps(content).encode())
+        write_atomically(self.record_file, record.sealed())
+
+    def _read_skipped(self) -> dict[str, str]:
+        if not os.access(self.skipped_file, os.R_OK):
+            return {}
+        try:
+            return dict(json.loads(read_stored(self.skipped_file) or b"")["skipped"])
+        except (ValueError, LookupError, TypeError):
+            log.warning("%s is damaged. `mbdg-repro inspect` lists the files.", self.skipped_file)
+            return {}
+
+    def _migrate(self, record: Record, stored: bytes) -> None:
+        """Only in the user's own store. A record that names no file is left as it is."""
+        if self.path.resolve().parent != (home_folder() / RUNS).resolve():
+            return
+        store_folder(PRIVATE)
+        self._move_private_files()
+        if record.skipped or record.cautions:
+            write_atomically(self.private / "earlier-record.json", stored)
+            self.write_record(record)
+
+    def _move_private_files(self) -> None:
+        for name in (IMAGES, LOG, ERROR):
+            if (self.path / name).exists():
+                self.private.mkdir(exist_ok=True)
+                shutil.move(self.path / name, self.private / name)
 
     def kept_file(self, step: int) -> Path:
         return self.path / f"weights-{step:09d}.pt"
@@ -89,6 +154,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Be the only writer. The system releases the lock if the process dies."""
         lock = FileLock(self.path / "lock")
+        store_folder(RUNS)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
@@ -98,17 +164,20 @@ class RunFolder:
         except OSError as error:
             raise unwritable_home(self.path, error) from error
         try:
-            for leftover in self.path.glob(f"*{PARTIAL}"):
+            for leftover in [*self.path.glob(f"*{PARTIAL}"), *self.private.glob(f"*{PARTIAL}")]:
                 leftover.unlink()
             yield
         finally:
             lock.release()
 
 
+def stored_runs() -> list[RunFolder]:
+    return [RunFolder(path) for path in sorted((home_folder() / RUNS).glob("*/"))]
+
+
 def require_writable_store() -> None:
-    runs = home_folder() / "runs"
+    runs = store_folder(RUNS)
     try:
-        runs.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=runs).close()
     except OSError as error:
         raise unwritable_home(runs, error) from error
@@ -119,5 +188,8 @@ def open_record(run: str | Path) -> Record:
     folder = RunFolder.find(run)
     record = folder.read_record()
     if record is None:
-        raise InputError(f"{folder.record_file} is damaged. Train the run again to rebuild it.")
+        raise InputError(
+            f"{folder.record_file} is damaged, or was changed. Restore it, or run the command that "
+            "made the run again."
+        )
     return record

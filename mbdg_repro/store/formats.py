@@ -2,7 +2,7 @@
 
 from mbdg_repro.errors import InputError
 
-FORMAT = 2
+FORMAT = 3
 """The version of every stored file. docs/store.md describes it."""
 
 

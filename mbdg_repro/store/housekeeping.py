@@ -3,17 +3,17 @@
 import os
 import shutil
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
 
-from mbdg_repro.errors import InputError, unwritable_home
+from mbdg_repro.errors import InputError, RunError, unwritable_home
 from mbdg_repro.spec import RunSpec
-from mbdg_repro.store.folder import RunFolder
+from mbdg_repro.store.access import RUNS
+from mbdg_repro.store.folder import RunFolder, stored_runs
 from mbdg_repro.store.formats import LaterFormatError
 from mbdg_repro.store.migrations import migrate_spec
-from mbdg_repro.system import PathLike, home_folder
+from mbdg_repro.system import PathLike, bytes_in, home_folder
 
 COLUMNS = ["run", "algorithm", "status", "bytes", "dataset", "held_out", "profile", "trial"]
 
@@ -21,13 +21,10 @@ COLUMNS = ["run", "algorithm", "status", "bytes", "dataset", "held_out", "profil
 def list_runs() -> pd.DataFrame:
     """A row for each run in the store, finished or not. What is unknown of one is None."""
     rows = []
-    for folder in _folders():
+    for folder in stored_runs():
         status, spec = _read(folder)
         name = folder.path.name
-        size = 0
-        for file in folder.path.glob("*"):
-            with suppress(FileNotFoundError):  # A running run drops its older checkpoints.
-                size += file.stat().st_size
+        size = bytes_in(folder.path) + bytes_in(folder.private)
         about = [spec.dataset, ", ".join(spec.held_out), spec.profile, spec.trial] if spec else []
         rows.append([name, name.rpartition("-")[0], status, size, *(about or [None] * 4)])
     return pd.DataFrame(rows, columns=COLUMNS, dtype=object)
@@ -35,11 +32,11 @@ def list_runs() -> pd.DataFrame:
 
 def remove_runs(runs: PathLike | Iterable[PathLike]) -> None:
     """Delete runs from the store, by name or folder. If one is refused, none is removed."""
-    stored = {folder.path.name: folder for folder in _folders()}
+    stored = {folder.path.name: folder for folder in stored_runs()}
     doomed = {}
     for run in [runs] if isinstance(runs, str | os.PathLike) else runs:
         path = Path(run).expanduser().resolve()
-        name = path.name if path.parent == (home_folder() / "runs").resolve() else str(run)
+        name = path.name if path.parent == (home_folder() / RUNS).resolve() else str(run)
         if name not in stored:
             raise InputError(f"The store has no run {name!r}. `mbdg-repro runs` lists them.")
         if stored[name].is_locked():
@@ -55,6 +52,8 @@ def remove_runs(runs: PathLike | Iterable[PathLike]) -> None:
             )
     for path in doomed.values():
         try:
+            if RunFolder(path).private.exists():
+                shutil.rmtree(RunFolder(path).private)
             if path.is_symlink():
                 path.unlink()
             else:
@@ -64,17 +63,13 @@ def remove_runs(runs: PathLike | Iterable[PathLike]) -> None:
             raise unwritable_home(path, error) from error
 
 
-def _folders() -> list[RunFolder]:
-    return [RunFolder(path) for path in sorted((home_folder() / "runs").glob("*/"))]
-
-
 def _read(folder: RunFolder) -> tuple[str, RunSpec | None]:
     """One run that cannot be opened must not hide the others."""
     try:
         return _status_and_spec(folder)
     except LaterFormatError:
         return "of a later format", None
-    except (InputError, PermissionError):
+    except (InputError, RunError, PermissionError):
         return "unreadable", None
 
 

@@ -1,9 +1,11 @@
-"""Reading what was stored in format 1. No other file knows that there was such a format.
+"""Reading what was stored in formats 1 and 2.
 
 In format 1, a spec named its generators in fields of their own, and stored features were runs
-that a classifier needed. Files are never rewritten: they are migrated as they are read.
+that a classifier needed. In both, a record named files, and what is now private lay beside it:
+`RunFolder` moves that when it first opens such a run in its own store.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,14 +14,23 @@ from mbdg_repro.store.formats import FORMAT
 from mbdg_repro.system import home_folder
 
 FEATURES = "features"
+EXAMPLES = re.compile(r", such as .*(?=\. (If the others matter|`mbdg-repro inspect`))", re.DOTALL)
+"""The part of a caution that named files."""
 
 
 def migrate_record(fields: dict[str, Any]) -> dict[str, Any]:
-    if fields["format"] > 1 or not isinstance(fields.get("spec"), dict):
+    version = fields["format"]
+    if version > 2 or not isinstance(fields.get("spec"), dict):
         return fields
-    spec = migrate_spec(fields["spec"], 1)
-    architecture = _architecture(fields.get("architecture"))
-    return fields | {"format": FORMAT, "spec": spec, "architecture": architecture}
+    cautions = [EXAMPLES.sub("", text) for text in fields.get("cautions", ())]
+    changes = {
+        "format": FORMAT,
+        "cautions": cautions,
+        "spec": migrate_spec(fields["spec"], version),
+    }
+    if version == 1:
+        changes["architecture"] = _architecture(fields.get("architecture"))
+    return fields | changes
 
 
 def migrate_spec(fields: dict[str, Any], version: int) -> dict[str, Any]:

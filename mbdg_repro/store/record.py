@@ -1,5 +1,6 @@
 """What a finished run says about itself. Plain data: reading it needs no torch."""
 
+import zlib
 from statistics import fmean
 from typing import Any, Literal, Self
 
@@ -9,6 +10,8 @@ from pydantic_core import from_json
 from mbdg_repro.spec import OOD_VALIDATION, RunSpec
 from mbdg_repro.store.formats import FORMAT, require_known_format
 from mbdg_repro.store.migrations import migrate_record
+
+CHECKSUM = "crc32"
 
 
 class Balanced(BaseModel):
@@ -103,14 +106,14 @@ class Record(History):
     weights_sha256: str
     kept: dict[int, str] = {}
     """The earlier steps whose weights are kept too, each with their digest."""
-    skipped: dict[str, str] = {}
-    """The image files that were left out, each with the reason."""
+    skipped: dict[str, str] = Field(default={}, exclude=True)
+    """The image files that were left out, each with the reason. Only the run's store has them."""
     identical: int = 0
     """How many held-out images have the same pixels as an image of a training domain."""
     left_out: dict[str, dict[str, int]] = {}
     """By part and domain: images that were not scored, since the run knows them or their group."""
     cautions: tuple[str, ...] = ()
-    """What was amiss in the data's files."""
+    """What was amiss in the data's files. They name none."""
     under_g: tuple[float, float] | None = None
     """Without validation images: the balanced accuracy on training images, before and after G."""
     white: int | Literal["own"] | None = None
@@ -183,6 +186,11 @@ class Record(History):
             "weights_sha256": self.weights_sha256,
         }
 
+    def sealed(self) -> bytes:
+        """Its JSON, whose first key is a checksum of the text that follows."""
+        rest = self.model_dump_json().removeprefix("{")
+        return f"{_seal_of(rest)}{rest}".encode()
+
     @classmethod
     def parse(cls, text: str, source: object) -> Self:
         """Raises `LaterFormatError` for a later format, and a plain `ValueError` for damage."""
@@ -190,4 +198,16 @@ class Record(History):
         if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
             raise ValueError("it has no format version")
         require_known_format(fields["format"], source)
+        seal, _, rest = text.strip().partition(",")
+        if CHECKSUM in fields and f"{seal}," != _seal_of(rest):
+            raise ValueError("it was changed after it was written")
         return cls.model_validate(migrate_record(fields))
+
+
+def is_sealed(text: str) -> bool:
+    """A record from before format 3 is not, nor one among a notebook's results."""
+    return text.startswith(f'{{"{CHECKSUM}":')
+
+
+def _seal_of(rest: str) -> str:
+    return f'{{"{CHECKSUM}":"{zlib.crc32(rest.encode()):08x}",'

@@ -16,7 +16,7 @@ from mbdg_repro.data.benchmark import Benchmark, Origin
 from mbdg_repro.data.catalog import reopened
 from mbdg_repro.errors import InputError, RunError
 from mbdg_repro.spec import RunSpec
-from mbdg_repro.store.folder import RunFolder
+from mbdg_repro.store.folder import RunFolder, require_writable_store
 from mbdg_repro.system import data_folder, home_folder
 
 HEARTBEAT_SECONDS = 0.5
@@ -52,13 +52,15 @@ def unfinished(classifiers: Iterable[RunSpec]) -> list[RunSpec]:
 
 
 def carry_out(job: Job) -> bool:
-    """Train the run with its output in its log. An error is left in the run's folder.
+    """Train the run with its output in its log. An error is left beside that.
 
     Returns whether this process is fit for another job. After a CUDA error it may not be.
     """
     os.environ.update(job.environment)
     folder = RunFolder.of(job.spec.key)
-    folder.path.mkdir(parents=True, exist_ok=True)
+    require_writable_store()
+    for place in (folder.path, folder.private):
+        place.mkdir(exist_ok=True)
     with _logged_to(folder):
         try:
             for generator in job.spec.prerequisites:

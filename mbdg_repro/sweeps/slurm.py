@@ -24,6 +24,7 @@ from pydantic import ConfigDict, Field, PositiveInt
 from mbdg_repro.data.benchmark import Origin
 from mbdg_repro.errors import InputError, RunError
 from mbdg_repro.spec import RunSpec, Settings, validate
+from mbdg_repro.store.access import SLURM, store_folder
 from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.store.formats import FORMAT, require_known_format
 from mbdg_repro.sweeps.jobs import Job, carry_out, error_of, forget_error, is_finished
@@ -101,7 +102,7 @@ class Cluster:
         self.origin = origin
         self.device = device
         self.options = options
-        self.folder = home_folder() / "slurm"
+        self.folder = home_folder() / SLURM
         self.tickets: dict[str, Ticket] = {}
         self.own: list[Ticket] = []
         self.submissions: Counter[str] = Counter()
@@ -147,7 +148,7 @@ class Cluster:
         """As many as there is room for. A run that an earlier launch has queued is followed."""
         if not specs:
             return
-        self.folder.mkdir(parents=True, exist_ok=True)
+        store_folder(SLURM)
         with FileLock(self.folder / "lock"):
             live = live_jobs()
             new: list[RunSpec] = []

@@ -34,6 +34,7 @@ from mbdg_repro.report.warnings import warn_of
 from mbdg_repro.seeding import seeded
 from mbdg_repro.spec import BACKBONE, RunSpec
 from mbdg_repro.store import checkpoints
+from mbdg_repro.store.access import PRIVATE, store_folder
 from mbdg_repro.store.folder import RunFolder, open_record
 from mbdg_repro.store.record import History, Record
 from mbdg_repro.system import PathLike
@@ -108,9 +109,10 @@ class Trainer:
         data = self.data
         if record.evaluations and isinstance(data, ImageBenchmark):
             with suppress(RunError, InputError):  # A store that is only read still serves.
-                if not folder.images_file.exists():
+                store_folder(PRIVATE)
+                if checkpoints.load(folder.images_file) is None:
                     self._list_training_images(spec, folder)
-                if not folder.site_file.exists():
+                if checkpoints.load(folder.site_file) is None:
                     run = Run(record, folder.path, self.backbone)
                     logits_of = partial(run.outputs, run.predictor(str(self.device)), data)
                     trained = {domain.name: domain.train for domain in self._sources(spec)}
