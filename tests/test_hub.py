@@ -20,6 +20,9 @@ SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 VIT = SIZES | {"intermediate_size": 16, "image_size": 16, "patch_size": 8}
 MODELS = {
     "dinov2": lambda: transformers.Dinov2Model(transformers.Dinov2Config(**VIT)),
+    "dinov2 with a head": lambda: transformers.Dinov2ForImageClassification(
+        transformers.Dinov2Config(**VIT)
+    ),
     "vit": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**VIT)),
     "clip": lambda: transformers.CLIPModel(
         transformers.CLIPConfig(vision_config=VIT, text_config=SIZES)
@@ -56,6 +59,7 @@ def test_a_folders_model_keeps_its_weights_and_outlives_the_folder(folder, tmp_p
     run.export(tmp_path / "model.pt2")
     exported = torch.export.load(tmp_path / "model.pt2").module()
     torch.testing.assert_close(exported(IMAGES), model.predict(IMAGES))
+    assert exported.to("meta")(IMAGES.to("meta")).is_meta
 
 
 def test_a_folder_in_timms_format(folder, tmp_path):
@@ -67,6 +71,62 @@ def test_a_folder_in_timms_format(folder, tmp_path):
     network = train(spec, data).model().classifier.featurizer.network
     torch.testing.assert_close(network.model.blocks.state_dict(), source.blocks.state_dict())
     assert network.mean.flatten().tolist() == pytest.approx(MEAN)
+
+
+def timm_folder(path, architecture, weights, **about):
+    path.mkdir()
+    safetensors.torch.save_file(weights, path / "model.safetensors")
+    usual = {"mean": MEAN, "std": DEVIATION} | about
+    (path / "config.json").write_text(
+        json.dumps({"architecture": architecture, "pretrained_cfg": usual})
+    )
+    return path
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda weights: {f"model.{k}": v for k, v in weights.items()}, "without that prefix"),
+        (lambda weights: {k: v for k, v in weights.items() if "layer3" not in k}, "lack layer3"),
+        (lambda weights: {k: v for k, v in weights.items() if k != "bn1.bias"}, "lack bn1.bias"),
+        (lambda weights: weights | {"layer1.5.conv1.weight": torch.ones(1)}, "a deeper model"),
+    ],
+)
+def test_a_timm_folder_of_other_weights_is_refused(folder, tmp_path, change, cause):
+    weights = change(timm.create_model("test_resnet").state_dict())
+    path = timm_folder(tmp_path / "model", "test_resnet", weights)
+    with pytest.raises(InputError, match=cause):
+        mbdg_repro.fit(folder, "erm", backbone=path, profile="smoke")
+
+
+def test_a_head_is_left_out_of_a_timm_model_that_is_published_with_none(folder, tmp_path):
+    name, options = "vit_small_patch14_dinov2", {"depth": 1, "embed_dim": 12}
+    source = timm.create_model(name, num_classes=3, **options)
+    path = timm_folder(tmp_path / "model", name, source.state_dict())
+    config = json.loads((path / "config.json").read_text()) | {"model_args": options}
+    (path / "config.json").write_text(json.dumps(config))
+    data = mbdg_repro.load(folder)
+    run = train(small(data, "erm", backbone=path, learning_rate=1e-12, pixels=28), data)
+    found = run.model().classifier.featurizer.network.model.blocks.state_dict()
+    torch.testing.assert_close(found, source.blocks.state_dict())
+
+
+def test_a_timm_folders_stages_are_frozen_and_dropped_as_its_names_are(folder, tmp_path):
+    data, weights = mbdg_repro.load(folder), timm.create_model("test_resnet").state_dict()
+    path = timm_folder(tmp_path / "model", "test_resnet", weights)
+    run = train(small(data, "erm", backbone=path, frozen_stages=2, dropped_stages=1), data)
+    shutil.rmtree(path)
+    found = run.model().classifier.featurizer.network.model.state_dict()
+    moved = {key.split(".")[0] for key in found if not torch.equal(found[key], weights[key])}
+    assert moved == {"layer2", "layer3"} and not any("layer4" in key for key in found)
+
+
+@pytest.mark.parametrize(("tag", "stages"), [("tv_in1k", (2, 1)), (None, (2, 1)), ("a1", (0, 0))])
+def test_a_copy_of_the_profiles_backbone_has_the_profiles_stages(folder, tmp_path, tag, stages):
+    path = timm_folder(tmp_path / "model", "resnet18", {}, tag=tag)
+    settings = {"backbone": path, "augmentation": "none"}
+    spec = mbdg_repro.plan(folder, "erm", profile="finetune", settings=settings)
+    assert (spec.frozen_stages, spec.dropped_stages) == stages
 
 
 def test_a_folder_is_named_by_its_content_and_works_in_a_sweep(folder, tmp_path):

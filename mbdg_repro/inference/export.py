@@ -22,12 +22,15 @@ from torch import Tensor, nn
 
 from mbdg_repro.devices import CPU, in_precision
 from mbdg_repro.errors import InputError
+from mbdg_repro.inference.portable import follow_the_input
 from mbdg_repro.inference.predictor import OfImages, Predictor, Preprocessing, Threshold
 from mbdg_repro.store.formats import FORMAT, require_known_format
 from mbdg_repro.system import write_atomically, writing_atomically
 
 ABOUT = "about.json"
 ONNX = ".onnx"
+OPSET = 18
+"""The oldest that torch's exporter writes, so that older runtimes read the file."""
 MOST_ONNX_BYTES = 2**31 - 2**27
 """Of the weights inside one file. Protocol buffers end at 2 GiB, and the graph needs room too."""
 CHECKSUM, WEIGHTS_CHECKSUM = "sha256", "weights_sha256"
@@ -78,6 +81,7 @@ def export(predictor: Predictor, step: int, path: Path) -> None:
 
 
 def _write_archive(program: torch.export.ExportedProgram, about: About, path: Path) -> None:
+    follow_the_input(program)
     buffer = io.BytesIO()
     torch.export.save(program, buffer, extra_files={ABOUT: json.dumps(about)})
     write_atomically(path, buffer.getbuffer())
@@ -89,7 +93,9 @@ def _write_onnx(program: torch.export.ExportedProgram, about: About, path: Path)
 
     names: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits", "probabilities"]}
     with _quietly():
-        converted = torch.onnx.export(program, dynamo=True, verbose=False, **names)
+        converted = torch.onnx.export(
+            program, dynamo=True, opset_version=OPSET, verbose=False, **names
+        )
     assert converted is not None
     if sum(tensor.nbytes for tensor in program.state_dict.values()) <= MOST_ONNX_BYTES:
         model = converted.model_proto
@@ -104,8 +110,11 @@ def _write_onnx(program: torch.export.ExportedProgram, about: About, path: Path)
             ):
                 copyfileobj(source, to)
         about = about | {WEIGHTS_CHECKSUM: _digest_of(weights), "weights_file": weights.name}
-    for node in model.graph.node:
-        del node.metadata_props[:]
+    graph = model.graph
+    # These notes of torch's are all that needs a later version of the format than the operators do.
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
+        del part.metadata_props[:]
+    model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     for name, value in about.items():
         model.metadata_props.add(key=name, value=json.dumps(value))
     # ONNX has no checksum. Ours is that of the file with zeros in its place.

@@ -123,7 +123,11 @@ class HubNetwork(nn.Module):
         self.architecture = architecture
         for name, key in {"mean": "mean", "deviation": "std"}.items():
             self.register_buffer(name, torch.tensor(architecture[key]).float().view(-1, 1, 1))
-        self.model = self._timm_model() if "timm" in architecture else self._transformers_model()
+        if "timm" in architecture:
+            self.model = self._timm_model(pretrained=False)
+            timm_models.freeze_stages(self.model, architecture["timm"], spec.frozen_stages)
+        else:
+            self.model = self._transformers_model()
         self.takes = set(inspect.signature(self.model.forward).parameters)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -154,7 +158,7 @@ class HubNetwork(nn.Module):
         folder = folder_of(self.spec)
         try:
             if "timm" in self.architecture:
-                loaded = self._timm_model(folder / WEIGHTS)
+                loaded = timm_models.from_file(self._timm_model, folder / WEIGHTS)
             else:
                 loaded = self._pretrained_transformers_model(folder)
         except Exception as error:  # transformers, timm and safetensors each have their own.
@@ -162,12 +166,12 @@ class HubNetwork(nn.Module):
             raise weights_not_loaded(name, error) from None
         self.model.load_state_dict(loaded.state_dict())
 
-    def _timm_model(self, weights: Path | None = None) -> Any:
+    def _timm_model(self, pretrained: bool = True, **source: Any) -> Any:
         name = self.architecture["timm"]
-        options = dict(self.architecture["options"])
-        if weights is not None:
-            options["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": False}
-        return timm_models.create(name, weights is not None, self.spec.cropped_pixels, **options)
+        options = self.architecture["options"] | source
+        model = timm_models.create(name, pretrained, self.spec.cropped_pixels, **options)
+        timm_models.drop_stages(model, name, self.spec.dropped_stages)
+        return model
 
     def _transformers_model(self) -> Any:
         from transformers import AutoConfig, AutoModel
@@ -185,7 +189,8 @@ class HubNetwork(nn.Module):
         loaded, report = type(self.model).from_pretrained(
             folder, config=self.model.config, use_safetensors=True, output_loading_info=True
         )
-        missing = sorted(report["missing_keys"])
+        # Only pre-training masks patches, so a model with a head may have been saved without that.
+        missing = sorted(name for name in report["missing_keys"] if "mask_token" not in name)
         if not self.architecture["pooled"]:
             missing = [name for name in missing if "pooler" not in name]
         if missing:

@@ -5,6 +5,7 @@ import json
 import re
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from mbdg_repro.errors import InputError
 from mbdg_repro.spec import FOLDER, RunSpec
@@ -33,6 +34,34 @@ def locate(text: str) -> dict[str, str]:
     return {"backbone": name if "@" in name else name.removeprefix("timm/")}
 
 
+def timm_name(backbone: str, backbone_folder: str | None = None) -> str | None:
+    """ARCHITECTURE or ARCHITECTURE.TAG, for one of timm's as a folder or as an id at a revision."""
+    if backbone_folder is None:
+        repository = backbone.partition("@")[0]
+        return repository.removeprefix("timm/") if repository.startswith("timm/") else None
+    config = _configuration(Path(backbone_folder))
+    if "architecture" not in config:
+        return None
+    tag = config.get("pretrained_cfg", {}).get("tag")
+    return f"{config['architecture']}.{tag}" if tag else config["architecture"]
+
+
+def is_the_network(name: str | None, backbone: str, backbone_folder: str | None = None) -> bool:
+    """Whether what `locate` found is the backbone `name`, by that name or as a copy of it."""
+    if name is None:
+        return False
+    own = timm_name(backbone, backbone_folder)
+    return name == backbone or own in (name, name.partition(".")[0])
+
+
+def _configuration(folder: Path) -> dict[str, Any]:
+    file = folder / CONFIGURATION
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {file}: {error}. Copy the model's folder again.") from None
+
+
 def _name_of(folder: Path) -> str:
     files = sorted(file for pattern in FILES for file in folder.glob(pattern))
     digests = "".join(_digest(file, file.stat().st_mtime_ns) for file in files)
@@ -57,7 +86,7 @@ def folder_of(spec: RunSpec) -> Path:
 
 
 def is_of_timm(folder: Path) -> bool:
-    return "architecture" in json.loads((folder / CONFIGURATION).read_bytes())
+    return "architecture" in _configuration(folder)
 
 
 def _is_described(folder: Path) -> bool:

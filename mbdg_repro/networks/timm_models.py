@@ -1,9 +1,12 @@
 """timm's models, by name."""
 
+import re
+from collections.abc import Callable
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -39,8 +42,7 @@ class TimmNetwork(nn.Module):
         configuration = self.model.pretrained_cfg
         self.register_buffer("mean", torch.tensor(configuration["mean"]).view(-1, 1, 1))
         self.register_buffer("deviation", torch.tensor(configuration["std"]).view(-1, 1, 1))
-        if frozen_stages:
-            self._freeze(frozen_stages)
+        freeze_stages(self.model, name, frozen_stages)
 
     def forward(self, images: Tensor) -> Tensor:
         colours = images.shape[1] - self.extra_channels
@@ -52,31 +54,8 @@ class TimmNetwork(nn.Module):
     def _create(self, pretrained: bool, **options: Any) -> Any:
         channels = 3 + self.extra_channels
         model = create(self.name, pretrained, self.pixels, in_chans=channels, **options)
-        if self.dropped_stages:
-            self._drop_stages(model)
+        drop_stages(model, self.name, self.dropped_stages)
         return model
-
-    def _drop_stages(self, model: Any) -> None:
-        try:
-            model.prune_intermediate_layers([-1 - self.dropped_stages], prune_norm=True)
-        except (AttributeError, AssertionError):  # How timm's models say that they cannot.
-            raise InputError(
-                f"timm cannot drop {self.dropped_stages} stages of {self.name}. "
-                "Lower dropped_stages."
-            ) from None
-
-    def _freeze(self, count: int) -> None:
-        from timm.models import group_parameters
-
-        try:
-            stages = group_parameters(self.model, self.model.group_matcher(coarse=True))
-        except (AttributeError, AssertionError):  # How timm's models say that they lack this.
-            raise InputError(f"timm names no stages of {self.name}. Set frozen_stages=0.") from None
-        if count > len(stages):
-            raise InputError(f"{self.name} has {len(stages)} stages. Lower frozen_stages={count}.")
-        for stage in sorted(stages)[:count]:
-            for name in stages[stage]:
-                self.model.get_parameter(name).requires_grad_(False)
 
     def load_pretrained(self) -> None:
         options = {}
@@ -89,6 +68,68 @@ class TimmNetwork(nn.Module):
         except Exception as error:  # The hub's client, timm and safetensors each have their own.
             raise weights_not_loaded(self.name, error) from None
         self.model.load_state_dict(weights)
+
+
+def drop_stages(model: Any, name: str, count: int) -> None:
+    if not count:
+        return
+    try:
+        model.prune_intermediate_layers([-1 - count], prune_norm=True)
+    except (AttributeError, AssertionError):  # How timm's models say that they cannot.
+        raise InputError(
+            f"timm cannot drop {count} stages of {name}. Lower dropped_stages."
+        ) from None
+
+
+def freeze_stages(model: Any, name: str, count: int) -> None:
+    from timm.models import group_parameters
+
+    if not count:
+        return
+    try:
+        stages = group_parameters(model, model.group_matcher(coarse=True))
+    except (AttributeError, AssertionError):  # How timm's models say that they lack this.
+        raise InputError(f"timm names no stages of {name}. Set frozen_stages=0.") from None
+    if count > len(stages):
+        raise InputError(f"{name} has {len(stages)} stages. Lower frozen_stages={count}.")
+    for stage in sorted(stages)[:count]:
+        for weight in stages[stage]:
+            model.get_parameter(weight).requires_grad_(False)
+
+
+def from_file(build: Callable[..., Any], file: Path) -> Any:
+    """The model that `build` creates, with every one of its weights from `file`.
+
+    timm translates a file's keys, loads those that fit, and tells nobody of the rest. So the
+    result of its loading is taken from torch. Raises `ValueError` if the file is another model's.
+    """
+    results = []
+    load = nn.Module.load_state_dict
+
+    def noting(*arguments: Any, **options: Any) -> Any:
+        results.append(load(*arguments, **options))
+        return results[-1]
+
+    # Told of some classes, timm leaves out any head, even for a model that is published with none.
+    source = {"file": str(file), "custom_load": False, "num_classes": 1}
+    with patch.object(nn.Module, "load_state_dict", noting):
+        model = build(pretrained_cfg_overlay=source)
+    missing, unexpected = results[-1]
+    needed = model.state_dict()
+    missing = [key for key in missing if key in needed]
+    if missing:
+        prefixed = [key for key in unexpected if key.endswith(f".{missing[0]}")]
+        hint = f". They have {prefixed[0]}: save them without that prefix" if prefixed else ""
+        raise ValueError(f"its files lack {missing[0]} and {len(missing) - 1} more{hint}")
+    kinds = set(map(_without_numbers, needed))
+    surplus = [key for key in unexpected if _without_numbers(key) in kinds]
+    if surplus:
+        raise ValueError(f"its files are of a deeper model than it names, with {surplus[0]}")
+    return model
+
+
+def _without_numbers(key: str) -> str:
+    return re.sub(r"\.\d+(?=\.)", "", key)
 
 
 def weights_on_disk(name: str) -> Path | None:

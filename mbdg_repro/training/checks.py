@@ -6,6 +6,7 @@ from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError
 from mbdg_repro.networks.backbones import kind_of
+from mbdg_repro.networks.sources import timm_name
 from mbdg_repro.networks.timm_models import require_stages, require_timm_model
 from mbdg_repro.spec import VALIDATION_SHARE, RunSpec
 from mbdg_repro.transformations.registry import require_fitting
@@ -64,8 +65,13 @@ def _check_backbone(spec: RunSpec) -> None:
             f"{spec.backbone}."
         )
     elif spec.frozen_stages or spec.dropped_stages:
-        name = "frozen_stages" if spec.frozen_stages else "dropped_stages"
-        raise InputError(f"{name} needs a timm backbone, and not {spec.backbone}.")
+        copy_of = timm_name(spec.backbone, spec.backbone_folder)
+        if copy_of is None:
+            name = "frozen_stages" if spec.frozen_stages else "dropped_stages"
+            raise InputError(f"{name} needs a timm backbone, and not {spec.backbone}.")
+        architecture = copy_of.partition(".")[0]
+        require_timm_model(architecture)
+        require_stages(architecture, spec.frozen_stages, spec.dropped_stages)
 
 
 def _check_stored_features(data: Benchmark, spec: RunSpec) -> None:
