@@ -11,6 +11,7 @@ dependencies:
   - ipykernel>=6.29
   - ipywidgets>=8.1
   - jinja2>=3.1
+  - joblib>=1.3
   - jupyterlab>=4.1
   - matplotlib-base>=3.8
   - mlxtend>=0.23

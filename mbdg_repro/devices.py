@@ -1,6 +1,7 @@
 """Choosing the device that a run trains on, and sending tensors to it."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from joblib import cpu_count
 from torch import Tensor
 
 from mbdg_repro.errors import InputError, require_choice
@@ -37,6 +39,7 @@ def _has_kernels(card: int) -> bool:
 
 def choose_device(name: str = "auto") -> torch.device:
     """`auto` takes CUDA, then MPS, then the CPU. Any other name must be present."""
+    _fit_threads_to_the_quota()
     present = usable_cards() + (["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"])
     if torch.cuda.is_available() and not present[0].startswith("cuda"):
         _warn_of_the_card()
@@ -49,6 +52,13 @@ def choose_device(name: str = "auto") -> torch.device:
         )
     require_choice("device", wanted, ["auto", *present])
     return torch.device(wanted)
+
+
+@cache
+def _fit_threads_to_the_quota() -> None:
+    """torch starts a thread for each of the host's cores, even in a container that may use two."""
+    if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > cpu_count():
+        torch.set_num_threads(cpu_count())
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:

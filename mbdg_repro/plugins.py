@@ -4,6 +4,7 @@ import ast
 import hashlib
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -15,10 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from mbdg_repro.errors import InputError
-from mbdg_repro.spec import RunSpec
+from mbdg_repro.spec import RunSpec, Settings
 
 PACKAGE = __name__.partition(".")[0]
 INSTALLED = {Path(sysconfig.get_path(name)).resolve() for name in ("purelib", "platlib")}
+NO_PART_OF_THE_RESULT = re.compile(r"name|title|search|_abc_impl|__\w+__")
+"""Of a class's members. What a search draws is in the spec."""
+WRAPPED = ("__wrapped__", "func", "fget", "fset")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Code:
     digest: str
     plugin: str | None
     """What another process can load it from. A notebook or a script has no such thing."""
+    earlier: str | None = None
+    """Its digest before format 3, which covered only plain methods. Such runs still open."""
 
 
 CODE: dict[tuple[str, str], Code] = {}
@@ -92,7 +98,9 @@ def note_code(kind: str, name: str, definition: Any) -> None:
         return
     location = getattr(sys.modules.get(module), "__file__", None)
     if not location or module == "__main__":
-        CODE[kind, name] = Code(_digest([_source_of(definition).encode()]), None)
+        methods = _methods_of(definition)
+        source = methods + _other_members_of(definition)
+        CODE[kind, name] = Code(_digest([source.encode()]), None, _digest([methods.encode()]))
         return
     file = Path(location).resolve()
     levels = module.count(".") + (file.name == "__init__.py")
@@ -106,15 +114,51 @@ def _digest(sources: list[bytes]) -> str:
     return hashlib.sha256(b"\0".join(sources)).hexdigest()[:12]
 
 
-def _source_of(definition: Any) -> str:
+def _methods_of(definition: Any) -> str:
     """Python keeps the source of a notebook's functions, and not of its classes."""
     if inspect.isclass(definition):
-        bases = [base for base in definition.__mro__ if base.__module__ == definition.__module__]
-        members = [member for base in bases for member in vars(base).values()]
-        return "".join(_source_of(member) for member in members if inspect.isfunction(member))
+        members = (member for _, member in _members_of(definition))
+        return "".join(_methods_of(member) for member in members if inspect.isfunction(member))
     with suppress(OSError, TypeError):
         return inspect.getsource(definition)
     return ""
+
+
+def _other_members_of(definition: Any) -> str:
+    """Its static and class methods, properties, constants and inner classes."""
+    texts = []
+    for name, member in _members_of(definition) if inspect.isclass(definition) else ():
+        if inspect.isfunction(member) or NO_PART_OF_THE_RESULT.fullmatch(name):
+            continue
+        text = _text_of(member, definition)
+        if text:
+            texts.append(f"{name}={text}\n")
+    return "".join(texts)
+
+
+def _text_of(member: Any, owner: type) -> str:
+    if inspect.isclass(member) and issubclass(member, Settings):  # The spec has their values.
+        own = (each for _, each in _members_of(member) if member.__module__ == owner.__module__)
+        return "".join(_methods_of(function) for each in own for function in _functions_in(each))
+    if inspect.isclass(member) and member.__module__ == owner.__module__:
+        return _methods_of(member) + _other_members_of(member)
+    sources = "".join(map(_methods_of, _functions_in(member)))
+    if sources:
+        return sources + repr([getattr(member, part, None) for part in ("args", "keywords")])
+    value = sorted(member, key=repr) if isinstance(member, set | frozenset) else member
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
+def _functions_in(member: Any) -> list[Any]:
+    """The member, or what a decorator such as `property` or `staticmethod` holds."""
+    parts = (getattr(member, part, None) for part in WRAPPED)
+    inner = [found for part in parts if part is not None for found in _functions_in(part)]
+    return [member] if inspect.isfunction(member) else inner
+
+
+def _members_of(definition: type) -> list[tuple[str, Any]]:
+    bases = [base for base in definition.__mro__ if base.__module__ == definition.__module__]
+    return [pair for base in bases for pair in vars(base).items()]
 
 
 def _with_imports(file: Path, root: Path, found: set[Path]) -> set[Path]:
@@ -166,7 +210,7 @@ def code_fields(spec: RunSpec) -> dict[str, Any]:
     return {"code": digests, "plugins": tuple(dict.fromkeys(plugins))}
 
 
-def require_loaded(spec: RunSpec) -> None:
+def require_loaded(spec: RunSpec, to_train: bool = False) -> None:
     """Opening a run never runs the code that its record names: it may be someone else's."""
     loaded = code_fields(spec)["code"]
     for kind, name in _names(spec).items():
@@ -183,6 +227,11 @@ def require_loaded(spec: RunSpec) -> None:
                 "--plugin, or load_plugin in Python."
             )
         elif loaded[kind] != spec.code[kind]:
+            earlier = "+".join(
+                code.earlier or code.digest for code in _code_of(kind, name).values()
+            )
+            if earlier == spec.code[kind] and not to_train:
+                continue
             raise InputError(
                 f"The code of the {kind} {name} was edited after {spec.key} was planned, so it "
                 "would not be that run. Restore the code, or train a new run with it."
@@ -194,4 +243,4 @@ def load_as_planned(spec: RunSpec) -> None:
     if code_fields(spec)["code"] != spec.code:
         for plugin in spec.plugins:
             load_plugin(plugin)
-    require_loaded(spec)
+    require_loaded(spec, to_train=True)

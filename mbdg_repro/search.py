@@ -3,6 +3,7 @@
 import json
 import random
 from collections.abc import Mapping
+from typing import Any
 
 from mbdg_repro.spec import Settings, Value
 
@@ -37,6 +38,17 @@ def power(base: float, low: float, high: float, whole: bool = False) -> Range:
 
 def choice(*choices: Value) -> Range:
     return Range(choices=choices)
+
+
+def ranges_of(algorithm: Any) -> dict[str, Any]:
+    """Its class's `search` on top of its bases', but for the settings that it no longer has."""
+    ranges: dict[str, Any] = {}
+    for base in reversed(algorithm.__mro__):
+        ranges |= vars(base).get("search", {})
+    bases = [base for base in algorithm.__mro__ if hasattr(base, "Hyperparameters")]
+    once = {name for base in bases for name in base.Hyperparameters.model_fields}
+    gone = once - set(algorithm.Hyperparameters.model_fields)
+    return {name: span for name, span in ranges.items() if name not in gone}
 
 
 def draw_values(ranges: Mapping[str, Range], draw: int, trial: int) -> dict[str, Value]:

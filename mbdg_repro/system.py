@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from platformdirs import user_data_path
@@ -28,6 +28,7 @@ PathLike = str | os.PathLike[str]
 TO_TERMINAL = "MBDG_PROGRESS_TO_TERMINAL"
 """Set for the kernels that `reproduce` starts, whose notebook nobody is watching."""
 BYTES_A_WORKER = 2 * 2**30
+OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def data_folder() -> Path:
@@ -159,12 +160,29 @@ def progress_bar(
 
 def capacity() -> int:
     """How many workers fit: by the cores, the threads of each process, and the memory."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    from joblib import cpu_count  # It counts a container's quota, and is slow to import.
+
     threads = os.environ.get("OMP_NUM_THREADS", "")
-    most = (cores or 1) // max(1, int(threads) if threads.isdecimal() else 1)
+    by_cores = cpu_count() // max(1, int(threads) if threads.isdecimal() else 1)
+    by_memory = [limit // BYTES_A_WORKER for limit in _memory_limits()]
+    return max(1, min([by_cores, *by_memory]))
+
+
+def _memory_limits() -> Iterator[int]:
+    """The machine's, and those of the container or the cluster's job that this process is in."""
     if hasattr(os, "sysconf"):
-        most = min(most, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // BYTES_A_WORKER)
-    return max(1, most)
+        yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for line in _text_if_any(OWN_CGROUPS).splitlines():
+        group = PurePosixPath(line.split(":", 2)[-1].lstrip("/"))
+        for place in (group, *group.parents):
+            second = CGROUPS / place / "memory.max"
+            first = CGROUPS / "memory" / place / "memory.limit_in_bytes"
+            limits = (_text_if_any(file).strip() for file in (second, first))
+            yield from (int(limit) for limit in limits if limit.isdecimal())
+
+
+def _text_if_any(file: Path) -> str:
+    return file.read_text() if os.path.isfile(file) else ""  # noqa: PTH113  (never raises)
 
 
 def describe_machine() -> dict[str, Any]:
@@ -202,7 +220,6 @@ def _git(*arguments: str) -> str:
 
 
 def _processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.is_file() else []
+    lines = _text_if_any(Path("/proc/cpuinfo")).splitlines()
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return names[0] if names else platform.processor()

@@ -1,12 +1,14 @@
+import io
 import struct
 import zlib
 
 import numpy as np
 import pytest
 from image_sets import picture, save, write_folder
-from PIL import Image, ImageFile
+from PIL import Image, ImageCms, ImageFile
 
 import mbdg_repro
+from mbdg_repro.data import decoding
 from mbdg_repro.data.decoding import UnreadableImageError, read_image
 from mbdg_repro.data.inspection import inspect
 
@@ -107,7 +109,7 @@ def test_further_pages_are_reported_wherever_the_file_is_read(folder, caplog, na
     report = inspect(mbdg_repro.load(folder))
     for text in (report["warnings"][0], run.warnings[0], caplog.text):
         assert "only the first is read: 1" in text
-    assert report["with_more_pages"] == [f"day/cat/{name}"] and name in caplog.text
+    assert report["noted"] == {"pages": [f"day/cat/{name}"]} and name in caplog.text
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.bmp"])
@@ -119,11 +121,97 @@ def test_a_truncated_image_is_unreadable(tmp_path, name):
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-@pytest.mark.parametrize("side", [10_001, 50_000])
+@pytest.mark.parametrize("side", [15_812, 50_000])
 def test_a_huge_image_is_refused_by_its_header(tmp_path, side):
     content = bytearray(save(RGB, tmp_path / "a.png").read_bytes())
     content[16:24] = struct.pack(">2I", side, side)
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     (tmp_path / "a.png").write_bytes(content)
-    with pytest.raises(UnreadableImageError, match="100 megapixels"):
+    with pytest.raises(UnreadableImageError, match="250 megapixels"):
         read_image(tmp_path / "a.png")
+
+
+def linear_profile():
+    """sRGB's primaries, with values that are proportional to light."""
+    content = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    at = content.index(b"para")
+    content[at : at + 14] = b"curv" + struct.pack(">2IH", 0, 1, 256)
+    return bytes(content)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.webp"])
+def test_a_colour_profile_is_applied(tmp_path, name):
+    light = np.asarray(RGB) / 255
+    file = save(RGB, tmp_path / name, icc_profile=linear_profile(), lossless=True)
+    expected = 255 * (1.055 * light ** (1 / 2.4) - 0.055)
+    np.testing.assert_allclose(read_image(file).image, expected, atol=1.5)
+
+
+@pytest.mark.parametrize(
+    ("image", "profile"),
+    [
+        (RGB, ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()),
+        (RGB, b"nonsense"),
+        (GREY, linear_profile()),
+    ],
+    ids=["sRGB", "broken", "for colour images"],
+)
+def test_a_profile_that_says_nothing_changes_no_pixel(tmp_path, image, profile):
+    file = save(image, tmp_path / "a.png", icc_profile=profile)
+    np.testing.assert_array_equal(read_image(file).image, image.convert("RGB"))
+
+
+def test_a_profile_renames_only_own_data_and_hides_no_training_image(data_folder):
+    root = write_folder(data_folder / "VLCS", ["Caltech101", "LabelMe"])
+    named = mbdg_repro.load("vlcs").fingerprint
+    run = mbdg_repro.fit(root, "erm", profile="smoke", settings={"validation_share": 0})
+    for file in root.glob("*/*/*.png"):
+        save(Image.open(io.BytesIO(file.read_bytes())), file, icc_profile=linear_profile())
+    assert mbdg_repro.load("vlcs").fingerprint == named
+    assert mbdg_repro.load(root).fingerprint != run.record.spec.fingerprint
+    assert run.evaluate(root).empty
+
+
+def with_fourth(band):
+    return Image.fromarray(np.dstack([RGB, np.asarray(band, np.uint8)]))
+
+
+def test_infrared_is_no_transparency_in_a_tiff(tmp_path):
+    infrared = np.asarray(GREY).copy()
+    infrared[:6], infrared[6, :3] = 0, 255  # Beyond the survey's edge, and a bright roof.
+    decoded = read_image(save(with_fourth(infrared), tmp_path / "a.tif"))
+    np.testing.assert_array_equal(decoded.image, RGB)
+    assert decoded.notes == ("bands",)
+    assert read_image(save(with_fourth(GREY), tmp_path / "a.png")).notes == ("translucent",)
+
+
+def test_a_tiffs_real_transparency_is_shown_on_white(tmp_path):
+    opaque = np.arange(120).reshape(10, 12) < 30
+    decoded = read_image(save(with_fourth(255 * opaque), tmp_path / "a.tif"))
+    np.testing.assert_array_equal(decoded.image, np.where(opaque[..., None], RGB, 255))
+    assert not decoded.notes
+
+
+def test_a_tiff_that_cannot_be_read_is_described(tmp_path):
+    file = save(RGB, tmp_path / "a.tif")
+    in_colour, grey = (struct.pack("<HHII", 262, 3, 1, value) for value in (2, 1))
+    content = file.read_bytes().replace(in_colour, grey)
+    file.write_bytes(content.replace(struct.pack("<3H", 8, 8, 8), struct.pack("<3H", 16, 16, 16)))
+    with pytest.raises(UnreadableImageError, match="3 bands of 16 bits"):
+        read_image(file)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+def test_a_large_image_is_read_upright_at_an_eighth(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(decoding, "LARGE", 10_000)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    decoded = read_image(save(Image.new("RGB", (160, 80), "olive"), tmp_path / name, exif=exif))
+    assert (decoded.image.size, decoded.pixels) == ((10, 20), 160 * 80)
+    np.testing.assert_allclose(decoded.image.getpixel((5, 5)), (128, 128, 0), atol=2)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_a_photo_of_200_megapixels_is_read(tmp_path):
+    file = save(Image.new("L", (16_320, 12_240), 99), tmp_path / "a.jpg")
+    assert read_image(file).image.size == (2040, 1530)

@@ -13,7 +13,9 @@ from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
+from joblib import cpu_count
 from numpy.typing import NDArray
+from PIL import Image
 from pydantic import BaseModel
 
 from mbdg_repro.data.decoding import (
@@ -35,7 +37,7 @@ from mbdg_repro.system import (
     writing_atomically,
 )
 
-FORMAT = 3
+FORMAT = 4
 """Part of a cache's name. A cache of another format is rebuilt from the images."""
 CHUNK = 256
 MOST_THREADS = 8
@@ -52,7 +54,8 @@ class Survey(BaseModel):
     """The reason."""
     peaks: dict[int, float] = {}
     """Of each image of more than 8 bits: its brightest value as a share of white."""
-    with_more_pages: list[int] = []
+    notes: dict[str, list[int]] = {}
+    """For each of decoding's `NOTES`: the images that it applies to."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Read:
     digest: str = ""
     reason: str = ""
     peak: float | None = None
-    has_more_pages: bool = False
+    notes: tuple[str, ...] = ()
 
 
 @dataclass
@@ -73,7 +76,8 @@ class ImageCache:
     root: Path
     paths: Sequence[str]
     white: White = None
-    reads_truncated: bool = False
+    as_published: bool = False
+    """Read truncated files, and ignore colour profiles."""
     usual_sizes: tuple[int, ...] = ()
     """Made whenever the files are read, so that they never need a pass of their own."""
 
@@ -83,7 +87,7 @@ class ImageCache:
 
     @cached_property
     def _signature(self) -> str:
-        sha = hashlib.sha256(f"{FORMAT} {self.white} {self.reads_truncated}".encode())
+        sha = hashlib.sha256(f"{FORMAT} {self.white} {self.as_published}".encode())
         for path in self.paths:
             sha.update(path.encode(errors="surrogateescape") + b"\0")
             with suppress(OSError):
@@ -151,7 +155,7 @@ class ImageCache:
         survey = Survey()
         checksums = [0] * len(sizes)
         with ExitStack() as stack:
-            stack.enter_context(truncated_images(self.reads_truncated))
+            stack.enter_context(truncated_images(self.as_published))
             files = [stack.enter_context(writing_atomically(self._file(size))) for size in sizes]
             for position, read in enumerate(self._read_all(sizes)):
                 survey.digests.append(read.digest)
@@ -159,8 +163,8 @@ class ImageCache:
                     survey.unreadable[position] = read.reason
                 if read.peak is not None:
                     survey.peaks[position] = read.peak
-                if read.has_more_pages:
-                    survey.with_more_pages.append(position)
+                for note in read.notes:
+                    survey.notes.setdefault(note, []).append(position)
                 for index, square in enumerate(read.squares):
                     files[index].write(square)
                     checksums[index] = zlib.crc32(square, checksums[index])
@@ -176,7 +180,7 @@ class ImageCache:
 
     def _read_all(self, sizes: list[int]) -> Iterator[Read]:
         count = len(self.paths)
-        threads = min(MOST_THREADS, os.cpu_count() or 1)
+        threads = min(MOST_THREADS, cpu_count())
         bar = progress_bar("Decoding images", count, 0, "image", show=count >= BAR_FROM)
         with ThreadPoolExecutor(threads) as pool, bar:
             for start in range(0, count, CHUNK):
@@ -186,13 +190,21 @@ class ImageCache:
 
     def _read(self, path: str, sizes: list[int]) -> Read:
         try:
-            decoded = read_image(locate(self.root, path), self.white)
+            decoded = read_image(locate(self.root, path), self.white, not self.as_published)
         except UnreadableImageError as error:
             return Read([bytes(3 * size**2) for size in sizes], reason=tidy(str(error)))
-        sha = hashlib.sha256(str(decoded.image.size).encode())
-        sha.update(decoded.image.tobytes())
+        # It begins with the stored values, so a copy that has lost its profile is still known.
+        digest = _digest(decoded.stored)
+        if decoded.image is not decoded.stored:
+            digest += _digest(decoded.image)
         squares = [to_square(decoded.image, size).tobytes() for size in sizes]
-        return Read(squares, sha.hexdigest()[:24], "", decoded.peak, decoded.has_more_pages)
+        return Read(squares, digest, "", decoded.peak, decoded.notes)
+
+
+def _digest(image: Image.Image) -> str:
+    sha = hashlib.sha256(str(image.size).encode())
+    sha.update(image.tobytes())
+    return sha.hexdigest()[:24]
 
 
 def _is_whole(file: Path) -> bool:

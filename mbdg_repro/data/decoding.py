@@ -1,8 +1,9 @@
-"""One image file → 8-bit RGB, whatever its format, mode and orientation."""
+"""One image file → 8-bit sRGB, whatever its format, mode, profile and orientation."""
 
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,10 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
+from pydantic import PositiveInt
 
+from mbdg_repro.data import bands
+from mbdg_repro.data.colour_profiles import in_srgb
 from mbdg_repro.errors import InputError
+from mbdg_repro.spec import Settings
 
-MOST_PIXELS = 100_000_000
+MOST_PIXELS = 250_000_000
+LARGE, SHRINKING = 100_000_000, 8
+"""An image of more pixels is read at an eighth of its size, and while no other such one is."""
+_ONE_LARGE_IMAGE = threading.Lock()
 FORMATS = (*("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000"), "DIB", "TGA")
 """Named, because Pillow would hand some other formats to external programs."""
 SUFFIXES = frozenset(
@@ -41,9 +49,30 @@ TURNS = {
 """What makes an image upright, by its EXIF orientation."""
 White = int | Literal["own"] | None
 """The value that is white in an image of more than 8 bits, or each image's own brightest."""
+NOTES = {
+    "pages": (
+        "Files with several pages or frames, of which only the first is read",
+        "If the others matter, save each file as one RGB image.",
+    ),
+    "bands": (
+        "Files with further bands, such as infrared, which are not read",
+        "If those matter, save the three that matter most as an RGB image.",
+    ),
+    "translucent": (
+        "Files that are partly transparent nearly everywhere, and are shown on white",
+        "If their last band is no transparency, save them without it.",
+    ),
+}
+"""What may have been lost in reading a file, and the remedy."""
 
-# Pillow warns from 89 megapixels on. The limit here is MOST_PIXELS, and it is an error.
+# Pillow warns from its limit on, and refuses twice that. Ours is MOST_PIXELS, and it is an error.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS // 2)
+
+
+class Scale(Settings):
+    white: PositiveInt | Literal["own"] | None
 
 
 class UnreadableImageError(InputError):
@@ -53,10 +82,15 @@ class UnreadableImageError(InputError):
 @dataclass(frozen=True)
 class Decoded:
     image: Image.Image
-    """Upright, with 16 bits scaled to 8, and with transparent parts shown on white."""
+    """Upright, in sRGB, with 16 bits scaled to 8, and with transparent parts shown on white."""
+    stored: Image.Image
+    """The same before its colour profile was applied, or `image` itself if that changed nothing."""
+    pixels: int
+    """How many the file has."""
     peak: float | None
     """If the file has more than 8 bits: its brightest value as a share of white."""
-    has_more_pages: bool
+    notes: tuple[str, ...]
+    """Keys of `NOTES`."""
 
 
 @contextmanager
@@ -80,46 +114,76 @@ def truncated_images(allowed: bool) -> Iterator[None]:
         ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
-def read_image(path: Path, white: White = None) -> Decoded:
+def read_image(path: Path, white: White = None, uses_profile: bool = True) -> Decoded:
     too_large = UnreadableImageError(f"over the limit of {MOST_PIXELS // 10**6} megapixels")
     try:
         with open_image(path) as image:
-            if image.width * image.height > MOST_PIXELS:
+            pixels = image.width * image.height
+            if pixels > MOST_PIXELS:
                 raise too_large
-            return _decode(image, white)
+            with _ONE_LARGE_IMAGE if pixels > LARGE else nullcontext():
+                return _decode(image, white, uses_profile)
     except (UnreadableImageError, MemoryError):
         raise
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
-        empty = path.stat().st_size == 0
-        reason = "the file is empty" if empty else "not an image in a format that can be read"
+        if path.stat().st_size == 0:
+            raise UnreadableImageError("the file is empty") from None
+        reason = bands.why_unreadable(path) or "not an image in a format that can be read"
         raise UnreadableImageError(reason) from None
     except Exception as error:  # Decoders report damage with many kinds of exception.
         reason = getattr(error, "strerror", None) or f"damaged or truncated: {error}"
         raise UnreadableImageError(reason) from None
 
 
-def _decode(image: Image.Image, white: White) -> Decoded:
+def _decode(image: Image.Image, white: White, uses_profile: bool) -> Decoded:
     deep_colour = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
     if deep_colour and white not in (None, DEEP_WHITE):
         raise UnreadableImageError("only the top 8 bits of 16-bit colour can be read")
+    notes = []
     # A phone's photo may carry a preview or a depth map as a second frame.
-    has_more_pages = image.format != "MPO" and getattr(image, "is_animated", False)
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        notes.append("pages")
     zero_is_white = getattr(image, "tag_v2", {}).get(PHOTOMETRIC_INTERPRETATION) == 0
+    profile = image.info.get("icc_profile") if uses_profile else None
+    pixels = image.width * image.height
+
+    picture = _upright(_loaded(image), image)
+    if bands.has_a_band_for_alpha(picture, image.format):
+        picture = picture.convert(picture.mode.removesuffix("A"))
+    if bands.stored_in(image) > len(picture.getbands()):
+        notes.append("bands")
+    elif bands.is_translucent(picture):
+        notes.append("translucent")
+
+    rgb = as_rgb(picture, white)
+    peak = None
+    if deep_colour or _is_deep(image):
+        peak = float(np.asarray(rgb).max() / 255)
+        if zero_is_white:  # Pillow inverts only the images of up to 8 bits.
+            rgb = ImageOps.invert(rgb)
+    return Decoded(in_srgb(rgb, picture, profile), rgb, pixels, peak, tuple(notes))
+
+
+def _loaded(image: Image.Image) -> Image.Image:
+    """A large one is shrunk. A JPEG is then never held at its full size."""
+    if image.width * image.height > LARGE:
+        image.draft(None, _shrunk(image))
     image.load()
-    rgb = as_rgb(_upright(image), white)
-    if not (deep_colour or _is_deep(image)):
-        return Decoded(rgb, None, has_more_pages)
-    peak = float(np.asarray(rgb).max() / 255)
-    # Pillow inverts only the images of up to 8 bits.
-    return Decoded(ImageOps.invert(rgb) if zero_is_white else rgb, peak, has_more_pages)
+    if image.width * image.height > LARGE:
+        return image.resize(_shrunk(image), Image.Resampling.NEAREST)
+    return image
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _shrunk(image: Image.Image) -> tuple[int, int]:
+    return max(1, image.width // SHRINKING), max(1, image.height // SHRINKING)
+
+
+def _upright(image: Image.Image, opened: Image.Image) -> Image.Image:
     """`ImageOps.exif_transpose` also rewrites the other tags, and fails if one is broken."""
     try:
-        turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        turn = TURNS.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # The pixels are whole, and a viewer would show them as they are.
         turn = None
     return image if turn is None else image.transpose(turn)

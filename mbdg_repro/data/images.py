@@ -15,10 +15,11 @@ from torch import Tensor
 
 from mbdg_repro.data.benchmark import Benchmark, Split
 from mbdg_repro.data.cache import ImageCache
-from mbdg_repro.data.decoding import DARK
+from mbdg_repro.data.decoding import DARK, NOTES
 from mbdg_repro.data.looks import Looks, looks_of
 from mbdg_repro.data.table import ImageTable, locate, tidy
 from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +49,13 @@ class ImageBenchmark(Benchmark):
         self.white = cache.white
         self.domains = tuple(sorted(table.rows["domain"].unique()))
         self.classes = tuple(sorted(table.rows["label"].unique()))
-        if self.is_labelled and len(self.classes) < 2:
-            raise InputError(f"{table.source} has only the class {self.classes[0]!r}. Add another.")
+
+    def require_fit(self, spec: RunSpec) -> None:
+        if len(self.classes) < 2:
+            raise InputError(
+                f"{self.table.source} has only the class {self.classes[0]!r}. Training needs two "
+                "or more, as in DOMAIN/CLASS/IMAGE or CLASS/IMAGE."
+            )
 
     @cached_property
     def skipped(self) -> dict[str, str]:  # type: ignore[override]
@@ -119,12 +125,15 @@ class ImageBenchmark(Benchmark):
     @cached_property
     def cautions(self) -> list[str]:  # type: ignore[override]
         """They name no file, since a run's record repeats them."""
-        paths = self.with_more_pages
-        return [describe_pages(paths, named=False)] if paths else []
+        which = "which `mbdg-repro inspect` lists"
+        return [describe_note(note, len(paths), which) for note, paths in self.noted.items()]
 
     @property
-    def with_more_pages(self) -> list[str]:
-        return [tidy(self._cache.paths[at]) for at in self._cache.survey().with_more_pages]
+    def noted(self) -> dict[str, list[str]]:
+        """For each of decoding's `NOTES` that applies: the files."""
+        paths = self._cache.paths
+        notes = self._cache.survey().notes
+        return {note: [tidy(paths[at]) for at in positions] for note, positions in notes.items()}
 
     def prepare(self, pixels: int) -> None:
         self._array(pixels)
@@ -165,12 +174,9 @@ class ImageBenchmark(Benchmark):
         return rows, Split(array, torch.tensor(rows.index.to_numpy()), labels, pixels, regions)
 
 
-def describe_pages(paths: Sequence[str], named: bool = True) -> str:
-    which = f", such as {paths[0]}" if named else ", which `mbdg-repro inspect` lists"
-    return (
-        f"Files with several pages or frames, of which only the first is read: {len(paths):,}"
-        f"{which}. If the others matter, save each file as one RGB image."
-    )
+def describe_note(note: str, count: int, which: str) -> str:
+    what, remedy = NOTES[note]
+    return f"{what}: {count:,}, {which}. {remedy}"
 
 
 def describe_files(reasons: Mapping[str, str]) -> str:

@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.stats.contingency import association, chi2_contingency
 
 from mbdg_repro.data.benchmark import Benchmark
+from mbdg_repro.data.decoding import NOTES
 from mbdg_repro.data.images import ImageBenchmark
 from mbdg_repro.data.own_images import OwnImages
 from mbdg_repro.data.table import as_rows, tidy
@@ -34,7 +35,7 @@ def inspect(data: Benchmark) -> dict[str, Any]:
         "groups": rows["group"][rows["group"] != ""].nunique(),
         "groups_from": None,
         "skipped": [{"path": path, "reason": reason} for path, reason in data.skipped.items()],
-        "with_more_pages": data.with_more_pages if isinstance(data, ImageBenchmark) else [],
+        "noted": data.noted if isinstance(data, ImageBenchmark) else {},
         "copies": [],
         "duplicates": [],
         "contradictions": [],
@@ -49,7 +50,7 @@ def inspect(data: Benchmark) -> dict[str, Any]:
         sets = (sorted(map(tidy, paths)) for _, paths in shared.groupby("digest")["path"])
         report["duplicates"] = sorted(sets)
     table = class_counts(report)
-    texts = [getattr(data, "too_dark", None), *data.cautions]
+    texts = [getattr(data, "too_dark", None), *data.cautions, _one_class(data)]
     texts += [_copies(data, report), _shared_groups(data), _imbalance(table), _link(table)]
     return report | {"warnings": [text for text in texts if text]}
 
@@ -60,6 +61,12 @@ def _rows_of_digits(data: Benchmark) -> pd.DataFrame:
         for name in data.domains
         for label in data.domain(name, trial=0, pixels=7).whole.labels.tolist()
     )
+
+
+def _one_class(data: Benchmark) -> str | None:
+    if len(data.classes) > 1:
+        return None
+    return f"It has only the class {data.classes[0]!r}, so it can be scored, and not trained on."
 
 
 def _copies(data: Benchmark, report: Mapping[str, Any]) -> str | None:
@@ -135,9 +142,9 @@ def describe(report: dict[str, Any]) -> str:
     lines += ["", pd.concat([counts, counts.sum().to_frame("(all)").T]).to_string(), ""]
     lines.append(f"Unusable images: {len(report['skipped']):,}")
     lines += [f"  {file['path']}: {file['reason']}" for file in report["skipped"]]
-    if report["with_more_pages"]:
-        lines.append(f"Files with several pages: {len(report['with_more_pages']):,}")
-        lines += [f"  {path}" for path in report["with_more_pages"]]
+    for note, paths in report["noted"].items():
+        lines.append(f"{NOTES[note][0]}: {len(paths):,}")
+        lines += [f"  {path}" for path in paths]
     within = sorted({*map(tuple, report["copies"])} - {*map(tuple, report["duplicates"])})
     listed = {
         "Identical images or near copies in different domains": report["duplicates"],

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mbdg_repro.data.decoding import White, as_rgb, read_image, to_square, truncated_images
+from mbdg_repro.data.decoding import White, read_image, to_square, truncated_images
 
 SIDE = 96
 MEASURES = {
@@ -28,8 +28,8 @@ def looks_of(files: Iterable[Path], white: White) -> Looks:
 
 
 def _measure(file: Path, white: White) -> list[float]:
-    image = as_rgb(read_image(file, white).image)
-    red, green, blue = to_square(image, SIDE) * (100 / 255)
+    decoded = read_image(file, white)
+    red, green, blue = to_square(decoded.image, SIDE) * (100 / 255)
     grey = (red + green + blue) / 3
     steps = np.abs(np.diff(grey, axis=0)).mean() + np.abs(np.diff(grey, axis=1)).mean()
     return [
@@ -38,5 +38,5 @@ def _measure(file: Path, white: White) -> list[float]:
         (red - blue).mean(),
         (green - (red + blue) / 2).mean(),
         100 * (steps / 2) / max(grey.std(), 0.1),
-        math.sqrt(image.width * image.height),
+        math.sqrt(decoded.pixels),
     ]

@@ -82,6 +82,7 @@ class OwnImages(ImageBenchmark):
         return result
 
     def require_fit(self, spec: RunSpec) -> None:
+        super().require_fit(spec)
         if self._is_plain:
             return
         for domain in self.domains_for(spec):

@@ -21,7 +21,9 @@ ALL, OFFICIAL_TRAIN = "the whole set", "the training split"
 
 
 class PublishedImages(ImageBenchmark):
-    """As in DomainBed, truncated files are read, and copies fall where the split puts them.
+    """As in DomainBed, truncated files are read, and colour profiles are ignored.
+
+    Copies fall where the split puts them.
 
     Args:
         official_counts: images in each domain of the published set. A copy with other counts
@@ -38,7 +40,7 @@ class PublishedImages(ImageBenchmark):
         native_pixels: int | None = None,
     ) -> None:
         paths = table.rows["path"].tolist()
-        cache = ImageCache(table.source, table.root, paths, reads_truncated=True)
+        cache = ImageCache(table.source, table.root, paths, as_published=True)
         super().__init__(table, cache, skip_unreadable, native_pixels)
         self.families = ("images", *families)
         self.official_counts = dict(official_counts)

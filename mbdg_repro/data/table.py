@@ -17,9 +17,11 @@ TRAIN, VALIDATION, TEST = "train", "validation", "test"
 MOST_DOMAINS = 1000
 ONLY_DOMAIN = "all"
 """The domain of images that were given none."""
+ABOUT_IT = r"([\W\d_]|images|imgs|photos|pictures|files|data|set|new|raw|extra|train|test|zz)*"
+"""What may stand around a word such as unlabelled: marks, numbers, and words for any images."""
 UNLABELLED = re.compile(
-    r"(un|non|not|no)[-_ ]?(label+(ed|s)?|annotated|classified|sorted)"
-    r"([-_ ]?(images|imgs|data|set|\d+))?|to[-_ ]?(be[-_ ]?)?(label+(ed)?|sort(ed)?)",
+    rf"{ABOUT_IT}((un|non|not|no)[-_ ]?(label+(ed|s)?|annotated|classified|sorted|categori[sz]ed)"
+    rf"|to[-_ ]?(be[-_ ]?)?(label+(ed)?|sort(ed)?)){ABOUT_IT}",
     re.IGNORECASE,
 )
 """The name of a folder, or a label, which says that there is no label."""

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 
 from mbdg_repro.data.decoding import DARK, UnreadableImageError, truncated_images
 from mbdg_repro.data.files import find_files
-from mbdg_repro.data.images import describe_files, describe_pages
+from mbdg_repro.data.images import describe_files, describe_note
 from mbdg_repro.data.table import tidy
 from mbdg_repro.errors import InputError
 from mbdg_repro.inference.predictor import Predictor
@@ -29,7 +30,7 @@ def predict_files(
     answers: dict[int, tuple[int, list[float]]] = {}
     unreadable = {}
     dark = []
-    with_more_pages = []
+    noted = defaultdict(list)
     for positions in predictor.batches(len(files)):
         images = {}
         for at in positions.tolist():
@@ -40,8 +41,8 @@ def predict_files(
                 continue
             if decoded.peak is not None and decoded.peak < DARK:
                 dark.append(names[at])
-            if decoded.has_more_pages:
-                with_more_pages.append(names[at])
+            for note in decoded.notes:
+                noted[note].append(names[at])
         if images and (skip_unreadable or not unreadable):
             logits = predictor.logits(torch.stack(list(images.values())))
             labels = logits.argmax(dim=1).tolist()
@@ -57,10 +58,12 @@ def predict_files(
         log.warning("Left out %s", describe_files(unreadable))
     if dark and predictor.preprocessing.white is None:
         log.warning(
-            "%d of the 16-bit images use so little of their range that they are black.", len(dark)
+            "%d of the 16-bit images use so little of their range that they are black. Say which "
+            "value is white, as in --white 4095 for 12 bits.",
+            len(dark),
         )
-    if with_more_pages:
-        log.warning("%s", describe_pages(with_more_pages))
+    for note, concerned in noted.items():
+        log.warning("%s", describe_note(note, len(concerned), f"such as {concerned[0]}"))
     rows = [
         (names[at], predictor.classes[label], shares[label], *shares)
         for at, (label, shares) in sorted(answers.items())

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from mbdg_repro.algorithms import Algorithm, Task
 from mbdg_repro.algorithms.base import build_algorithm
 from mbdg_repro.data import Benchmark, Split
 from mbdg_repro.data.catalog import opened
+from mbdg_repro.data.decoding import Scale, White
 from mbdg_repro.devices import choose_device
 from mbdg_repro.errors import InputError, RunError
 from mbdg_repro.inference.chosen import kept_weights, step_by
@@ -34,7 +35,7 @@ from mbdg_repro.networks.classifiers import Featurizer
 from mbdg_repro.plugins import require_loaded
 from mbdg_repro.report.warnings import warnings_of
 from mbdg_repro.seeding import seeded
-from mbdg_repro.spec import BACKBONE, RunSpec
+from mbdg_repro.spec import BACKBONE, RunSpec, validate
 from mbdg_repro.store import checkpoints
 from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.store.record import Record
@@ -113,13 +114,16 @@ class Run:
         device: str = "auto",
         selection: str | None = None,
         probabilities: bool = False,
+        white: White = None,
     ) -> pd.DataFrame:
         """The path, label and probability of each image in the given files and folders.
 
-        `probabilities` adds a column for each class.
+        `probabilities` adds a column for each class. `white` is as in `load`, and by default the
+        run's own.
         """
         paths = [images] if isinstance(images, str | os.PathLike) else images
-        rows = predict_files(self.predictor(device, selection), paths, skip_unreadable)
+        predictor = self._reading(white).predictor(device, selection)
+        rows = predict_files(predictor, paths, skip_unreadable)
         return rows if probabilities else rows[["path", "label", "probability"]]
 
     def evaluate(
@@ -149,11 +153,17 @@ class Run:
         *,
         skip_unreadable: bool = False,
         device: str = "auto",
+        white: White = None,
     ) -> "Run":
         """A new run for the site of the images in `folder`. This one stays as it is."""
         from mbdg_repro.inference.adapt import adapt  # It builds on this class.
 
-        return adapt(self, folder, labelled, skip_unreadable, device)
+        return adapt(self._reading(white), folder, labelled, skip_unreadable, device)
+
+    def _reading(self, white: White) -> "Run":
+        """This run, for images whose white is another than its training images'."""
+        checked = validate(Scale, {"white": white}).white or self.record.white
+        return replace(self, record=self.record.model_copy(update={"white": checked}))
 
     def outputs(self, predictor: Predictor, data: Benchmark, images: Split) -> Tensor:
         """Those of `predictor`, whose network is ours. A frozen backbone's work is cached."""

@@ -12,6 +12,15 @@ from jupyter_client.manager import AsyncKernelManager
 from mbdg_repro.notebook.parameters import RETRAIN
 from mbdg_repro.system import TO_TERMINAL
 
+LONGEST_FOLDER = 70
+"""In bytes. A socket's whole path ends at 103 on macOS, and at 107 on Linux."""
+
+
+def _folder_for_sockets() -> str:
+    """A cluster's TMPDIR may be too long for them."""
+    usual = tempfile.gettempdir()
+    return usual if len(os.fsencode(usual)) <= LONGEST_FOLDER else "/tmp"
+
 
 class OwnKernel(AsyncKernelManager):
     """Starts this interpreter, whichever Python the user's "python3" kernel points to."""
@@ -21,7 +30,7 @@ class OwnKernel(AsyncKernelManager):
     def __init__(self, **options: Any) -> None:
         # Sockets in a private folder, where there are such: no other user can listen in.
         if os.name == "posix":
-            self._sockets = tempfile.TemporaryDirectory()
+            self._sockets = tempfile.TemporaryDirectory(dir=_folder_for_sockets())
             options |= {"transport": "ipc", "ip": str(Path(self._sockets.name, "kernel"))}
         super().__init__(**options)
 

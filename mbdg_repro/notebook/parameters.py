@@ -4,6 +4,7 @@ import ast
 import json
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -64,6 +65,12 @@ def read_parameters(values: Mapping[str, Any]) -> Parameters:
     So its inserted cell is looked up in the kernel's history, and such a name is refused. A line
     that a reader adds to the notebook's own parameters counts as one of its `settings`.
     """
+    for name in ("dataset", "output"):
+        if isinstance(values.get(name), int | float):
+            raise InputError(
+                f"{name}={values[name]} is a number. Give it as text: in quotes, or with "
+                "papermill's -r in place of -p."
+            )
     variables = _kernels_variables()
     for cell in variables.get("In", []):
         if cell.startswith(INJECTED):
@@ -79,6 +86,24 @@ def read_parameters(values: Mapping[str, Any]) -> Parameters:
     pairs = [f"{name}={variables[name]}" for name in added if variables.get(name) is not None]
     settings = f"{values['settings']} {shlex.join(pairs)}".strip()
     return validate(Parameters, {**values, "settings": settings})
+
+
+def as_typed(number: float, names: Sequence[str]) -> str:
+    """The one of `names` that papermill's -p turns into `number`, or else that number as text."""
+    fitting = [name for name in names if _as_number(name) == repr(number)]
+    if len(fitting) > 1:
+        raise InputError(
+            f"held_out={number} may be {' or '.join(fitting)}. Give it as text: in quotes, or with "
+            "papermill's -r in place of -p."
+        )
+    return fitting[0] if fitting else str(number)
+
+
+def _as_number(text: str) -> str | None:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return repr(kind(text))
+    return None
 
 
 def require_unchanged(values: Mapping[str, Any]) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from IPython.core.getipython import get_ipython
 from IPython.display import display
 from torch import Tensor
 
@@ -21,6 +20,7 @@ from mbdg_repro.notebook.parameters import (
     FOLDED,
     RETRAIN,
     Parameters,
+    as_typed,
     find_notebooks,
     read_parameters,
     recorded_parameters,
@@ -28,7 +28,6 @@ from mbdg_repro.notebook.parameters import (
 from mbdg_repro.notebook.plots import use_theme
 from mbdg_repro.notebook.results import RECORDED, YOURS, Page, Recorded, Yours
 from mbdg_repro.notebook.runner import Runner
-from mbdg_repro.report import warnings
 from mbdg_repro.report.tables import counted
 from mbdg_repro.spec import RunSpec
 from mbdg_repro.store.record import Record
@@ -85,8 +84,13 @@ class Study(Runner, Page):
             self.recorded.folder,
         )
         use_theme()
-        if get_ipython() is not None:  # Runs that are too short to learn always miss their margin.
-            warnings.log.disabled = self.is_only_a_check()
+
+    def domain(self, data: Benchmark, name: str) -> str:
+        """As a `Runner`'s, but papermill's number 1 may have been typed as the domain 01."""
+        given = self._values.get("held_out")
+        if isinstance(given, int | float) and str(given) == str(name):
+            name = as_typed(given, data.domains)
+        return super().domain(data, name)
 
     def is_only_a_check(self, runs: Sequence[Run | Record] = ()) -> bool:
         """Whether these are smoke runs of the recorded experiment, with nothing changed.

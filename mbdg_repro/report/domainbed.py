@@ -50,10 +50,20 @@ BOOKKEEPING = re.compile(
 
 
 def read_runs(file: Path) -> list[Outcome]:
-    """Raises `ValueError`, `LookupError` or `TypeError` if `file` is not DomainBed's.
+    """Raises `ValueError`, with the reason, if `file` is not DomainBed's."""
+    form = "it is not in DomainBed's form, which forks such as SWAD change"
+    try:
+        return _read_runs(file)
+    except KeyError as error:
+        raise ValueError(f"{form}: a line lacks {error}") from None
+    except (IndexError, TypeError, AttributeError):
+        raise ValueError(f"{form}: its arguments or scores are of another kind") from None
 
-    DomainBed appends, so runs that shared an output folder share the file. A restarted run appends
-    its steps again, and the later ones replace the earlier.
+
+def _read_runs(file: Path) -> list[Outcome]:
+    """DomainBed appends, so runs that shared an output folder share the file.
+
+    A restarted run appends its steps again, and the later ones replace the earlier.
     """
     lines = [line for line in file.read_text(encoding="utf-8").splitlines() if line.strip()]
     runs: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
@@ -62,10 +72,11 @@ def read_runs(file: Path) -> list[Outcome]:
         runs[json.dumps(arguments, sort_keys=True)][row["step"]] = row
     if not runs:
         raise ValueError("it has no checkpoint")
+    marks = [f"#{n}" for n in range(1, len(runs) + 1)] if len(runs) > 1 else [""]
+    found = [_outcome(file.parent.name + m, s) for m, s in zip(marks, runs.values(), strict=True)]
     if not (file.parent / "done").exists():
         log.warning("%s is not marked done. Its last step may not be the final one.", file.parent)
-    marks = [f"#{n}" for n in range(1, len(runs) + 1)] if len(runs) > 1 else [""]
-    return [_outcome(file.parent.name + m, s) for m, s in zip(marks, runs.values(), strict=True)]
+    return found
 
 
 def _outcome(name: str, steps: dict[int, dict[str, Any]]) -> Outcome:

@@ -83,9 +83,9 @@ def read_outcomes(folder: Path) -> list[Outcome]:
             outcomes += _read(file)
         except InputError:
             raise
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            reason = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-            log.warning("Leaving out %s, which cannot be read (%s).", file, reason)
+        except (OSError, ValueError, TypeError) as error:
+            reason = " ".join(str(getattr(error, "strerror", error)).split())[:200]
+            log.warning("Leaving out %s, which cannot be read: %s.", file, reason.rstrip("."))
     tested = [outcome for outcome in outcomes if outcome.held_out]
     if not tested:
         raise InputError(

@@ -165,8 +165,10 @@ def _without_wrappers(folders: dict[Parts, Parts]) -> dict[Parts, Parts]:
 def _guessed(folder: Path, files: list[Parts], has_domains: bool) -> Levels:
     top, depth = _top_and_depth(files, has_domains)
     inner = [parts[len(top) : -1] for parts in files if parts[: len(top)] == top]
-    if depth == 1:
-        raise InputError(f"The images in {folder} are not in two or more class folders. {LAYOUT}")
+    if depth == 1 and not top:
+        raise InputError(f"The images in {folder} are not in class folders. {LAYOUT}")
+    if depth == 1:  # A test set may have one class.
+        return Levels(top[:-1], None, 0, "CLASS")
     deep = sorted({names for names in inner if len(names) > 1})
     example = "/".join([*top, *max(deep, key=len, default=())])
     if depth == 2:

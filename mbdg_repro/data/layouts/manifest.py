@@ -13,6 +13,7 @@ from mbdg_repro.data.files import find_files
 from mbdg_repro.data.layouts.columns import Entries
 from mbdg_repro.data.layouts.sheets import is_image_name, read_manifest
 from mbdg_repro.data.layouts.split_names import Splits, find_splits
+from mbdg_repro.data.layouts.starts import starting_folder
 from mbdg_repro.data.table import ONLY_DOMAIN, TEST, ImageTable, correspond, locate, tidy
 from mbdg_repro.errors import InputError
 
@@ -23,10 +24,13 @@ NO_LABEL = ("", "-1")
 
 
 def list_manifest(file: Path, columns: Mapping[str, str]) -> ImageTable:
-    """Relative paths start from the manifest's folder."""
+    """Relative paths start from the manifest's folder, or else from one beside or above it."""
     entries = read_manifest(file, columns)
-    rows = image_rows(entries, file)
+    start = starting_folder(entries.rows["path"].map(_with_slashes), file)
+    rows = image_rows(entries, file, start)
     reading = describe(entries, file.name)
+    if start != file.parent:
+        reading += f" Its paths start from {tidy(os.path.relpath(start, file.parent.resolve()))}."
     paths = [tuple(path.split("/")) for path in rows["path"]]
     splits = find_splits(paths, strict=False)
     if "split" not in {*entries.headers, *columns} and splits.are_several:
@@ -41,7 +45,7 @@ def list_manifest(file: Path, columns: Mapping[str, str]) -> ImageTable:
         else:
             rows["domain"] = domains
             reading += " Its folders name the domains."
-    return ImageTable(file, file.parent, rows, {}, reading, entries.headers.get("group"))
+    return ImageTable(file, start, rows, {}, reading, entries.headers.get("group"))
 
 
 def describe(entries: Entries, name: str) -> str:
@@ -49,18 +53,22 @@ def describe(entries: Entries, name: str) -> str:
     return f"The manifest {tidy(name)}: {roles or 'a path and a label on each line'}."
 
 
-def image_rows(entries: Entries, file: Path) -> pd.DataFrame:
-    """The table's rows. A domain may still be blank."""
+def image_rows(entries: Entries, file: Path, start: Path) -> pd.DataFrame:
+    """The table's rows, with paths from the folder `start`. A domain may still be blank."""
     rows = entries.rows.copy()
     tested = rows["split"] == TEST
     if rows["label"][tested].isin(NO_LABEL).all():
         rows.loc[tested, "label"] = "unlabelled"
     _require_cells(rows, file)
-    rows["path"] = [path.replace("\\", "/").removeprefix("./") for path in rows["path"]]
+    rows["path"] = list(map(_with_slashes, rows["path"]))
     for name in ("label", "domain", "group"):
         rows[name] = rows[name].map({cell: tidy(cell) for cell in rows[name].unique()})
-    rows["path"] = _found_files(rows["path"], file)
-    return _each_once(rows, file).reset_index(drop=True)
+    rows["path"] = _found_files(rows["path"], file, start)
+    return _each_once(rows, file, start).reset_index(drop=True)
+
+
+def _with_slashes(path: str) -> str:
+    return path.replace("\\", "/").removeprefix("./")
 
 
 def _require_cells(rows: pd.DataFrame, file: Path) -> None:
@@ -90,14 +98,14 @@ def _domains_in_paths(
     return list(map(tidy, varying[0]))
 
 
-def _found_files(paths: pd.Series, file: Path) -> list[str]:
+def _found_files(paths: pd.Series, file: Path, start: Path) -> list[str]:
     """A path that leads nowhere may lack its suffix, or the folders that it lies in."""
-    lost = {path for path in paths if not os.path.lexists(locate(file.parent, path))}
-    lost |= {p for p in paths if not is_image_name(p) and not locate(file.parent, p).is_file()}
+    lost = {path for path in paths if not os.path.lexists(locate(start, path))}
+    lost |= {p for p in paths if not is_image_name(p) and not locate(start, p).is_file()}
     if not lost:
         return list(paths)
     by_name = defaultdict(list)
-    for parts in find_files(file.parent).images:
+    for parts in find_files(start).images:
         by_name[tidy(parts[-1])].append("/".join(parts))
         by_name[tidy(parts[-1].rpartition(".")[0])].append("/".join(parts))
     found = []
@@ -110,7 +118,8 @@ def _found_files(paths: pd.Series, file: Path) -> list[str]:
         found.append(files[0] if files else path)
     if all(path in lost and not is_image_name(path) for path in found):
         raise InputError(
-            f"No row of {file} names an image in or below its folder, as {found[0]!r} does not. "
+            f"No row of {file} names an image in, below or beside its folder, as {found[0]!r} does "
+            "not. "
             "If another column has the files, give --column path=NAME."
         )
     return found
@@ -125,7 +134,7 @@ def _files_meant(path: str, by_name: Mapping[str, list[str]]) -> list[str]:
     return here or below
 
 
-def _each_once(rows: pd.DataFrame, file: Path) -> pd.DataFrame:
+def _each_once(rows: pd.DataFrame, file: Path, start: Path) -> pd.DataFrame:
     """However its path is spelt. One file with two labels or domains is an error.
 
     But links to it may lie in several domains, as copies may.
@@ -133,7 +142,7 @@ def _each_once(rows: pd.DataFrame, file: Path) -> pd.DataFrame:
     first_rows: dict[object, tuple[int, str, str]] = {}
     lines: dict[object, int] = {}
     for line, spelling, label, domain, split, group in rows.itertuples(name=None):
-        path = locate(file.parent, spelling)
+        path = locate(start, spelling)
         first_line, *names = first_rows.setdefault(_identity(path, False), (line, label, domain))
         if names != [label, domain]:
             raise InputError(

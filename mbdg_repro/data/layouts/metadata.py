@@ -29,7 +29,7 @@ def list_metadata(folder: Path, found: Found, columns: Mapping[str, str]) -> Ima
             continue
         if entries.rows["label"].isin(NO_LABEL).all():
             continue
-        rows = image_rows(entries, file)
+        rows = image_rows(entries, file, file.parent)
         place = "/".join(parts[:-1])
         rows["path"] = [posixpath.normpath(posixpath.join(place, path)) for path in rows["path"]]
         frames.append(rows.assign(folder=tidy("/".join(splits.without(parts)[:-1]))))
