@@ -127,7 +127,7 @@ def test_a_cut_off_cache_is_rebuilt(folder, home):
     ("paths", "message"),
     [
         ([], "holds no images"),
-        (["a.png", "b.png"], "not in two or more class folders"),
+        (["a.png", "b.png"], "not in class folders"),
         (["a/cat/1.png", "b/cat/1.png"], "only the class 'cat'"),
         (["a/x/cat/1.png", "b/y/dog/1.png"], "too deep.*a/x/cat"),
     ],
@@ -136,7 +136,7 @@ def test_a_wrong_layout_is_explained(tmp_path, paths, message):
     for path in paths:
         save(picture(0), tmp_path / path)
     with pytest.raises(InputError, match=message):
-        mbdg_repro.load(tmp_path)
+        mbdg_repro.plan(tmp_path, "erm", profile="smoke")
 
 
 def test_too_many_domains_are_refused(folder, monkeypatch):

@@ -3,13 +3,14 @@
 import os
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
 
 from mbdg_repro.errors import InputError, RunError, unwritable_home
 from mbdg_repro.spec import RunSpec
-from mbdg_repro.store.access import RUNS
+from mbdg_repro.store.access import RUNS, store_folder
 from mbdg_repro.store.folder import RunFolder, stored_runs
 from mbdg_repro.store.formats import LaterFormatError
 from mbdg_repro.store.migrations import migrate_spec
@@ -21,7 +22,11 @@ COLUMNS = ["run", "algorithm", "status", "bytes", "dataset", "held_out", "profil
 def list_runs() -> pd.DataFrame:
     """A row for each run in the store, finished or not. What is unknown of one is None."""
     rows = []
-    for folder in stored_runs():
+    folders = stored_runs()
+    if folders:
+        with suppress(RunError):  # An older store is closed here, unless it can only be read.
+            store_folder(RUNS)
+    for folder in folders:
         status, spec = _read(folder)
         name = folder.path.name
         size = bytes_in(folder.path) + bytes_in(folder.private)

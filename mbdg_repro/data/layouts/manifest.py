@@ -118,8 +118,7 @@ def _found_files(paths: pd.Series, file: Path, start: Path) -> list[str]:
         found.append(files[0] if files else path)
     if all(path in lost and not is_image_name(path) for path in found):
         raise InputError(
-            f"No row of {file} names an image in, below or beside its folder, as {found[0]!r} does "
-            "not. "
+            f"No row of {file} names an image in or below its folder, as {found[0]!r} does not. "
             "If another column has the files, give --column path=NAME."
         )
     return found

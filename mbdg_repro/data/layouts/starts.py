@@ -1,5 +1,6 @@
 """The folder that a manifest's paths start from. Lists are often kept beside their images."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +12,8 @@ from mbdg_repro.data.files import find_files
 from mbdg_repro.data.layouts.sheets import is_image_name
 from mbdg_repro.data.table import locate, tidy
 from mbdg_repro.errors import InputError
+
+log = logging.getLogger(__name__)
 
 PATHS_TRIED, SHARE_FOUND = 20, 0.8
 USUAL_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".JPG", ".JPEG")
@@ -34,10 +37,8 @@ def starting_folder(paths: pd.Series, file: Path) -> Path:
     if fitting:
         places = " or ".join(map(str, sorted(fitting)[:3]))
         raise InputError(f"The paths of {file} may start from {places}. {remedy}")
-    raise InputError(
-        f"No row of {file} names an image in, below or beside its folder, as {named[0]!r} does "
-        f"not. {remedy} If another column has the files, give --column path=NAME."
-    )
+    log.warning("No image of %s lies in, below or beside its folder. %s", file, remedy)
+    return file.parent
 
 
 def _count_in(folder: Path, paths: Sequence[str]) -> int:
