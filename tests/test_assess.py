@@ -25,16 +25,16 @@ QUICK = {"profiles": "smoke", "workers": 1, "progress": False}
 
 
 @pytest.mark.parametrize(
-    ("second", "error", "chosen"),
+    ("second", "images", "chosen"),
     [
-        ([0.70, 0.71, 0.72], 0.01, 1),
-        ([0.90, 0.55, 0.50], 0.01, 0),  # Ahead on average, by one domain.
-        ([0.62, 0.62, 0.62], 0.05, 0),  # Ahead everywhere, by fewer images than chance moves.
-        ([0.62, 0.62, 0.62], 0.001, 1),
+        ([0.70, 0.71, 0.72], 2000, 1),
+        ([0.90, 0.55, 0.50], 2000, 0),  # Ahead on average, by one domain.
+        ([0.62, 0.62, 0.62], 100, 0),  # Ahead everywhere, by fewer images than chance moves.
+        ([0.62, 0.62, 0.62], 200_000, 1),
     ],
 )
-def test_the_simpler_candidate_wins_within_noise(second, error, chosen):
-    result = recommend(np.array([[0.6] * 3, second]), np.full((2, 3), error))
+def test_the_simpler_candidate_wins_within_noise(second, images, chosen):
+    result = recommend(np.array([[0.6] * 3, second]), np.full(3, images))
     assert (result.best, result.chosen) == (1, chosen)
 
 

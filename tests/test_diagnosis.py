@@ -7,7 +7,7 @@ from scipy.stats import norm
 from sklearn.metrics import recall_score, roc_auc_score
 
 from mbdg_repro import InputError
-from mbdg_repro.report.diagnosis import all_scores, positive_class
+from mbdg_repro.report.diagnosis import all_scores, effective_images, positive_class
 from mbdg_repro.report.recommendation import ensemble_shares, recommend
 from mbdg_repro.report.thresholds import choose_threshold
 
@@ -43,14 +43,61 @@ def test_one_class_has_no_auroc():
     assert np.isnan([scores["auroc"], scores["sensitivity"]]).all() and scores["specificity"] == 0.8
 
 
-@pytest.mark.parametrize(
-    ("classes", "sought"),
-    [(("Atypical", "Normal"), 0), (("normal", "tumor"), 1), (("0", "1"), 1), ("abc", None)],
-)
-def test_the_positive_class_is_not_the_normal_one(classes, sought):
-    assert positive_class(classes) == sought
+@pytest.mark.parametrize("classes", [("cancer", "no_cancer"), ("normal", "tumor"), "01", "abc"])
+def test_the_positive_class_is_never_guessed_from_a_name(classes):
+    assert positive_class(classes) is None
     with pytest.raises(InputError, match="positive class"):
         positive_class(classes, "other")
+
+
+@pytest.mark.parametrize(
+    ("size", "patients", "each", "gap"),
+    [(2, 10, 1, 2.5), (2, 20, 1, 3.0), (2, 10, 1, 1.0), (2, 5, 10, 2.5), (3, 10, 1, 2.5)],
+)
+def test_the_aurocs_interval_covers_the_truth_with_few_images(size, patients, each, gap):
+    """`patients` of each class have `each` images, which are alike."""
+    draws = np.random.default_rng(0)
+
+    def sample(patients, each=1):
+        groups = np.repeat(np.arange(size * patients), each)
+        noise = draws.normal(size=(size * patients, size))[groups]
+        return groups % size, gap / 2**0.5 * np.eye(size)[groups % size] + noise, groups
+
+    labels, logits, _ = sample(20_000)
+    shares = softmax(logits, axis=1)
+    truth = roc_auc_score(labels, shares[:, 1] if size == 2 else shares, multi_class="ovr")
+    covered = []
+    for _ in range(150):
+        labels, logits, groups = sample(patients, each)
+        scores = all_scores(labels, logits, "abc"[:size], groups=groups if each > 1 else None)
+        covered.append(scores["auroc_low"] <= truth <= scores["auroc_high"])
+        assert 0.01 < scores["auroc_high"] - scores["auroc_low"] < 0.55
+    assert np.mean(covered) >= 0.93
+
+
+def test_a_group_counts_once_if_it_has_one_class_and_in_full_if_it_has_both():
+    patients = np.repeat(np.arange(10), 50)
+    assert effective_images(patients % 2, patients) == pytest.approx(10)
+    assert effective_images(np.arange(500) % 2, patients) == pytest.approx(500)
+    assert effective_images(np.arange(100) < 10, np.arange(100)) == pytest.approx(36)
+
+
+@pytest.mark.parametrize("sites", [2, 4])
+def test_luck_among_five_candidates_is_seldom_recommended(sites):
+    """Ten patients a site have random labels. Each candidate takes the nearest class mean."""
+    draws = np.random.default_rng(0)
+    patients = np.repeat(np.arange(10), 20)
+    signs = np.resize([1, -1], 10)
+    sizes = np.full(sites, effective_images(signs[patients], patients))
+    chosen = []
+    for _ in range(400):
+        features = draws.normal(size=(5, sites, 10, 30))
+        gaps = np.einsum("cspf,p->csf", features, signs)
+        of_others = gaps.sum(axis=1, keepdims=True) - gaps
+        scores = (np.einsum("cspf,csf->csp", features, of_others) * signs > 0).mean(axis=2)
+        chosen.append(recommend(scores, sizes, chance=0.5).chosen is not None)
+    assert np.mean(chosen) < 0.05
+    assert recommend(np.full((5, sites), 0.9), sizes, chance=0.5).chosen == 0
 
 
 def test_a_threshold_lies_between_two_gaussians_whatever_their_numbers():
@@ -73,6 +120,6 @@ def test_a_small_site_counts_as_much_as_a_large_one_for_the_sensitivity():
 def test_the_ensemble_drops_a_weak_member_and_is_preferred_within_noise():
     assert ensemble_shares(np.array([0.8, 0.5, 0.8])).tolist() == [0.5, 0, 0.5]
     scores = np.array([[0.71, 0.69, 0.73], [0.70, 0.70, 0.70]])
-    assert recommend(scores, np.full((2, 3), 0.02), favourite=1).chosen == 1
-    assert recommend(scores - [[0], [0.1]], np.full((2, 3), 0.02), favourite=1).chosen == 0
-    assert recommend(scores, np.full((2, 3), 0.02), chance=0.7).chosen is None
+    assert recommend(scores, np.full(3, 500), favourite=1).chosen == 1
+    assert recommend(scores - [[0], [0.1]], np.full(3, 500), favourite=1).chosen == 0
+    assert recommend(scores, np.full(3, 500), chance=0.7).chosen is None

@@ -13,7 +13,6 @@ from PIL import Image
 
 import mbdg_repro
 from mbdg_repro import InputError, RunError
-from mbdg_repro.assess.colour_cue import ColourCue
 from mbdg_repro.inference.centring import Anchors, centre
 from mbdg_repro.inference.combined import ENSEMBLE, combined_spec, heads_of, unsaved
 from mbdg_repro.inference.combined import save as save_run
@@ -213,14 +212,6 @@ def test_a_model_no_better_than_chance_is_never_recommended(tmp_path):
     assert result.summary()["recommended"] is None and "No model is recommended" in repr(result)
     with pytest.raises(RunError, match="better than chance"):
         result.run  # noqa: B018
-
-
-def test_the_folds_show_whether_colour_is_the_class(sites, tmp_path):
-    for n in range(90):
-        save(picture(n, 60 + 50 * (n % 3)), tmp_path / f"stained/site-{n % 3}/{n % 2}/{n}.png")
-    for folder, tells in {sites: True, tmp_path / "stained": False}.items():
-        data = mbdg_repro.load(folder)
-        assert ColourCue(data, [[name] for name in data.domains], 0).tells_the_class == tells
 
 
 def test_an_audit_without_labels_says_how_the_site_differs(sites, tmp_path, cli):

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from pydantic import PositiveInt
 from torch import Tensor
 
@@ -20,6 +22,8 @@ from mbdg_repro.inference.predictor import OfImages, Predictor
 from mbdg_repro.inference.run import Run
 from mbdg_repro.inference.scores import Part, describe_left_out, score_parts, unseen_parts
 from mbdg_repro.primal_dual import prediction_distance
+from mbdg_repro.report.diagnosis import effective_images
+from mbdg_repro.report.recommendation import beyond_luck
 from mbdg_repro.seeding import seeded, stream
 from mbdg_repro.spec import OWN, Settings, validate
 from mbdg_repro.system import PathLike
@@ -83,6 +87,7 @@ def audit(
     rows = []
     worst = dict[str, list[Example]]()
     answers = []
+    measured = []
     for domain, sample in _samples(parts, count).items():
         batches = [sample[batch] for batch in predictor.batches(len(sample))]
         before = [predictor.logits(batch.images()) for batch in batches]
@@ -90,7 +95,10 @@ def audit(
         answers.append(labels)
         accuracy = math.nan
         if data.is_labelled and parts[0].name != TRAINED_ON:
-            accuracy = (labels == positions[Split.joined(batches).labels]).double().mean().item()
+            scored = Split.joined(batches)
+            truth = positions[scored.labels]
+            accuracy = (labels == truth).double().mean().item()
+            measured.append((labels, truth, data.units(scored)))
         for name, G in chosen.items():
             with seeded("audit", name, domain):
                 row, examples = _measure(predictor, G, batches, before)
@@ -112,7 +120,8 @@ def audit(
         site = site_of(data, given, predictor.classes, subject.run)
     numbers = pd.DataFrame(rows)
     words = {name: _in_words(name, transformations) for name in chosen}
-    return Audit(predictor.name, data, numbers, worst, scores, subject.run, warnings, words, site)
+    found = (numbers, worst, scores, subject.run, warnings, words, site)
+    return Audit(predictor.name, data, *found, _beats_chance(measured) if measured else None)
 
 
 def _in_words(name: str, asked: Asked) -> str:
@@ -155,9 +164,10 @@ def _measure(
         changed = G.sample(images)
         after = predictor.logits(changed)
         flips.append(logits.argmax(dim=1) != after.argmax(dim=1))
-        distances.append(prediction_distance(logits.double(), after.double()).clamp(min=0))
+        plain = [predictor.without_threshold(each.double()) for each in (logits, after)]
+        distances.append(prediction_distance(*plain).clamp(min=0))
         for row in distances[-1].argsort(descending=True)[:WORST].tolist():
-            answers = [_answer(scores[row], predictor.classes) for scores in (logits, after)]
+            answers = [_answer(scores[row], predictor) for scores in (logits, after)]
             pair = torch.stack([images[row], changed[row]])
             examples.append(Example(pair, answers, distances[-1][row].item()))
         examples = sorted(examples, key=lambda example: -example.distance)[:WORST]
@@ -169,8 +179,18 @@ def _measure(
     return row, examples
 
 
-def _answer(logits: Tensor, classes: Sequence[str]) -> str:
-    return f"{classes[int(logits.argmax())]}, {logits.softmax(dim=0).max():.0%}"
+def _answer(logits: Tensor, predictor: Predictor) -> str:
+    """As `predict` gives it."""
+    label = int(logits.argmax())
+    return f"{predictor.classes[label]}, {predictor.probabilities(logits[None])[0, label]:.0%}"
+
+
+def _beats_chance(measured: Sequence[tuple[Tensor, Tensor, NDArray[Any]]]) -> bool:
+    """From each domain's answers, labels and units. One class alone cannot show it."""
+    answers, labels, units = (np.concatenate(each) for each in zip(*measured, strict=True))
+    recalls = [np.mean(answers[labels == label] == label) for label in np.unique(labels)]
+    sizes = np.array([effective_images(labels, units)])
+    return bool(np.mean(recalls) > beyond_luck(1 / len(recalls), sizes))
 
 
 def _transformations(

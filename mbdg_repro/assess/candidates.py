@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, product
 from typing import Any
 
 from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.assess.colour_cue import ColourCue
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.profiles import require_fit
 from mbdg_repro.report.labels import label
 from mbdg_repro.spec import RunSpec
+from mbdg_repro.training.evidence import Evidence
 from mbdg_repro.training.plan import draft, plan
 from mbdg_repro.training.settings import OF_GENERATOR, setting_names
 
@@ -22,8 +23,9 @@ FOR_ALL = {"validation_share": 0, "evaluate_every": 0}
 """The folds do the validating, so every run trains on all of its images."""
 SHORT_LIST = [("erm", "foundation"), ("erm", "finetune"), ("mbdg", "finetune"), ("mbdg", "scratch")]
 """There is no MBDG on stored features: each fold's G would need the backbone's work again."""
-USUAL_G, KEEPING_COLOUR = "colour+zoom", "blur+zoom"
+USUAL_G = "colour+zoom"
 FOR_PROFILE = {"finetune": "colour+hue+zoom"}
+"""As far as the training images support them."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,6 @@ class Candidate:
     """Trained on all of them."""
 
 
-@dataclass(frozen=True)
-class Shortlist:
-    candidates: list[Candidate]
-    colour: ColourCue | None
-    """What chose their G, if the user did not."""
-
-
 def plan_candidates(
     data: Benchmark,
     algorithms: Sequence[str],
@@ -50,19 +45,7 @@ def plan_candidates(
     trial: int,
     settings: Mapping[str, Any],
 ) -> list[Candidate]:
-    """What `compare` would try, with these arguments."""
-    return shortlist_for(data, algorithms, profiles, held_out, trial, settings).candidates
-
-
-def shortlist_for(
-    data: Benchmark,
-    algorithms: Sequence[str],
-    profiles: Sequence[str],
-    held_out: tuple[str, ...],
-    trial: int,
-    settings: Mapping[str, Any],
-) -> Shortlist:
-    """From the simplest on: ERM before any other method, and then in the order given."""
+    """What `compare` tries, from the simplest on: ERM, and then the others in the order given."""
     sources = data.sources(held_out)
     if data.official_held_out:
         raise InputError("This benchmark has an official split and its own rule. Use sweep.")
@@ -73,25 +56,32 @@ def shortlist_for(
         )
     folds = [sources[start::MOST_FOLDS] for start in range(min(MOST_FOLDS, len(sources)))]
     candidates = {}
-    chooses_g = data.families[0] == "images" and "transformation" not in settings
-    colour = ColourCue(data, folds, trial) if chooses_g else None
-    for name, profile, its_settings in _requests(data, algorithms, profiles, settings, colour):
-        final, *inner = (
-            plan(
-                data, name, [*held_out, *fold], profile=profile, trial=trial, settings=its_settings
-            )
-            for fold in [(), *folds]
-        )
+    for name, profile, own in _requests(data, algorithms, profiles, settings):
+        planned = partial(plan, data, name, profile=profile, trial=trial)
+        if "transformation" in own and "transformation" not in settings:
+            evidence = Evidence(data, draft(data, name, held_out, profile, trial, own))
+            own["transformation"] = evidence.transformation(own["transformation"])
+        own |= _of_its_generator(data, name, profile, own, settings)
+        final = planned(held_out, settings=own)
+        # The folds score the recipe that is shipped, whatever their own images would support.
+        own["augmentation"] = final.augmentation
+        inner = [planned([*held_out, *fold], settings=own) for fold in folds]
         candidates[final.key] = Candidate(_title(final), inner, final)
-    return Shortlist(list(candidates.values()), colour)
+    nested = [name for name in settings if name.startswith(OF_GENERATOR)]
+    if nested and not any(candidate.final.generator for candidate in candidates.values()):
+        raise InputError(f"No candidate learns a generator, so leave out {nested[0]}.")
+    return list(candidates.values())
+
+
+def _of_its_generator(
+    data: Benchmark, name: str, profile: str, own: Mapping[str, Any], asked: Mapping[str, Any]
+) -> dict[str, Any]:
+    nested = {key: value for key, value in asked.items() if key.startswith(OF_GENERATOR)}
+    return nested if draft(data, name, (), profile, 0, own).generator else {}
 
 
 def _requests(
-    data: Benchmark,
-    algorithms: Sequence[str],
-    profiles: Sequence[str],
-    asked: Mapping[str, Any],
-    colour: ColourCue | None,
+    data: Benchmark, algorithms: Sequence[str], profiles: Sequence[str], asked: Mapping[str, Any]
 ) -> list[tuple[str, str, dict[str, Any]]]:
     images = data.families[0] == "images"
     for name in algorithms:
@@ -108,21 +98,14 @@ def _requests(
     for setting in (key for key in asked if not key.startswith(OF_GENERATOR)):
         choices = dict.fromkeys(chain.from_iterable(known.values()))
         require_choice(f"setting of {', '.join(names)}", setting, choices)
-    unused = [key for key in asked if key.startswith(OF_GENERATOR)]
     requests = []
     for name, profile in pairs:
-        usual: dict[str, Any] = FOR_ALL | ({"balance_classes": True} if images else {})
-        if colour is not None:
-            changing = FOR_PROFILE.get(profile, USUAL_G)
-            usual["transformation"] = KEEPING_COLOUR if colour.tells_the_class else changing
+        usual: dict[str, Any] = dict(FOR_ALL)
+        if images:
+            usual |= {"balance_classes": True, "transformation": FOR_PROFILE.get(profile, USUAL_G)}
         taken = {key: value for key, value in (usual | dict(asked)).items() if key in known[name]}
         taken.pop("select_by", None)  # It scores the candidates, and changes no run.
-        if draft(data, name, (), profile, 0, taken).generator:
-            taken |= {key: value for key, value in asked.items() if key.startswith(OF_GENERATOR)}
-            unused = []
         requests.append((name, profile, taken))
-    if unused:
-        raise InputError(f"No candidate learns a generator, so leave out {unused[0]}.")
     return requests
 
 

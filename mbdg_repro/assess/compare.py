@@ -3,10 +3,9 @@
 import logging
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from mbdg_repro.assess.candidates import Candidate, shortlist_for
+from mbdg_repro.assess.candidates import Candidate, plan_candidates
 from mbdg_repro.assess.comparison import Comparison
 from mbdg_repro.assess.contenders import METRICS, Folds, Goal, assemble
 from mbdg_repro.data import Benchmark
@@ -51,8 +50,8 @@ def compare(
         hold_out: domains that are only reported. They have no part in the choice.
         settings: each candidate takes those that it has. `select_by` is the score, and here it
             defaults to "balanced_accuracy".
-        sensitivity: of two classes, the share of the `positive` one to find. By default, the
-            threshold is chosen for balanced accuracy.
+        sensitivity: of two classes, the share of the `positive` one to find, which must be named.
+            By default, the threshold is chosen for balanced accuracy.
         dry_run: print the cost, train nothing and return None.
 
     See `sweep` for the others.
@@ -63,8 +62,7 @@ def compare(
     goal = _goal(data, settings.get("select_by", METRICS[0]), positive, sensitivity)
     held_out = held_out_of(data, hold_out)
     algorithms, profiles = ([n] if isinstance(n, str) else n for n in (algorithms, profiles))
-    shortlist = shortlist_for(data, algorithms, profiles, held_out, trial, settings)
-    planned = shortlist.candidates
+    planned = plan_candidates(data, algorithms, profiles, held_out, trial, settings)
     lacks = {candidate.title: _lacks_weights(candidate) for candidate in planned}
     left_out = {title: cause for title, cause in lacks.items() if cause}
     planned = _without(planned, left_out)
@@ -84,7 +82,7 @@ def compare(
     planned = _without(planned, failed)
 
     folds = Folds(data, planned[0], goal, execution.device_here)
-    result = Comparison(replace(shortlist, candidates=planned), folds, left_out | failed)
+    result = Comparison(planned, folds, left_out | failed)
     shipped = [member.final for member in result.winner.members] if result.winner else []
     failures = execution.make(shipped[::-1], data, progress)
     if failures:
@@ -103,9 +101,14 @@ def _goal(data: Benchmark, metric: str, positive: str | None, sensitivity: float
     require_choice("select_by", metric, METRICS)
     sought = positive_class(data.classes, positive)
     if sensitivity is None:
-        return Goal(metric, None if metric == "accuracy" else sought)
-    if sought is None:
+        return Goal(metric, sought)
+    if len(data.classes) != 2:
         raise InputError(f"A sensitivity needs two classes, and there are {len(data.classes)}.")
+    if sought is None:
+        raise InputError(
+            "A sensitivity is the share of one class that is found. Say which with --positive "
+            f"(positive= in Python): {' or '.join(data.classes)}."
+        )
     if not 0 < sensitivity <= 1:
         raise InputError(f"The sensitivity is a share, such as 0.95, and not {sensitivity:g}.")
     return Goal(metric, sought, sensitivity)

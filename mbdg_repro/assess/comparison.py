@@ -1,19 +1,20 @@
 """What `compare` found."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mbdg_repro.assess import pages, verdict
-from mbdg_repro.assess.candidates import Shortlist
-from mbdg_repro.assess.contenders import METRICS, Contender, Folds
-from mbdg_repro.data.images import describe_files
+from mbdg_repro.assess.candidates import Candidate
+from mbdg_repro.assess.contenders import METRICS, Folds
 from mbdg_repro.data.inspection import inspect
 from mbdg_repro.errors import RunError
 from mbdg_repro.inference.combined import open_run
 from mbdg_repro.inference.run import Run
+from mbdg_repro.inference.scores import describe_missed, score_parts
 from mbdg_repro.report.recommendation import recommend
 from mbdg_repro.report.tables import Table, percent
 from mbdg_repro.report.warnings import SIGNS_OF_TRAINING, describe_repeats
@@ -24,19 +25,21 @@ from mbdg_repro.system import PathLike
 class Comparison:
     """Its public parts are `run`, `candidates`, `expected`, `warnings`, `summary` and `report`."""
 
-    def __init__(self, shortlist: Shortlist, folds: Folds, left_out: Mapping[str, str]) -> None:
+    def __init__(
+        self, shortlist: Sequence[Candidate], folds: Folds, left_out: Mapping[str, str]
+    ) -> None:
         self.shortlist = shortlist
         self.folds = folds
         self.data = folds.data
         self.metric = folds.goal.metric
         self.left_out = dict(left_out)
-        self.held_out = shortlist.candidates[0].final.held_out
+        self.held_out = shortlist[0].final.held_out
         self.contents = inspect(self.data)
-        self.contenders = folds.contenders(shortlist.candidates)
+        self.contenders = folds.contenders(shortlist)
         scores = np.array([contender.scores[self.metric] for contender in self.contenders])
-        self.chance = self._chance()
+        self.chance = folds.chance()
         favourite = int(np.argmax([len(contender.members) for contender in self.contenders]))
-        self.choice = recommend(scores, self._errors(scores), self.chance, favourite)
+        self.choice = recommend(scores, folds.sizes(), self.chance, favourite)
         chosen = self.choice.chosen
         self.winner = None if chosen is None else self.contenders[chosen]
         self.leader = self.winner or self.contenders[self.choice.best]
@@ -50,11 +53,37 @@ class Comparison:
 
     @property
     def expected(self) -> dict[str, dict[str, float]]:
-        """At a new domain, by metric: the mean, lowest and highest of the winner's scores."""
+        """At a new domain: the mean, lowest and highest of the winner's scores, at its threshold.
+
+        With a positive class, they include the sensitivity and the specificity.
+        """
+        scores = self._by_domain.filter([*METRICS, "sensitivity", "specificity"])
         return {
-            metric: {"mean": float(own.mean()), "low": float(own.min()), "high": float(own.max())}
-            for metric, own in self.leader.scores.items()
+            str(name): {
+                "mean": float(own.mean()),
+                "low": float(own.min()),
+                "high": float(own.max()),
+            }
+            for name, own in scores.dropna(axis=1, how="all").items()
         }
+
+    @cached_property
+    def _by_domain(self) -> pd.DataFrame:
+        return self.folds.evaluate(self.leader)
+
+    @cached_property
+    def _missed(self) -> list[str]:
+        """The classes that the winner mostly misses at a domain that it did not train on."""
+        if self.winner is None:
+            return []
+        frames = [self._by_domain]
+        if self.held_out:
+            run = self.run
+            predictor = run.predictor(self.folds.device)
+            parts = [part for part in run.unseen_parts(self.data) if part.name == "held out"]
+            logits_of = partial(run.outputs, predictor, self.data)
+            frames.append(score_parts(predictor, parts, self.data, logits_of))
+        return describe_missed(pd.concat([frame[["domain", "confusion"]] for frame in frames]))
 
     @property
     def candidates(self) -> pd.DataFrame:
@@ -69,18 +98,19 @@ class Comparison:
             "held_out": list(self.held_out),
             "left_out": self.left_out,
             "images_left_out": self._images_left_out(),
-            "verdict": " ".join([*verdict.finding(self), *verdict.details(self)]),
+            "verdict": " ".join([*verdict.finding(self), *self._details()]),
             "warnings": self.warnings,
         }
 
     @property
     def warnings(self) -> list[str]:
-        """What `inspect` says of the data, and what `train` would say of each candidate's runs."""
-        texts = list(self.contents["warnings"])
+        """The classes that the winner misses, and what `inspect` and `train` would say."""
+        texts = [*self._missed, *self.contents["warnings"]]
         if self.data.skipped:
-            texts.append(f"Left out {' '.join(describe_files(self.data.skipped).split())}")
+            count = len(self.data.skipped)
+            texts.append(f"Unusable files, left out: {count:,}. `mbdg-repro inspect` lists them.")
         texts += filter(None, [describe_repeats(self._images_left_out())])
-        for candidate in self.shortlist.candidates:
+        for candidate in self.shortlist:
             specs = (candidate.final, *candidate.folds)
             records = [RunFolder.of(spec.key).read_record() for spec in specs]
             for sign in SIGNS_OF_TRAINING:
@@ -89,17 +119,18 @@ class Comparison:
         return texts
 
     def report(self, path: PathLike) -> None:
-        """Write one HTML file, which holds some of the data's images."""
+        """Write one HTML file. It holds some of the data's images, and names no file or path."""
+        details = verdict.details(self) + [f"Left out: {title}." for title in self.left_out]
         finding = verdict.finding(self)
         table = self.table(with_verdict=False)
         sections = [
-            pages.Section("Finding", finding, command=verdict.next_command(self)),
-            pages.Section("Candidates", verdict.details(self), [table], warnings=self.warnings),
+            pages.Section("Finding", finding, command=verdict.next_command(self, "DATA")),
+            pages.Section("Candidates", details, [table], warnings=self.warnings),
             pages.of_data(self.contents | {"warnings": []}),
-            pages.of_scores(self._errors_of(self.leader), self._about_the_errors()),
+            pages.of_scores(self._by_domain, self._about_the_errors()),
             pages.of_curves(open_run(self.leader.members[0].folds[0].key).record),
         ]
-        with_g = {c.final.transformation: c.folds[0] for c in self.shortlist.candidates}
+        with_g = {c.final.transformation: c.folds[0] for c in self.shortlist}
         runs = [open_run(spec.key) for name, spec in with_g.items() if name]
         sections += [pages.of_transformations(runs, self.data)] if runs else []
         pages.write(path, f"Which model to ship for {self.data.name}", sections)
@@ -121,9 +152,9 @@ class Comparison:
             f"not train on it. {self.data.name}, trial {self.leader.spec.trial}, last step."
         )
         frame = pd.DataFrame(cells, [row["title"] for row in rows], columns)
-        notes = [*verdict.details(self), *(f"Warning: {text}" for text in self.warnings)]
+        notes = [*self._details(), *(f"Warning: {text}" for text in self.warnings)]
         notes += verdict.finding(self)
-        notes.append(f"Next: {verdict.next_command(self)}")
+        notes.append(f"Next: {verdict.next_command(self, self.data.origin.data)}")
         bold = {(self.winner.title, "")} if self.winner else set()
         return Table(frame, self.candidates, caption, notes if with_verdict else [], best=bold)
 
@@ -138,38 +169,16 @@ class Comparison:
         counts = {name: own.repeats.get("train", 0) for name, own in self.folds.domains.items()}
         return {name: count for name, count in counts.items() if count}
 
-    def _errors_of(self, contender: Contender) -> pd.DataFrame:
-        if contender.probabilities is not None:
-            return self.folds.evaluate(contender.probabilities)
-        frames = []
-        for spec in contender.members[0].folds:
-            scores = open_run(spec.key).evaluate(self.data, device=self.folds.device)
-            is_source = scores["domain"].isin(self.folds.sources)
-            frames.append(scores[is_source & (scores["part"] == "held out")])
-        return pd.concat(frames)
+    def _details(self) -> list[str]:
+        """A cause may name files, so a report has none."""
+        causes = [f"Left out: {title}. {cause}" for title, cause in self.left_out.items()]
+        return verdict.details(self) + causes
 
     def _about_the_errors(self) -> str:
         return (
             f"These are the errors of this candidate: {self.leader.title}. Each domain is scored "
-            "by runs that did not train on it, before any threshold."
+            "by runs that did not train on it."
         )
-
-    def _class_counts(self) -> Sequence[Any]:
-        counts = [labels.bincount().numpy() for labels in self.folds.labels.values()]
-        return [by_class[by_class > 0] for by_class in counts]
-
-    def _chance(self) -> float:
-        """The score of giving one answer to every image."""
-        balanced = self.metric != "accuracy"
-        counts = self._class_counts()
-        return float(np.mean([1 / len(n) if balanced else n.max() / n.sum() for n in counts]))
-
-    def _errors(self, scores: Any) -> Any:
-        """Binomial. For a balanced accuracy, as if every class had that recall: an upper bound."""
-        balanced = self.metric != "accuracy"
-        counts = self._class_counts()
-        sizes = [len(n) ** 2 / (1 / n).sum() if balanced else n.sum() for n in counts]
-        return np.sqrt(scores * (1 - scores) / sizes)
 
     def _rows(self) -> list[dict[str, Any]]:
         rows = []

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mbdg_repro.assess.candidates import Candidate
 from mbdg_repro.data import Benchmark
+from mbdg_repro.errors import InputError
 from mbdg_repro.inference.combined import (
     ENSEMBLE,
     THRESHOLDED,
@@ -23,13 +24,13 @@ from mbdg_repro.inference.combined import (
     save,
     unsaved,
 )
-from mbdg_repro.inference.ensemble import can_join
+from mbdg_repro.inference.ensemble import can_join, shifts_of
 from mbdg_repro.inference.predictor import Predictor, predictor_of
-from mbdg_repro.report.diagnosis import all_scores
+from mbdg_repro.report.diagnosis import all_scores, effective_images
 from mbdg_repro.report.recommendation import ensemble_shares
 from mbdg_repro.report.thresholds import choose_threshold
 from mbdg_repro.spec import RunSpec, Value
-from mbdg_repro.store.folder import RunFolder, open_record
+from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.store.record import Balanced, Evaluation
 from mbdg_repro.training.scoring import balanced_accuracy
 
@@ -43,7 +44,7 @@ Scores = dict[str, NDArray[Any]]
 class Goal:
     metric: str
     positive: int | None = None
-    """Of two classes: the one that a threshold is on."""
+    """Of two classes: the one that the user looks for."""
     sensitivity: float | None = None
 
 
@@ -52,14 +53,18 @@ class Contender:
     title: str
     members: Sequence[Candidate]
     shares: Sequence[float]
+    probabilities: Mapping[str, Tensor]
+    """On each source domain, from runs that did not train on it."""
+    logits: Mapping[str, Tensor]
+    """The same under its threshold, so that the largest is the answer."""
     scores: Scores
-    """Before any threshold, since that is chosen on the same images."""
+    """Of those answers."""
     megabytes: float
     milliseconds: float
     """For one image, on this machine."""
-    probabilities: Mapping[str, Tensor] | None = None
-    """On each source domain, from runs that did not train on it. None if it cannot be combined."""
-    threshold: Mapping[str, Value] | None = None
+    threshold: Mapping[str, Value] | None
+    can_join: bool
+    """Whether it can be a member of an ensemble, or have a threshold."""
 
     @property
     def spec(self) -> RunSpec:
@@ -89,14 +94,17 @@ class Folds:
 
     def contenders(self, candidates: Sequence[Candidate]) -> list[Contender]:
         singles = [self._single(candidate) for candidate in candidates]
-        able = [single for single in singles if single.probabilities is not None]
+        able = [single for single in singles if single.can_join]
+        if self.goal.sensitivity is not None and len(able) < len(singles):
+            title = next(single.title for single in singles if not single.can_join)
+            raise InputError(f"{title} can have no threshold. Leave out it, or the sensitivity.")
         return [*singles, self._ensemble(able)] if len(able) > 1 else singles
 
-    def evaluate(self, probabilities: Mapping[str, Tensor]) -> pd.DataFrame:
+    def evaluate(self, contender: Contender) -> pd.DataFrame:
         """In the form of `Run.evaluate`."""
         rows = []
         for name, labels in self.labels.items():
-            logits = probabilities[name].clamp(min=1e-30).log().numpy()
+            logits = contender.logits[name].numpy()
             groups = self.data.groups(self.domains[name].train)
             scores = all_scores(
                 labels.numpy(), logits, self.data.classes, self.goal.positive, groups
@@ -104,65 +112,102 @@ class Folds:
             rows.append({"domain": name, "part": "held out"} | scores)
         return pd.DataFrame(rows)
 
+    def sizes(self) -> NDArray[Any]:
+        """For each domain: the number of independent images that a score on it is worth."""
+        balanced = self.goal.metric != "accuracy"
+        splits = [self.domains[name].train for name in self.sources]
+        pairs = [(split.labels.numpy(), self.data.units(split)) for split in splits]
+        return np.array([effective_images(labels, units, balanced) for labels, units in pairs])
+
+    def chance(self) -> float:
+        """The score of giving one answer to every image."""
+        counts = [labels.unique(return_counts=True)[1].numpy() for labels in self.labels.values()]
+        balanced = self.goal.metric != "accuracy"
+        return float(np.mean([1 / len(n) if balanced else n.max() / n.sum() for n in counts]))
+
     def _single(self, candidate: Candidate) -> Contender:
-        recorded: dict[str, dict[str, float]] = {metric: {} for metric in METRICS}
         probabilities = {}
         for spec in candidate.folds:
-            last = open_record(spec.key).evaluations[-1]
-            recorded["accuracy"] |= last.target
-            recorded["balanced_accuracy"] |= last.balanced.target
             run = open_run(spec.key)
             model = run.model(self.device)
             predictor = predictor_of(model)
-            for domain in self.data.domains_for(spec) if can_join(model) else ():
+            for domain in self.data.domains_for(spec):
                 if domain.name in spec.held_out and domain.name in self.sources:
                     logits = run.outputs(predictor, self.data, domain.train)
                     probabilities[domain.name] = logits.double().softmax(dim=1)
-        scores = {n: np.array([recorded[n][name] for name in self.sources]) for n in METRICS}
         size = _megabytes(model.deployed), _milliseconds(predictor)
-        if not probabilities:
-            return Contender(candidate.title, [candidate], [1.0], scores, *size)
-        threshold = self._threshold(probabilities)
-        return Contender(
-            candidate.title, [candidate], [1.0], scores, *size, probabilities, threshold
-        )
+        members = [(candidate, 1.0)]
+        return self._contender(candidate.title, members, probabilities, *size, can_join(model))
 
     def _ensemble(self, singles: Sequence[Contender]) -> Contender:
         """A domain's own scores have no part in the weights that it is scored with."""
-        known = np.array([single.scores[self.goal.metric] for single in singles])
+        metric = self.goal.metric
+        known = np.array([self._scores(single.probabilities)[metric] for single in singles])
         probabilities = {}
         for place, name in enumerate(self.sources):
             shares = ensemble_shares(np.delete(known, place, axis=1).mean(axis=1))
-            each = torch.stack([(single.probabilities or {})[name] for single in singles])
+            each = torch.stack([single.probabilities[name] for single in singles])
             probabilities[name] = torch.einsum("m,mnc->nc", torch.from_numpy(shares), each)
         pairs = zip(singles, ensemble_shares(known.mean(axis=1)).tolist(), strict=True)
-        members = {single.title: (single, share) for single, share in pairs if share}
-        return Contender(
+        members = [(single, share) for single, share in pairs if share]
+        return self._contender(
             f"Ensemble of {len(members)}",
-            [single.members[0] for single, _ in members.values()],
-            [share for _, share in members.values()],
-            self._scores(probabilities),
-            sum(single.megabytes for single, _ in members.values()),
-            sum(single.milliseconds for single, _ in members.values()),
+            [(single.members[0], share) for single, share in members],
             probabilities,
-            self._threshold(probabilities),
+            sum(single.megabytes for single, _ in members),
+            sum(single.milliseconds for single, _ in members),
         )
 
-    def _scores(self, probabilities: Mapping[str, Tensor]) -> Scores:
-        scored = [_scored(probabilities[name], self.labels[name]) for name in self.sources]
+    def _contender(
+        self,
+        title: str,
+        members: Sequence[tuple[Candidate, float]],
+        probabilities: Mapping[str, Tensor],
+        megabytes: float,
+        milliseconds: float,
+        joins: bool = True,
+    ) -> Contender:
+        logits = {name: own.clamp(min=1e-30).log() for name, own in probabilities.items()}
+        threshold = None
+        is_wanted = self.goal.sensitivity is not None or self.goal.metric != "accuracy"
+        if joins and is_wanted and len(self.data.classes) == 2:
+            threshold = self._threshold(logits, self.sources)
+            logits = {name: logits[name] + self._shifts(logits, name) for name in self.sources}
+        candidates, shares = zip(*members, strict=True)
+        found = (probabilities, logits, self._scores(logits))
+        return Contender(
+            title, candidates, shares, *found, megabytes, milliseconds, threshold, joins
+        )
+
+    def _scores(self, outputs: Mapping[str, Tensor]) -> Scores:
+        scored = [_scored(outputs[name], self.labels[name]) for name in self.sources]
         return {metric: np.array([own[metric] for own in scored]) for metric in METRICS}
 
-    def _threshold(self, probabilities: Mapping[str, Tensor]) -> dict[str, Value] | None:
-        positive = self.goal.positive
-        if positive is None:
-            return None
-        logs = torch.cat([probabilities[name] for name in self.sources]).clamp(min=1e-30).log()
-        log_odds = logs[:, positive] - logs[:, 1 - positive]
-        is_positive = torch.cat(list(self.labels.values())) == positive
-        domains = np.repeat(self.sources, [len(labels) for labels in self.labels.values()])
+    def _shifts(self, logits: Mapping[str, Tensor], scored: str) -> Tensor:
+        """Of the threshold that a domain is scored at.
+
+        One that is chosen for a sensitivity is the one that is shipped. One that is chosen for the
+        score would flatter it, so the domain has no part in that.
+        """
+        aims = self.goal.sensitivity is not None
+        names = [name for name in self.sources if aims or name != scored]
+        return shifts_of(self._threshold(logits, names), self.data.classes)
+
+    def _threshold(self, logits: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Value]:
+        """From those domains. If the user names no class, it is stated for the second."""
+        named = self.goal.positive
+        positive = 1 if named is None else named
+        joined = torch.cat([logits[name] for name in names])
+        log_odds = joined[:, positive] - joined[:, 1 - positive]
+        is_positive = torch.cat([self.labels[name] for name in names]) == positive
+        domains = np.repeat(names, [len(self.labels[name]) for name in names])
         wanted = self.goal.sensitivity
+        if wanted is not None and not is_positive.any():
+            raise InputError(f"No training domain has an image of {self.data.classes[positive]}.")
         value = choose_threshold(log_odds.numpy(), is_positive.numpy(), domains, wanted)
-        return {"positive": self.data.classes[positive], "threshold": round(value, 8)}
+        threshold: dict[str, Value] = {"positive": self.data.classes[positive]}
+        threshold["threshold"] = round(value, 8)
+        return threshold if named is None else threshold | {"named": True}
 
 
 def assemble(contender: Contender, data: Benchmark, device: str) -> None:

@@ -13,6 +13,7 @@ from mbdg_repro.assess import pages
 from mbdg_repro.assess.site import Site
 from mbdg_repro.data import Benchmark
 from mbdg_repro.data.inspection import inspect
+from mbdg_repro.inference.ensemble import can_join
 from mbdg_repro.inference.run import Run
 from mbdg_repro.report.tables import Table, percent
 from mbdg_repro.system import PathLike
@@ -55,6 +56,8 @@ class Audit:
     """For each G: a sentence on what it does."""
     site: Site | None
     """Of a folder without labels."""
+    beats_chance: bool | None
+    """By its balanced accuracy. None if nothing was scored."""
 
     def finding(self) -> list[str]:
         """Two sentences."""
@@ -66,19 +69,25 @@ class Audit:
         elif accuracy is None:
             first = "The model trained on all of these images, so its accuracy is not measured."
         else:
-            first = f"The model reads {accuracy:.0%} of these images rightly."
+            doubt = "" if self.beats_chance else ", which does not show that it beats guessing"
+            first = f"The model reads {accuracy:.0%} of these images rightly{doubt}."
         does = self.words[most].removeprefix(f"The G called {most} ")
         second = f"The model's answers change most, for {flips[most]:.0%} of the images, under"
         return [first, f"{second} the G called {most}, which {does}"]
 
-    def next_command(self) -> str:
-        data = self.data.origin.data
+    def next_command(self, data: str | None = None) -> str:
+        """`data` stands for the audited images. By default, their path does."""
+        data = data or self.data.origin.data
         if self.run is None:
             return shlex.join(["mbdg-repro", "compare", "LABELLED_IMAGES" if self.site else data])
         name = self.run.record.spec.key
-        if self.site is not None:
+        if self.site is not None and _gains_from_centring(self.run):
             return shlex.join(["mbdg-repro", "adapt", name, data])
-        return f"mbdg-repro export {name} classifier.onnx"
+        if self.beats_chance is None:
+            return f"mbdg-repro evaluate {name} NEW_LABELLED_IMAGES"
+        if self.beats_chance:
+            return f"mbdg-repro export {name} classifier.onnx"
+        return "mbdg-repro compare TRAINING_IMAGES"
 
     def _flip_rates(self) -> dict[str, float]:
         return {name: found["flip_rate"] for name, found in self._by_transformation().items()}
@@ -140,7 +149,7 @@ class Audit:
         )
 
     def report(self, path: PathLike) -> None:
-        """Write one HTML file, which holds some of the data's images."""
+        """Write one HTML file. It holds some of the data's images, and names no file or path."""
         strips = [
             pages.Strip(
                 self.words[name],
@@ -156,7 +165,7 @@ class Audit:
             if self.run
             else "Of every image. If the classifier trained on some, these scores flatter it."
         )
-        sections = [pages.Section("Finding", self.finding(), command=self.next_command())]
+        sections = [pages.Section("Finding", self.finding(), command=self.next_command("DATA"))]
         if self.site is not None:
             sections.append(pages.Section("This site", [NO_ACCURACY], self.site.tables()))
         sections.append(pages.Section("Sensitivity", MEANING, [self.table()]))
@@ -177,3 +186,9 @@ class Audit:
 
     def _repr_html_(self) -> str:
         return "".join(table._repr_html_() for table in self._tables())
+
+
+def _gains_from_centring(run: Run) -> bool:
+    """`adapt` needs a linear head. It starts again from the original, so it would undo a refit."""
+    spec = run.record.spec
+    return not spec.hyperparameters.get("labelled") if spec.members else can_join(run.model())

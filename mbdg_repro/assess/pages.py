@@ -93,20 +93,12 @@ def of_scores(scores: pd.DataFrame, about: str) -> Section:
         Table(recall, scores, "Recall (%) of each class in each domain."),
         *(_confusions(row.domain, row.confusion) for row in rows),
     ]
-    missed = [
-        f"In {row.domain}, {sum(called.values()) - called[name]:,} of {sum(called.values()):,} "
-        f"images of {name} are missed."
-        for row in rows
-        for name, called in row.confusion.items()
-        if row.recall[name] < 0.5
-    ]
     meaning = (
         "A class's recall is the share of its images that are read rightly. Balanced accuracy is "
         "the mean of the recalls, so a small class counts as much as a large one. AUROC is the "
         "chance that an image of a class gets a higher probability of it than another image does."
     )
-    more = [f"In {len(missed) - 8} more cases, most of a class is missed."] if missed[8:] else []
-    return Section("Errors", [f"{about} {meaning}"], tables, warnings=missed[:8] + more)
+    return Section("Errors", [f"{about} {meaning}"], tables)
 
 
 def _confusions(domain: str, confusion: Mapping[str, Mapping[str, int]]) -> Table:

@@ -31,6 +31,7 @@ from mbdg_repro.errors import parse_flags, parse_pairs
 if TYPE_CHECKING:
     from mbdg_repro.assess.comparison import Comparison
     from mbdg_repro.assess.findings import Audit
+    from mbdg_repro.data import Benchmark
 
 
 @reads_data
@@ -48,7 +49,7 @@ def compare(
     trial: Trial = 0,
     assignments: Assignments = None,
     sensitivity: Annotated[
-        float | None, Option(help="Of two classes: the share of positives to find, such as 0.95.")
+        float | None, Option(help="The share of the --positive class to find, such as 0.95.")
     ] = None,
     positive: Positive = None,
     report: Report = None,
@@ -105,9 +106,13 @@ def audit(
 
     require_a_file_name(report)
     load_plugins(plugin)
+    if is_flat(data):
+        benchmark: Benchmark = Unlabelled(data, skip_unreadable, reading.white)
+    else:
+        benchmark = reading.load(data, skip_unreadable)
     result = mbdg_repro.audit(
         model,
-        Unlabelled(data, skip_unreadable) if is_flat(data) else reading.load(data, skip_unreadable),
+        benchmark,
         names_in(transformation),
         images=images,
         selection=selection,

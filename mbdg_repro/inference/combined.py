@@ -19,6 +19,7 @@ from mbdg_repro.spec import MEMBER, RunSpec, Value
 from mbdg_repro.store import checkpoints
 from mbdg_repro.store.folder import RunFolder, open_record
 from mbdg_repro.store.record import Record
+from mbdg_repro.store.traces import traces_of
 from mbdg_repro.transformations import Transformation
 
 ENSEMBLE, THRESHOLDED, ADAPTED = "ensemble", "thresholded", "adapted"
@@ -55,7 +56,8 @@ class CombinedRun(Run):
         if "threshold" not in settings:
             return predictor
         threshold = Threshold(str(settings["positive"]), float(settings["threshold"] or 0))
-        return replace(predictor, threshold=threshold)
+        sought = threshold.positive if settings.get("named") else None
+        return replace(predictor, threshold=threshold, sought=sought)
 
     def transformation(self, device: str = "cpu") -> Transformation:
         """That of the first member which has one."""
@@ -74,9 +76,9 @@ class CombinedRun(Run):
         parts = super().unseen_parts(data)
         if not self.record.spec.hyperparameters.get("labelled"):
             return parts
-        traces = checkpoints.load(RunFolder(self.path).images_file)
+        traces = traces_of(RunFolder(self.path), "labelled images")
         if traces is None:
-            raise InputError(f"{self} has lost the list of its labelled images. Adapt it again.")
+            return parts
         return [without_known(part, data, traces) for part in parts]
 
     def training_folder(self) -> RunFolder:
@@ -123,11 +125,12 @@ def heads_of(spec: RunSpec, members: Sequence[Run]) -> dict[str, Tensor]:
 def unsaved(
     spec: RunSpec, members: Sequence[Run], heads: Mapping[str, Tensor], **more: Any
 ) -> Record:
-    shared = {"channels", "classes", "domains", "seen", "skipped", "left_out", "white"}
+    shared = {"channels", "classes", "domains", "seen", "left_out", "white"}
     fields = members[0].record.model_dump(include=shared)
     return Record(
         **fields | more,
         spec=spec,
+        skipped=members[0].record.skipped,
         title=spec.algorithm.capitalize(),
         step=spec.steps,
         environments=[members[0].record.environments[-1]],

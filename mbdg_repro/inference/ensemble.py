@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.networks.classifiers import Classifier
-from mbdg_repro.spec import RunSpec
+from mbdg_repro.spec import RunSpec, Value
 
 
 def can_join(model: Algorithm) -> bool:
@@ -66,7 +66,7 @@ class Ensemble(Algorithm):
             self.heads.append(copy.deepcopy(classifier.head))
         shares = torch.tensor(shares_of(spec))
         self.register_buffer("log_shares", (shares / shares.sum()).log()[:, None, None])
-        self.register_buffer("shifts", shifts_of(spec, self.task.classes))
+        self.register_buffer("shifts", shifts_of(spec.hyperparameters, self.task.classes))
 
     @property
     def deployed(self) -> nn.Module:
@@ -89,11 +89,11 @@ def shares_of(spec: RunSpec) -> list[float]:
     return [float(spec.hyperparameters[role] or 0) for role in spec.members]
 
 
-def shifts_of(spec: RunSpec, classes: Sequence[str]) -> Tensor:
+def shifts_of(settings: Mapping[str, Value], classes: Sequence[str]) -> Tensor:
     """(classes,): what a threshold adds to the logits."""
     shifts = torch.zeros(len(classes))
-    threshold = spec.hyperparameters.get("threshold")
+    threshold = settings.get("threshold")
     if isinstance(threshold, float):
-        positive = list(classes).index(str(spec.hyperparameters["positive"]))
+        positive = list(classes).index(str(settings["positive"]))
         shifts[positive] = math.log((1 - threshold) / threshold)
     return shifts

@@ -86,14 +86,19 @@ class Predictor:
     """The network's logits already include it, so their largest is always the answer."""
     crop: float = 1.0
     """The share of each side, about the centre, that the network looks at."""
+    sought: str | None = None
+    """Of two classes: the one that the user said they look for."""
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """As they were before the threshold."""
+        return self.without_threshold(logits).softmax(dim=1)
+
+    def without_threshold(self, logits: Tensor) -> Tensor:
+        """A threshold moves the answers, and never a probability that we report."""
         if self.threshold is None:
-            return logits.softmax(dim=1)
+            return logits
         odds = self.threshold.value / (1 - self.threshold.value)
         shifts = [math.log(odds) * (name == self.threshold.positive) for name in self.classes]
-        return (logits + logits.new_tensor(shifts)).softmax(dim=1)
+        return logits + logits.new_tensor(shifts)
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:

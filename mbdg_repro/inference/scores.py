@@ -1,5 +1,6 @@
 """A finished classifier's scores on a dataset, from the images that it never trained on."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,8 +11,11 @@ from mbdg_repro.data import Benchmark, Domain, Split
 from mbdg_repro.inference.predictor import Predictor
 from mbdg_repro.report.diagnosis import INTERVALS, all_scores, positive_class
 from mbdg_repro.report.recall import COLUMNS
-from mbdg_repro.report.tables import Table, with_interval
+from mbdg_repro.report.tables import MISSING, Table, percent, with_interval
 from mbdg_repro.report.warnings import describe_repeats
+
+FEWEST_TO_NAME, MOST_NAMED = 3, 8
+"""Of a class's images, and of the classes that are named as missed."""
 
 
 @dataclass(frozen=True)
@@ -73,9 +77,7 @@ def score_parts(
     """A row for each part that has images. `logits_of` may be a short cut to the logits."""
     positions = predictor.class_positions(data)
     classes = predictor.classes
-    if positive is None and predictor.threshold is not None:
-        positive = predictor.threshold.positive
-    sought = positive_class(classes, positive)
+    sought = positive_class(classes, predictor.sought if positive is None else positive)
     rows = []
     for part in parts:
         if not len(part.images):
@@ -94,6 +96,20 @@ def _with_ends(name: str) -> list[str]:
     return [name, f"{name}_low", f"{name}_high"]
 
 
+def describe_missed(scores: pd.DataFrame) -> list[str]:
+    """The classes of which a domain has most images misread, from the worst on."""
+    found = []
+    for row in scores.to_dict("records"):
+        for name, called in row["confusion"].items():
+            count = sum(called.values())
+            text = f"In {row['domain']}, {count - called[name]:,} of {count:,} images of {name}"
+            if count >= FEWEST_TO_NAME and called[name] < count / 2:
+                found.append((called[name] / count, f"{text} are missed."))
+    texts = [text for _, text in sorted(found)]
+    more = len(texts) - MOST_NAMED
+    return texts[:MOST_NAMED] + [f"In {more} more cases, most of a class is missed."] * (more > 0)
+
+
 def scores_table(scores: pd.DataFrame) -> Table:
     """Of what `score_parts` gives."""
     cells = pd.DataFrame({"part": scores["part"], "images": scores["images"].map("{:,}".format)})
@@ -102,9 +118,14 @@ def scores_table(scores: pd.DataFrame) -> Table:
             spans = scores[[name, f"{ends}_low", f"{ends}_high"]].itertuples(index=False)
             title = "AUROC" if name == "auroc" else name.replace("_", " ")
             cells[title] = [with_interval(*span) for span in spans]
-    notes = []
+    notes = describe_missed(scores)
     if "positive" in scores and len(scores):
         notes.append(f"The positive class is {scores['positive'].iloc[0]}.")
+    elif len(classes := {name for recall in scores["recall"] for name in recall}) == 2:
+        for name in sorted(classes):
+            recalls = [recall.get(name, math.nan) for recall in scores["recall"]]
+            cells[f"recall of {name}"] = [MISSING if math.isnan(r) else percent(r) for r in recalls]
+        notes.append("For a sensitivity and a specificity, name a class with --positive.")
     if scores["groups"].notna().any():
         notes.append("The intervals resample whole groups, since images of one group are alike.")
     caption = "In percent, with 95% intervals."

@@ -5,16 +5,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import brentq
 
 from mbdg_repro.errors import InputError, require_choice
-from mbdg_repro.report.recall import scores_of, wilson
+from mbdg_repro.report.recall import Z, scores_of, wilson
 
 RESAMPLES = 400
-NEGATIVE = {
-    *("0", "false", "no", "none", "negative", "neg"),
-    *("normal", "benign", "healthy", "control", "ok", "good", "background"),
-}
-"""Names of the class that a test is not looking for."""
 INTERVALS = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced",
@@ -27,9 +23,9 @@ Array = NDArray[Any]
 
 
 def positive_class(classes: Sequence[str], asked: str | None = None) -> int | None:
-    """Of two classes: the one that is looked for. Without a telling name, it is the second."""
+    """Of two classes: the one that is looked for. Only the user can say which."""
     if asked is None:
-        return int(classes[1].casefold() not in NEGATIVE) if len(classes) == 2 else None
+        return None
     if len(classes) != 2:
         raise InputError(f"A positive class needs two classes, and there are {len(classes)}.")
     require_choice("positive class", asked, classes)
@@ -45,15 +41,19 @@ def all_scores(
 ) -> dict[str, Any]:
     """Those of the confusion matrix, and more. A score that the images cannot give is NaN.
 
-    With `groups`, each interval is widened to cover that of resampling whole groups.
+    With `groups`, each interval is widened to cover that of resampling whole groups. The AUROC's
+    is always.
     """
     answers = logits.argmax(axis=1)
     size = len(classes)
     confusion = np.bincount(size * labels + answers, minlength=size**2).reshape(size, size)
     scores = scores_of(confusion, classes)
-    counts = _resampled(np.arange(len(labels)) if groups is None else groups)
+    units = np.arange(len(labels)) if groups is None else groups
+    counts = _resampled(units)
+    areas = _areas(labels, logits, counts)
+    scores |= _auroc(areas[:, 0], labels, units)
     of_resamples = _weighted_scores(labels, logits, counts, positive)
-    scores["auroc"] = float(of_resamples["auroc"][0])
+    of_resamples["auroc"] = _mean_of_known(areas)
     if positive is not None:
         scores["positive"] = classes[positive]
         scores |= _with_interval("sensitivity", confusion, positive)
@@ -63,6 +63,61 @@ def all_scores(
             scores |= _widened(scores, INTERVALS[name], values[1:])
     scores["groups"] = None if groups is None else len(np.unique(groups))
     return scores
+
+
+def design_effect(labels: Array, groups: Array, balanced: bool = True) -> float:
+    """How many times more a score varies if a model guesses once a group, and not once an image.
+
+    Fifty images of one patient and one class are worth one. A group that has its classes evenly
+    loses nothing, since a guess for all of it is as often right as wrong.
+    """
+    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    weights = 1 / counts[classes] if balanced else np.ones(len(labels))
+    _, places = np.unique(groups, return_inverse=True)
+    size = max(2, len(counts))
+    by_guess = np.zeros((places.max() + 1, size))
+    np.add.at(by_guess, (places, classes), weights)
+    of_images = np.square(weights).sum() * (size - 1) / size**2
+    return max(1.0, float(by_guess.var(axis=1).sum() / of_images))
+
+
+def effective_images(labels: Array, groups: Array, balanced: bool = True) -> float:
+    """The number of independent images whose plain accuracy would be as sure as this score."""
+    _, counts = np.unique(labels, return_counts=True)
+    images = len(counts) ** 2 / (1 / counts).sum() if balanced else len(labels)
+    return float(images / design_effect(labels, groups, balanced))
+
+
+def _auroc(areas: Array, labels: Array, groups: Array) -> dict[str, float]:
+    """From each class's area against the rest. Their intervals are added in squares."""
+    known = np.flatnonzero(~np.isnan(areas))
+    if not len(known):
+        return dict.fromkeys(["auroc", "auroc_low", "auroc_high"], np.nan)
+    known = known[:1] if len(areas) == 2 else known  # Two classes have one area.
+    reaches = []
+    for label in known:
+        is_it = labels == label
+        sizes = np.bincount(is_it) / design_effect(is_it, groups)
+        reaches.append([_reach(areas[label], *sizes), _reach(1 - areas[label], *sizes)])
+    below, above = np.linalg.norm(reaches, axis=0) / len(known)
+    mean = areas[known].mean()
+    ends = {"auroc": mean, "auroc_low": mean - below, "auroc_high": mean + above}
+    return {name: float(value) for name, value in ends.items()}
+
+
+def _reach(area: float, first: float, second: float) -> float:
+    """How far below `area` its interval ends, with these numbers of images on the two sides.
+
+    As in Wilson's interval, the variance is that at the end, so a perfect score has one too. That
+    variance is Hanley and McNeil's, in Newcombe's symmetric form (2006).
+    """
+
+    def beyond(end: float) -> float:
+        shared = ((first + second) / 2 - 1) * ((1 - end) / (2 - end) + end / (1 + end))
+        return area - end - Z * np.sqrt(end * (1 - end) * (1 + shared) / (first * second))
+
+    top = min(area, 1 - 1e-12)
+    return area - brentq(beyond, 0, top) if area > 0 and beyond(top) < 0 else 0.0
 
 
 def _with_interval(name: str, confusion: Array, label: int) -> dict[str, float]:
@@ -93,23 +148,31 @@ def _weighted_scores(
     labels: Array, logits: Array, counts: Array, positive: int | None
 ) -> dict[str, Array]:
     hits = logits.argmax(axis=1) == labels
-    # Log-probabilities, which keep the order of answers that are all but certain.
-    evidence = logits - np.logaddexp.reduce(logits.astype(float), axis=1, keepdims=True)
     recalls = np.full((logits.shape[1], len(counts)), np.nan)
-    areas = recalls.copy()
     with np.errstate(invalid="ignore"):
         for label in np.unique(labels):
             is_it = labels == label
             recalls[label] = counts[:, is_it & hits].sum(axis=1) / counts[:, is_it].sum(axis=1)
-            areas[label] = _area(evidence[:, label], is_it, counts)
-        scores = {
-            "accuracy": counts[:, hits].sum(axis=1) / counts.sum(axis=1),
-            "balanced_accuracy": _mean_of_known(recalls),
-            "auroc": _mean_of_known(areas),
-        }
+    scores = {
+        "accuracy": counts[:, hits].sum(axis=1) / counts.sum(axis=1),
+        "balanced_accuracy": _mean_of_known(recalls),
+    }
     if positive is not None:
         scores |= {"sensitivity": recalls[positive], "specificity": recalls[1 - positive]}
     return scores
+
+
+@np.errstate(invalid="ignore")
+def _areas(labels: Array, logits: Array, counts: Array) -> Array:
+    """(classes, resamples). A class with no images, or with all of them, has NaN."""
+    # Log-probabilities, which keep the order of answers that are all but certain.
+    evidence = logits - np.logaddexp.reduce(logits.astype(float), axis=1, keepdims=True)
+    if logits.shape[1] == 2:  # The log-odds keep it at both ends.
+        evidence = evidence - evidence[:, ::-1]
+    areas = np.full((logits.shape[1], len(counts)), np.nan)
+    for label in np.unique(labels):
+        areas[label] = _area(evidence[:, label], labels == label, counts)
+    return areas
 
 
 def _area(evidence: Array, is_it: Array, counts: Array) -> Array:
@@ -123,5 +186,6 @@ def _area(evidence: Array, is_it: Array, counts: Array) -> Array:
     return wins / (counts[:, is_it].sum(axis=1, dtype=float) * up_to[:, -1])
 
 
+@np.errstate(invalid="ignore")
 def _mean_of_known(rows: Array) -> Array:
     return np.nansum(rows, axis=0) / (~np.isnan(rows)).sum(axis=0)

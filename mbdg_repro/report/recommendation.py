@@ -1,6 +1,7 @@
 """Choosing among candidates by their scores on domains that they did not train on."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ TEMPERATURE = 0.03
 """A candidate that scores this much less than another has 1 / e of its weight."""
 LEAST_SHARE = 0.1
 """A member with less would add its size and its time, and hardly change an answer."""
+FALSE_ALARMS = 0.05
+"""How often candidates that only guess may be taken for better than chance."""
 
 
 @dataclass(frozen=True)
@@ -22,17 +25,19 @@ class Recommendation:
     noise: list[float]
     """For each candidate: the standard error of its mean gap to the best."""
     within_noise: list[bool]
+    needed: float
+    """A mean that is no higher than this could be luck."""
 
 
 def recommend(
-    scores: NDArray[Any], errors: NDArray[Any], chance: float = 0.0, favourite: int = 0
+    scores: NDArray[Any], sizes: NDArray[Any], chance: float = 0.0, favourite: int = 0
 ) -> Recommendation:
     """The one-standard-error rule (Breiman et al., 1984): the first choice that is near the best.
 
     Args:
         scores: (candidates, domains), from the simplest candidate on.
-        errors: the standard error of each score, from its number of images.
-        chance: what one answer to every image scores. A choice is two errors above that.
+        sizes: for each domain, the number of independent images that its scores are worth.
+        chance: what one answer to every image scores. A choice is above `beyond_luck`.
         favourite: the candidate that comes before all the others, such as their ensemble.
 
     A gap's standard error is that of its values over the domains. A few domains can agree by
@@ -43,13 +48,25 @@ def recommend(
     domains = scores.shape[1]
     gaps = scores[best] - scores
     of_domains = gaps.std(axis=1, ddof=1) / np.sqrt(domains)
-    of_images = np.sqrt((errors**2 + errors[best] ** 2).sum(axis=1)) / domains
+    variances = scores * (1 - scores) / sizes
+    of_images = np.sqrt((variances + variances[best]).sum(axis=1)) / domains
     noise = np.maximum(of_domains, of_images)
     within = gaps.mean(axis=1) <= noise
-    has_learned = means - 2 * np.sqrt((errors**2).sum(axis=1)) / domains > chance
+    # Two folds each train on what the other scores, so their luck is shared, and counts twice.
+    needed = beyond_luck(chance, sizes / 2, len(scores))
+    has_learned = means > needed
     order = [favourite, *range(len(scores))]
     chosen = next((place for place in order if within[place] and has_learned[place]), None)
-    return Recommendation(best, chosen, noise.tolist(), within.tolist())
+    return Recommendation(best, chosen, noise.tolist(), within.tolist(), needed)
+
+
+def beyond_luck(chance: float, sizes: NDArray[Any], tries: int = 1) -> float:
+    """The mean score over domains of these sizes that the luckiest of `tries` guessers seldom has.
+
+    `sizes` are numbers of independent images.
+    """
+    error = np.sqrt((chance * (1 - chance) / sizes).sum()) / len(sizes)
+    return float(chance + error * NormalDist().inv_cdf(1 - FALSE_ALARMS / tries))
 
 
 def ensemble_shares(means: NDArray[Any]) -> NDArray[Any]:

@@ -21,6 +21,7 @@ from mbdg_repro.spec import (
     validate,
 )
 from mbdg_repro.sweeps.jobs import is_finished
+from mbdg_repro.training.evidence import Evidence
 from mbdg_repro.training.plan import draft, held_out_of, plan
 from mbdg_repro.training.settings import OF_GENERATOR, setting_names
 
@@ -70,18 +71,28 @@ def plan_grid(
         domains for target in targets for domains in rule.needs(target, data.domains)
     )
     trials = range(counts.first_trial, counts.first_trial + counts.trials)
-    specs = [
-        plan(
-            data,
-            name,
-            [*held_out],
-            profile=profile,
-            trial=trial,
-            settings=shares[name] | {"draw": draw},
-        )
-        for trial, draw, name, held_out in product(trials, range(counts.draws), names, needed)
-    ]
+    specs = []
+    for trial, draw, name, held_out in product(trials, range(counts.draws), names, needed):
+        own = shares[name] | {"draw": draw}
+        if "validate_under" in own and not {"validate_under", "transformation"} & set(settings):
+            evidence = Evidence(data, draft(data, name, [*held_out], profile, trial, own))
+            own["validate_under"] = evidence.transformation(own["validate_under"])
+        specs.append(plan(data, name, [*held_out], profile=profile, trial=trial, settings=own))
+    _require_one_g(specs)
     return Grid(rule, targets, [_or_fuller(spec) for spec in specs])
+
+
+def _require_one_g(specs: Sequence[RunSpec]) -> None:
+    """Each run's default follows its own training images, and a row of a table has one G."""
+    first: dict[str, str | None] = {}
+    for spec in specs:
+        other = first.setdefault(spec.algorithm, spec.name_of_g)
+        if other != spec.name_of_g:
+            setting = "transformation" if spec.transformation else "validate_under"
+            raise InputError(
+                f"The training images of some runs support the G {other}, and those of others "
+                f"{spec.name_of_g}. A sweep needs one: choose with --set {setting}={other}."
+            )
 
 
 def fully_scored(spec: RunSpec) -> RunSpec:

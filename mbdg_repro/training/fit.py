@@ -23,7 +23,7 @@ from mbdg_repro.spec import OWN
 from mbdg_repro.store import checkpoints
 from mbdg_repro.system import PathLike
 from mbdg_repro.training.loop import Callback
-from mbdg_repro.training.plan import complete, draft
+from mbdg_repro.training.plan import complete, supported
 from mbdg_repro.training.trainer import Trainer
 from mbdg_repro.transformations.function import ImageFunction, OwnTransformation, on_device
 
@@ -57,7 +57,8 @@ def fit(
     objects = {
         n: settings[n] for n in arguments if not isinstance(settings.get(n, ""), str | os.PathLike)
     }
-    spec = draft(data, algorithm, hold_out, profile, trial, settings | dict.fromkeys(objects, OWN))
+    settings |= dict.fromkeys(objects, OWN)
+    spec = supported(data, algorithm, hold_out, profile, trial, settings)
 
     place = choose_device(device)
     names = {}

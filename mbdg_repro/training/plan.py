@@ -25,6 +25,7 @@ from mbdg_repro.store.folder import open_record
 from mbdg_repro.store.migrations import with_earlier_name
 from mbdg_repro.system import PathLike
 from mbdg_repro.training.checks import check_algorithm, check_settings
+from mbdg_repro.training.evidence import unsupported
 from mbdg_repro.training.revisions import revision_of
 from mbdg_repro.training.settings import OF_GENERATOR, resolve_settings
 from mbdg_repro.transformations.registry import learning, roles_of_g
@@ -41,6 +42,9 @@ def plan(
 ) -> RunSpec:
     """Resolve a run: the algorithm's defaults, then the profile, the draw and `settings`.
 
+    The profile's augmentation and G are used only as far as the training images show that they
+    keep the class. One that you name is used as it is.
+
     Args:
         data: what `load` returned, or a name or path for it.
         algorithm: a name such as "erm" or "mbdg".
@@ -53,7 +57,29 @@ def plan(
             `additions=False` turns off everything that we add to DDG.
     """
     data = opened(data)
-    return complete(draft(data, algorithm, hold_out, profile, trial, settings or {}), data, {})
+    spec = supported(data, algorithm, hold_out, profile, trial, settings or {})
+    return complete(spec, data, {})
+
+
+def supported(
+    data: Benchmark,
+    algorithm: str,
+    hold_out: str | Sequence[str] | None,
+    profile: str,
+    trial: int,
+    settings: Mapping[str, Any],
+) -> RunSpec:
+    """A draft whose default augmentation and G assume only what its training images show."""
+    spec = draft(data, algorithm, hold_out, profile, trial, settings)
+    with explaining_memory():
+        instead = unsupported(data, spec, settings)
+    if not instead:
+        return spec
+    spec = draft(data, algorithm, hold_out, profile, trial, instead | dict(settings))
+    # A default is no change of the user's, and insisting on the profile's value is one.
+    changed = {name: value for name, value in spec.changed.items() if name not in instead}
+    changed |= {name: getattr(spec, name) for name in instead if name in settings}
+    return spec.model_copy(update={"changed": changed})
 
 
 def draft(
