@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import stat
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -101,6 +103,15 @@ def test_an_open_folder_keeps_its_mode_and_the_store_inside_is_closed(folder, ho
     mbdg_repro.fit(folder, "erm", profile="smoke")
     assert stat.S_IMODE(home.stat().st_mode) == mode and modes(home)["runs"] == left
     assert not any(found & ~left for found in modes(home).values())
+
+
+def test_another_users_store_is_refused_with_the_reason(run, home, cli, monkeypatch):
+    refusal = Mock(side_effect=PermissionError(13, "Permission denied"))
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "iterdir", refusal)
+        patch.setattr(Path, "read_bytes", refusal)
+        answers = [cli("runs"), cli("table", home), cli("predict", run.path.name, home)]
+    assert all(code == 2 and "Permission denied" in error for code, _, error in answers)
 
 
 def test_the_caches_are_shown_and_cleared_and_nothing_else_is(folder, home, cli):

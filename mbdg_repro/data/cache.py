@@ -120,7 +120,7 @@ class ImageCache:
     def _has(self, pixels: int) -> bool:
         """Its checksum is compared once, when it is first opened."""
         file = self._file(pixels)
-        if not file.is_file() or file.stat().st_size != len(self.paths) * 3 * pixels**2:
+        if not os.access(file, os.F_OK) or file.stat().st_size != len(self.paths) * 3 * pixels**2:
             return False
         if pixels not in self._checked and _is_whole(file):
             self._checked.add(pixels)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from mbdg_repro.errors import InputError, require_choice
+from mbdg_repro.errors import InputError, require_choice, unreadable
 from mbdg_repro.report import domainbed
 from mbdg_repro.report.accuracy import tabulate, why_unscored
 from mbdg_repro.report.outcomes import outcome_of
@@ -77,8 +77,12 @@ def read_outcomes(folder: Path) -> list[Outcome]:
     """Of a run store, a notebook's records or DomainBed's output. Damaged files are reported."""
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
+    try:
+        files = list(_record_files(folder))
+    except OSError as error:
+        raise unreadable(folder, error) from None
     outcomes: list[Outcome] = []
-    for file in _record_files(folder):
+    for file in files:
         try:
             outcomes += _read(file)
         except InputError:
@@ -97,7 +101,9 @@ def read_outcomes(folder: Path) -> list[Outcome]:
 
 def _record_files(folder: Path) -> Iterator[Path]:
     # A store's other folders hold datasets, with files by the hundred thousand.
-    is_store = (folder / "runs").is_dir() and any(folder.glob("runs/*/record.json"))
+    is_store = (folder / "runs").is_dir() and any(
+        os.access(run / "record.json", os.F_OK) for run in (folder / "runs").iterdir()
+    )
     visited = set()
     for parent, folders, files in os.walk(
         folder / "runs" if is_store else folder, followlinks=True

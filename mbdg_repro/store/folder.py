@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mbdg_repro.errors import InputError, RunError, unwritable_home
+from mbdg_repro.errors import InputError, RunError, unreadable, unwritable_home
 from mbdg_repro.store.access import PRIVATE, RUNS, store_folder
 from mbdg_repro.store.formats import FORMAT
 from mbdg_repro.store.record import Record, is_sealed
@@ -65,7 +65,7 @@ class RunFolder:
     def find(cls, run: str | Path) -> "RunFolder":
         """A finished run, by its name in the store or the path of its folder."""
         for folder in (cls(Path(run).expanduser()), cls.of(str(run))):
-            if folder.record_file.is_file():
+            if read_stored(folder.record_file) is not None:
                 return folder
         raise InputError(
             f"No finished run {str(run)!r}. Give the path of a run's folder, or the name of one "
@@ -172,7 +172,13 @@ class RunFolder:
 
 
 def stored_runs() -> list[RunFolder]:
-    return [RunFolder(path) for path in sorted((home_folder() / RUNS).glob("*/"))]
+    runs = home_folder() / RUNS
+    try:
+        return [RunFolder(path) for path in sorted(runs.iterdir()) if path.is_dir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise unreadable(runs, error) from None
 
 
 def require_writable_store() -> None:
