@@ -11,9 +11,9 @@ from mbdg_repro.algorithms import Algorithm
 from mbdg_repro.data import Benchmark
 from mbdg_repro.errors import InputError, require_choice
 from mbdg_repro.networks.backbones import kind_of
-from mbdg_repro.networks.sources import locate
+from mbdg_repro.networks.sources import is_the_network, locate
 from mbdg_repro.profiles import read_profile
-from mbdg_repro.search import draw_values
+from mbdg_repro.search import draw_values, ranges_of
 from mbdg_repro.spec import NETWORK_SETTINGS, RunSpec, Settings, validate
 from mbdg_repro.transformations.registry import links_of
 
@@ -83,9 +83,9 @@ def resolve_settings(
         asked["backbone"] = located["backbone"]
 
     sections = [*algorithm.profile_sections, algorithm.name]
-    sizes = read_profile(shared["profile"], data.families, sections, algorithm.search)
+    sizes = read_profile(shared["profile"], data.families, sections, ranges_of(algorithm))
     domains = len(data.sources(shared["held_out"]))
-    defaults = _fitted(sizes.settings, algorithm, domains, asked)
+    defaults = _fitted(sizes.settings, algorithm, domains, asked | located)
     values = defaults | draw_values(sizes.search, steering.draw, steering.trial) | asked
     of_spec = [name for name in (*_spec_fields(algorithm), *G_SETTINGS) if name in values]
     fields = {**shared, **located, **{name: values.pop(name) for name in of_spec}}
@@ -134,7 +134,8 @@ def _fitted(
     if "crop" in asked:  # The backbone gets as many pixels as it would without a crop.
         values["pixels"] = round(values["pixels"] / validate(Cropping, asked).crop)
     if "backbone" in asked:
-        if asked["backbone"] != values.get("backbone"):
+        folder = asked.get("backbone_folder")
+        if not is_the_network(values.get("backbone"), asked["backbone"], folder):
             # A stage is another size in each architecture.
             values.pop("frozen_stages", None)
             values.pop("dropped_stages", None)
