@@ -67,12 +67,13 @@ def test_the_aurocs_interval_covers_the_truth_with_few_images(size, patients, ea
     shares = softmax(logits, axis=1)
     truth = roc_auc_score(labels, shares[:, 1] if size == 2 else shares, multi_class="ovr")
     covered = []
+    widths = []
     for _ in range(150):
         labels, logits, groups = sample(patients, each)
         scores = all_scores(labels, logits, "abc"[:size], groups=groups if each > 1 else None)
         covered.append(scores["auroc_low"] <= truth <= scores["auroc_high"])
-        assert 0.01 < scores["auroc_high"] - scores["auroc_low"] < 0.55
-    assert np.mean(covered) >= 0.93
+        widths.append(scores["auroc_high"] - scores["auroc_low"])
+    assert np.mean(covered) >= 0.93 and min(widths) > 0.01 and np.mean(widths) < 0.5
 
 
 def test_a_group_counts_once_if_it_has_one_class_and_in_full_if_it_has_both():

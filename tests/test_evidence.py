@@ -125,7 +125,7 @@ def test_a_sweep_validates_under_a_supported_g_and_needs_one_for_a_row(tmp_path)
 
     specs = grid(write(tmp_path / "lamps", lamps, "ab"), "erm", "transformed-validation")
     assert {spec.validate_under for spec in specs} == {"blur"}
-    mixed = write(write(tmp_path / "mixed", lamps, "a"), shapes, "b", count=100)
+    mixed = write(write(tmp_path / "mixed", lamps, "a"), lambda *_: None, "b", count=100)
     with pytest.raises(InputError, match="--set transformation="):
         grid(mixed, "mbdg", "training-domain")
 

@@ -5,18 +5,26 @@ import shutil
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
 from image_sets import picture, save, write_folder
 from PIL import Image
+from scipy.special import expit, logit
 
 import mbdg_repro
 from mbdg_repro import InputError, RunError
 from mbdg_repro.inference.centring import Anchors, centre
-from mbdg_repro.inference.combined import ENSEMBLE, combined_spec, heads_of, unsaved
+from mbdg_repro.inference.combined import (
+    ENSEMBLE,
+    THRESHOLDED,
+    CombinedRun,
+    combined_spec,
+    heads_of,
+    unsaved,
+)
 from mbdg_repro.inference.combined import save as save_run
-from mbdg_repro.inference.refitting import refitted
 
 SHADES = {"dark": 60, "light": 120}
 LEARNS = {"steps": 40, "learning_rate": 0.01, "augmentation": "none"}
@@ -86,16 +94,6 @@ def test_centring_holds_under_an_uneven_mix_of_classes():
     assert (found + shift).norm() < shift.norm() / 3
 
 
-def test_a_refit_keeps_a_class_that_has_no_label():
-    labels = torch.arange(3).repeat(40)
-    features = 4 * F.one_hot(labels) + torch.randn(120, 3) / 2
-    head = torch.nn.Linear(3, 3).requires_grad_(False)
-    head.weight.copy_(torch.eye(3)[[1, 0, 2]])  # It swaps the first two.
-    few = torch.where(labels < 2)[0][:10]
-    answers = refitted(head, features[few], labels[few], features)(features).argmax(dim=1)
-    assert (answers == labels).double().mean() > 0.95
-
-
 def test_labels_mend_what_centring_cannot_and_are_never_scored(run, tmp_path):
     site = write_site(tmp_path / "new", 2)
     (site / "dark").rename(site / "swap")
@@ -112,12 +110,37 @@ def test_labels_mend_what_centring_cannot_and_are_never_scored(run, tmp_path):
     assert (checked["before"], checked["balanced_accuracy"]) == (0, 1) and checked["low"] < 0.8
 
 
-def test_cross_validation_is_not_fooled_by_labels_that_mean_nothing(sites, tmp_path):
-    run = mbdg_repro.fit(sites, "erm", profile="smoke", settings=LEARNS | {"width": 32})
-    for n in range(40):
-        save(picture(n, 90), tmp_path / f"few/{list(SHADES)[n % 2]}/{n}.png")
-    checked = run.adapt(tmp_path / "few", tmp_path / "few").record.adaptation["cross_validation"]
-    assert checked["low"] < 0.5
+def test_shuffled_labels_are_refused_or_change_nothing(run, tmp_path):
+    site = write_site(tmp_path / "new", 2, count=30)
+    files = sorted(site.glob("*/*"))
+    for number, file in enumerate(files):
+        for folder in ["many", "few"] if number % 30 < 4 else ["many"]:
+            save(Image.open(file), tmp_path / folder / list(SHADES)[number % 2] / f"{number}.png")
+    with pytest.raises(InputError, match="labels are mixed up"):
+        run.adapt(site, tmp_path / "many")
+    adapted = run.adapt(site, tmp_path / "few")
+    found = adapted.record.adaptation
+    assert (found["refitted"], found["cross_validation"], balanced(adapted, site)) == (
+        False,
+        None,
+        1,
+    )
+
+
+def test_a_refit_needs_new_images_of_every_class(run, sites, tmp_path):
+    trained = mbdg_repro.fit(
+        sites, "erm", profile="smoke", settings=LEARNS | {"validation_share": 0}
+    )
+    with pytest.raises(InputError, match="trained on all the labelled images"):
+        trained.adapt(sites, sites / "site-0")
+    mixed = shutil.copytree(sites / "site-0", tmp_path / "mixed")
+    for name in SHADES:
+        for n in range(8):
+            save(picture([9, SHADES[name], n], SHADES[name]), mixed / f"{name}/new-{n}.png")
+    found = trained.adapt(sites, mixed).record.adaptation
+    assert found["cross_validation"]["images"] == 16 and "leaves out: 30" in found["verdict"]
+    with pytest.raises(InputError, match="No labelled image is of light"):
+        run.adapt(sites, write_site(tmp_path / "dark", 1, classes=["dark"]))
 
 
 def test_adapt_refuses_what_it_cannot_use(run, sites, tmp_path):
@@ -168,7 +191,8 @@ def test_an_adapted_ensembles_file_gives_the_answers_of_predict(ensemble, tmp_pa
 
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     about = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
-    assert (about["threshold"], about["crop"]) == ({"positive": "dark", "value": 0.9}, 0.5)
+    value = mbdg_repro.open_run(name).predictor().threshold.value
+    assert (about["threshold"], about["crop"]) == ({"positive": "dark", "value": value}, 0.5)
     assert {answer["label"] for answer in answers} == set(SHADES)
     for answer in answers:
         image = Image.open(answer["path"]).resize((32, 32), Image.Resampling.BILINEAR)
@@ -176,6 +200,57 @@ def test_an_adapted_ensembles_file_gives_the_answers_of_predict(ensemble, tmp_pa
         logits, probabilities = session.run(None, {"images": batch})
         assert about["classes"][logits.argmax()] == answer["label"]
         assert probabilities[0, logits.argmax()] == pytest.approx(answer["probability"], abs=1e-4)
+
+
+def test_a_refit_keeps_the_thresholds_meaning_and_adapting_again_restores_it(run, tmp_path):
+    """The threshold lies far out among the logits, beyond where a refit's smaller ones reach."""
+    site = write_site(tmp_path / "new", 2)
+    odds = logit(run.predict(site / "light", probabilities=True)["probability:dark"])
+    threshold = {"positive": "dark", "threshold": float(expit(0.9 * odds.max())), "named": True}
+    spec = combined_spec(THRESHOLDED, [run.record.spec], [1.0], threshold)
+    heads = heads_of(spec, [run])
+    shipped = CombinedRun(
+        record := unsaved(spec, [run], heads), save_run(record, heads), run.backbone
+    )
+    adapted = shipped.adapt(site, write_site(tmp_path / "few", 3, count=5))
+    for each in (shipped, adapted):
+        (row,) = each.evaluate(site).itertuples()
+        assert (row.positive, row.sensitivity, row.specificity) == ("dark", 1, 1)
+    assert adapted.record.adaptation["cross_validation"]["balanced_accuracy"] == 1
+    assert (
+        "evaluate"
+        in mbdg_repro.audit(
+            adapted, write_site(tmp_path / "flat", 2, flat=True), "blur"
+        ).next_command()
+    )
+    again = adapted.adapt(site)
+    assert again.predictor().threshold == shipped.predictor().threshold
+    assert "without the refit" in again.record.adaptation["verdict"]
+
+
+def test_a_copied_ensemble_is_adapted_in_another_store(ensemble, tmp_path, new_home):
+    site = write_site(tmp_path / "flat", 2, flat=True)
+    copies = shutil.copytree(ensemble.path.parent, tmp_path / "copies")
+    expected = ensemble.adapt(site).predict(site)
+    new_home()
+    name = mbdg_repro.open_run(copies / ensemble.path.name).adapt(site).path.name
+    shutil.rmtree(copies)
+    pd.testing.assert_frame_equal(mbdg_repro.open_run(name).predict(site), expected)
+
+
+def test_audit_gives_the_probabilities_of_predict_under_a_threshold(ensemble, tmp_path):
+    save(picture(0, 85), tmp_path / "flat/0.png")
+    (answer,) = ensemble.predict(tmp_path / "flat").itertuples()
+    (example,) = mbdg_repro.audit(ensemble, tmp_path / "flat", "blur").worst["blur"]
+    assert example.answers[0] == f"{answer.label}, {answer.probability:.0%}"
+
+
+def test_audit_advises_export_only_for_a_model_that_beats_chance(run, tmp_path):
+    for n in range(60):
+        save(picture(n, 60), tmp_path / f"alike/{'light' if n < 6 else 'dark'}/{n}.png")
+    guessing = mbdg_repro.audit(run, tmp_path / "alike", "blur")
+    assert guessing.summary()["accuracy"] == 0.9 and "export" not in repr(guessing)
+    assert "export" in repr(mbdg_repro.audit(run, write_site(tmp_path / "new", 2), "blur"))
 
 
 def test_a_crop_hides_the_border_and_keeps_the_backbones_size(sites):
@@ -203,6 +278,52 @@ def test_compare_ships_an_ensemble_with_the_wanted_sensitivity(sites, tmp_path, 
     assert (
         page.index("The recommended model") < page.index("mbdg-repro adapt") < page.index("<table")
     )
+
+
+def test_a_sensitivity_needs_a_named_class_and_evaluate_guesses_none(sites, cli):
+    code, _, said = cli("compare", sites, "--profile=smoke", "--sensitivity=0.95")
+    assert code == 2 and "--positive" in said
+    shipped = mbdg_repro.compare(sites, "erm", hold_out="site-8", settings=LEARNS, **QUICK).run
+    assert shipped.predictor().threshold and "sensitivity" not in shipped.evaluate(sites)
+    assert "recall of dark" in cli("evaluate", shipped.path, sites)[1]
+
+
+def test_compare_states_the_scores_at_its_threshold_and_names_a_missed_class(sites, tmp_path):
+    """Some images of dark are as light as the other class, so finding all costs specificity."""
+    for number, site in enumerate(sorted(sites.iterdir())):
+        save(picture(number, SHADES["light"] + 4), site / "dark/odd.png")
+    options = {"settings": LEARNS, "sensitivity": 1.0, "positive": "dark"}
+    result = mbdg_repro.compare(sites, "erm", **options, **QUICK)
+    (contender,) = result.contenders
+    specificities = []
+    for spec in contender.members[0].folds:
+        light = sites / spec.held_out[0] / "light"
+        answers = mbdg_repro.open_run(spec.key).predict(light, probabilities=True)
+        specificities.append(
+            (answers["probability:dark"] <= contender.threshold["threshold"]).mean()
+        )
+    expected = {name: span["mean"] for name, span in result.expected.items()}
+    assert expected["sensitivity"] == 1 and np.mean(specificities) < 0.8
+    assert expected["specificity"] == pytest.approx(np.mean(specificities), abs=0.03)
+    assert expected["balanced_accuracy"] == pytest.approx((1 + expected["specificity"]) / 2)
+    assert f"a specificity of {expected['specificity']:.0%}" in result.summary()["verdict"]
+
+    write_site(sites / "bright", 70)
+    result = mbdg_repro.compare(sites, "erm", hold_out="bright", settings=LEARNS, **QUICK)
+    assert "In bright, 15 of 15 images of dark are missed." in result.warnings
+
+
+def test_a_report_names_no_file_and_no_path(sites, tmp_path):
+    (sites / "site-0/dark/SURNAME.png").write_text("not a picture")
+    shutil.copy(sites / "site-0/dark/0.png", sites / "site-4/light/SURNAME-2.png")
+    data = mbdg_repro.load(sites, skip_unreadable=True)
+    result = mbdg_repro.compare(data, "erm", settings={"steps": 1}, **QUICK)
+    run = mbdg_repro.fit(data, "erm", profile="smoke")
+    flat = write_site(tmp_path / "flat", 2, flat=True)
+    for found in (result, *(mbdg_repro.audit(run, each, "blur") for each in (data, flat))):
+        found.report(tmp_path / "report.html")
+        page = (tmp_path / "report.html").read_text("utf-8")
+        assert not [word for word in ("SURNAME", ".png", tmp_path.name) if word in page]
 
 
 def test_a_model_no_better_than_chance_is_never_recommended(tmp_path):

@@ -17,6 +17,7 @@ import mbdg_repro
 from mbdg_repro import InputError
 from mbdg_repro.report.outcomes import chosen_step
 from mbdg_repro.report.recall import scores_of
+from mbdg_repro.store.folder import RunFolder
 from mbdg_repro.store.record import Balanced, Evaluation
 
 UNSTEADY = {"steps": 12, "evaluate_every": 2, "learning_rate": 0.05}
@@ -96,7 +97,7 @@ def test_training_images_are_known_by_their_pixels_in_other_data(noise):
 
 def test_an_older_run_warns_until_it_has_a_list_of_its_images(noise, caplog):
     run = mbdg_repro.fit(noise, "erm", "c", profile="smoke")
-    (run.path / "images.pt").unlink()
+    RunFolder(run.path).images_file.unlink()
     other = shutil.copytree(noise / "a", noise.with_name("part"))
     assert run.evaluate(other)["images"].item() == 40 and "no list of its training" in caplog.text
     assert mbdg_repro.fit(noise, "erm", "c", profile="smoke").evaluate(other)["images"].item() == 8

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import mbdg_repro
+from mbdg_repro.cli.models import checked_white
 from mbdg_repro.cli.options import (
     Assignments,
     Data,
@@ -107,7 +108,7 @@ def audit(
     require_a_file_name(report)
     load_plugins(plugin)
     if is_flat(data):
-        benchmark: Benchmark = Unlabelled(data, skip_unreadable, reading.white)
+        benchmark: Benchmark = Unlabelled(data, skip_unreadable, checked_white(reading.white))
     else:
         benchmark = reading.load(data, skip_unreadable)
     result = mbdg_repro.audit(

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -17,11 +17,22 @@ from mbdg_repro.cli.options import (
     RunName,
     Selection,
     Skip,
+    White,
     load_plugins,
     reads_data,
     require_a_file_name,
 )
 from mbdg_repro.errors import InputError
+
+if TYPE_CHECKING:
+    from mbdg_repro.data import decoding
+
+
+def checked_white(text: str | None) -> "decoding.White":
+    from mbdg_repro.data.decoding import Scale
+    from mbdg_repro.spec import validate
+
+    return validate(Scale, {"white": text}).white
 
 
 def predict(
@@ -31,6 +42,7 @@ def predict(
     device: Device = "auto",
     selection: Selection = None,
     probabilities: Annotated[bool, Option("--probabilities", help="Of every class.")] = False,
+    white: White = None,
     plugin: Plugins = None,
     as_json: Json = False,
 ) -> None:
@@ -44,6 +56,7 @@ def predict(
         device=device,
         selection=selection,
         probabilities=probabilities,
+        white=checked_white(white),
     )
     print(json.dumps(rows.to_dict("records")) if as_json else to_csv(rows).removesuffix("\n"))
 
@@ -102,6 +115,12 @@ def adapt(
     load_plugins(plugin)
     opened = mbdg_repro.open_run(run)
     examples = None if labelled is None else reading.load(labelled, skip_unreadable)
-    adapted = opened.adapt(folder, examples, skip_unreadable=skip_unreadable, device=device)
+    adapted = opened.adapt(
+        folder,
+        examples,
+        skip_unreadable=skip_unreadable,
+        device=device,
+        white=checked_white(reading.white),
+    )
     found = {"run": adapted.record.spec.key, **(adapted.record.adaptation or {})}
     print(json.dumps(found) if as_json else f"{found['verdict']}\nThe new run is {found['run']}.")

@@ -58,6 +58,8 @@ class Preprocessing:
             f"If it is grey with more than 8 bits, divide it by {white}, multiply by 255 and round "
             "to 8 bits; invert it then if it is a TIFF in which zero is white. "
             "If it has transparent parts (alpha), lay it over a white background. "
+            "Of a TIFF whose last band is no transparency, drop that band. "
+            "If it has a colour profile, convert it to sRGB. "
             f"Convert it to RGB, resize it to {self.pixels} x {self.pixels} with Pillow's bilinear "
             f"filter, and divide by 255. {channels}Give float32 of shape (images, {self.channels}, "
             f"{self.pixels}, {self.pixels}). The model normalises its own input."

@@ -4,6 +4,7 @@ import copy
 
 import torch
 import torch.nn.functional as F
+from scipy.special import expit, logit
 from torch import Tensor, nn
 
 TRUST_IN_THE_HEAD = 0.4
@@ -11,16 +12,13 @@ TRUST_IN_THE_HEAD = 0.4
 PENALTY = 0.05
 """On the squared size of the correction, for features whose spread is 1."""
 INTERCEPT = 0.5
-STAND_INS = 5
 
 
 def refitted(head: nn.Linear, features: Tensor, labels: Tensor, of_site: Tensor) -> nn.Linear:
     """`of_site` has the features of the site's images, with or without labels.
 
-    Each class counts the same. The lack of an example says nothing against a class, so the
-    head's surest answers at the site stand in for the labels of such a class.
+    Each class counts the same. One without labels would lose its images to the others.
     """
-    features, labels = _with_stand_ins(head, features, labels, of_site)
     mean = of_site.mean(dim=0)
     spread = (of_site - mean).square().sum(dim=1).mean().sqrt().clamp(min=1e-6)
     inputs = F.pad((features - mean) / spread, (0, 1), value=INTERCEPT)
@@ -51,16 +49,6 @@ def refitted(head: nn.Linear, features: Tensor, labels: Tensor, of_site: Tensor)
     return new
 
 
-@torch.no_grad()
-def _with_stand_ins(
-    head: nn.Linear, features: Tensor, labels: Tensor, of_site: Tensor
-) -> tuple[Tensor, Tensor]:
-    sureness, answers = head(of_site).log_softmax(dim=1).max(dim=1)
-    has_a_label = torch.isin(of_site.sum(dim=1), features.sum(dim=1))
-    order = sureness.argsort(descending=True)
-    order = order[~has_a_label[order]]
-    for label in set(answers.tolist()) - set(labels.tolist()):
-        surest = order[answers[order] == label][:STAND_INS]
-        features = torch.cat([features, of_site[surest]])
-        labels = torch.cat([labels, answers[surest]])
-    return features, labels
+def rescaled(threshold: float) -> float:
+    """The threshold at which a refit that corrects nothing answers as the old head did."""
+    return round(float(expit(TRUST_IN_THE_HEAD * logit(threshold))), 8)

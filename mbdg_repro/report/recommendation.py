@@ -53,20 +53,20 @@ def recommend(
     noise = np.maximum(of_domains, of_images)
     within = gaps.mean(axis=1) <= noise
     # Two folds each train on what the other scores, so their luck is shared, and counts twice.
-    needed = beyond_luck(chance, sizes / 2, len(scores))
+    needed = beyond_luck(chance, sizes / 2, FALSE_ALARMS / len(scores))
     has_learned = means > needed
     order = [favourite, *range(len(scores))]
     chosen = next((place for place in order if within[place] and has_learned[place]), None)
     return Recommendation(best, chosen, noise.tolist(), within.tolist(), needed)
 
 
-def beyond_luck(chance: float, sizes: NDArray[Any], tries: int = 1) -> float:
-    """The mean score over domains of these sizes that the luckiest of `tries` guessers seldom has.
+def beyond_luck(chance: float, sizes: NDArray[Any], how_often: float = FALSE_ALARMS) -> float:
+    """The mean score over some domains that guessing passes only `how_often`.
 
-    `sizes` are numbers of independent images.
+    `sizes` are the domains' numbers of independent images.
     """
     error = np.sqrt((chance * (1 - chance) / sizes).sum()) / len(sizes)
-    return float(chance + error * NormalDist().inv_cdf(1 - FALSE_ALARMS / tries))
+    return float(chance + error * NormalDist().inv_cdf(1 - how_often))
 
 
 def ensemble_shares(means: NDArray[Any]) -> NDArray[Any]:
