@@ -167,6 +167,7 @@ class Record(History):
             "profile": spec.profile,
             "trial": spec.trial,
             "draw": spec.draw,
+            "augmentation": spec.augmentation,
             "transformation": spec.transformation,
             "prior_knowledge": spec.uses_prior_knowledge,
             "generator": spec.generator.key if spec.generator else None,
