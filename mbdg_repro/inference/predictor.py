@@ -58,6 +58,8 @@ class Preprocessing:
             f"If it is grey with more than 8 bits, divide it by {white}, multiply by 255 and round "
             "to 8 bits; invert it then if it is a TIFF in which zero is white. "
             "If it has transparent parts (alpha), lay it over a white background. "
+            "Of a TIFF whose last band is no transparency, drop that band. "
+            "If it has a colour profile, convert it to sRGB. "
             f"Convert it to RGB, resize it to {self.pixels} x {self.pixels} with Pillow's bilinear "
             f"filter, and divide by 255. {channels}Give float32 of shape (images, {self.channels}, "
             f"{self.pixels}, {self.pixels}). The model normalises its own input."
@@ -86,14 +88,19 @@ class Predictor:
     """The network's logits already include it, so their largest is always the answer."""
     crop: float = 1.0
     """The share of each side, about the centre, that the network looks at."""
+    sought: str | None = None
+    """Of two classes: the one that the user said they look for."""
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """As they were before the threshold."""
+        return self.without_threshold(logits).softmax(dim=1)
+
+    def without_threshold(self, logits: Tensor) -> Tensor:
+        """A threshold moves the answers, and never a probability that we report."""
         if self.threshold is None:
-            return logits.softmax(dim=1)
+            return logits
         odds = self.threshold.value / (1 - self.threshold.value)
         shifts = [math.log(odds) * (name == self.threshold.positive) for name in self.classes]
-        return (logits + logits.new_tensor(shifts)).softmax(dim=1)
+        return logits + logits.new_tensor(shifts)
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:
