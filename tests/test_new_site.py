@@ -85,13 +85,35 @@ def test_a_bad_sample_changes_nothing_and_says_why(run, tmp_path, sample, reason
 
 
 def test_centring_holds_under_an_uneven_mix_of_classes():
-    labels = torch.tensor([0] * 700 + [1] * 200 + [2] * 100)
+    labels = torch.tensor([0] * 550 + [1] * 300 + [2] * 150)
     source = torch.arange(3).repeat(300)
     anchors = Anchors.of(5 * F.one_hot(source) + torch.randn(900, 3), source)
     shift = torch.tensor([-3.0, 3, 0])
     logits = 5 * F.one_hot(labels) + torch.randn(1000, 3) + shift
     (found,) = centre([logits], [anchors], torch.ones(1)).shifts
     assert (found + shift).norm() < shift.norm() / 3
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+@pytest.mark.parametrize(("gap", "noise"), [(6, 1), (6, 2), (4, 1), (9, 1.5), (1.5, 1)])
+@pytest.mark.parametrize("rare", [1, 7, 20])
+def test_centring_does_no_harm_where_one_class_in_twenty_is_rare(classes, gap, noise, rare):
+    """At the site, the classes may be nearer, farther or more spread than they were in training."""
+    source = torch.arange(classes).repeat(100)
+    anchors = Anchors.of(
+        min(gap, 6) * F.one_hot(source) + torch.randn(len(source), classes), source
+    )
+
+    def at_the_site(labels):
+        return gap * F.one_hot(labels, classes) + noise * torch.randn(len(labels), classes)
+
+    sample = at_the_site(torch.tensor([0] * 19 * rare + [1] * rare))
+    (shift,) = centre([sample], [anchors], torch.ones(1)).shifts
+    logits = at_the_site(source)
+    before, after = (
+        ((logits + each).argmax(dim=1) == source).double().mean() for each in (0, shift)
+    )
+    assert after >= before - 0.02
 
 
 def test_labels_mend_what_centring_cannot_and_are_never_scored(run, tmp_path):

@@ -1,8 +1,12 @@
 """Adapting without labels: moving a site's mean feature to where the training images had theirs.
 
 Under a linear head that changes only the bias, so everything here is done on logits.
+
+A site's mean cannot tell a shift from a rare class. So the model moves only as far as the spread
+of the site's images rules out that nearly all of them are of one class.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +17,15 @@ FEWEST_IMAGES = 20
 ROUNDS = 6
 TOWARDS_EVEN = 0.25
 """In each round, the estimated mix of classes moves this share of the way to an even one."""
-NO_VARIETY, ENOUGH_VARIETY = 0.15, 0.4
+RARE = 0.1
+"""This share of the images, the farthest out, is left out of the spread. A rare class is there."""
+OF_ONE_CLASS, ENOUGH_MORE = 0.35, 0.15
+"""Of the training images' spread: what one class can have at a new site, and the lead over that
+at which the model moves all the way."""
+MOST_DIRECTIONS = 3
+"""Logits are correlated, so more classes than four make the spread no surer."""
+TWO_HUMPS = 2.3
+"""A kurtosis. One Gaussian has 3, and an even mix of two distant ones has 1."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +48,18 @@ class Anchors:
         return cls(means, (levelled - means[labels]).square().sum(dim=1).mean().item())
 
     def variety(self, logits: Tensor) -> float:
-        """About 0 for images of one class, and 1 for an even mix of all."""
-        between = self.means.var(dim=0, correction=0).sum().item()
-        spread = _levelled(logits).var(dim=0, correction=0).sum().item()
-        return (spread - self.within) / max(between, 1e-12)
+        """How much more these are surely spread than one class, in the training images' spread.
+
+        It is negative if one class could have all that spread.
+        """
+        count, classes = logits.shape
+        total = max(self.within + self.means.var(dim=0, correction=0).sum().item(), 1e-12)
+        levelled = _levelled(logits)
+        distances = (levelled - levelled.median(dim=0).values).square().sum(dim=1)
+        usual = levelled[distances.argsort()[: int((1 - RARE) * count)]]
+        spread = usual.var(dim=0, correction=0).sum().item() / total
+        error = math.sqrt(2 / (count * min(classes - 1, MOST_DIRECTIONS)))
+        return spread * (1 - 2 * error) - max(OF_ONE_CLASS, self.within / total)
 
 
 @dataclass(frozen=True)
@@ -60,16 +80,18 @@ def centre(logits: Sequence[Tensor], anchors: Sequence[Anchors], shares: Tensor)
         return Centring(nothing, 0.0, reason)
     varieties = [anchor.variety(own) for anchor, own in zip(anchors, logits, strict=True)]
     variety = float(shares @ torch.tensor(varieties))
-    trust = min(1.0, max(0.0, (variety - NO_VARIETY) / (ENOUGH_VARIETY - NO_VARIETY)))
-    if trust == 0:
+    trust = min(1.0, max(0.0, variety / ENOUGH_MORE))
+    # Two classes lie on one line, where a class that is spread widely passes for both.
+    is_one_hump = logits[0].shape[1] == 2 and shares @ _kurtoses(logits) > TWO_HUMPS
+    if trust == 0 or is_one_hump:
         reason = (
-            "To the model, these images look like one class. Centring on them would push it "
-            "away from that class. Give a sample with the site's usual mix, or a few labels."
+            "It is not centred, since these images could nearly all be of one class. Centring "
+            "would then push the model away from that class. A few labels work with any mix."
         )
-        return Centring(nothing, trust, reason)
+        return Centring(nothing, 0.0, reason)
     reason = f"The model is centred on {count:,} images of the site."
     if trust < 1:
-        reason = f"{reason} They seem to be mostly of one class, so it goes {trust:.0%} of the way."
+        reason = f"{reason} Their classes may be uneven, so it goes {trust:.0%} of the way."
     return Centring([trust * shift for shift in _shifts(logits, anchors, shares)], trust, reason)
 
 
@@ -83,6 +105,13 @@ def _shifts(logits: Sequence[Tensor], anchors: Sequence[Anchors], shares: Tensor
         pairs = zip(anchors, logits, strict=True)
         shifts = [mix @ anchor.means - _levelled(own).mean(dim=0) for anchor, own in pairs]
     return shifts
+
+
+def _kurtoses(logits: Sequence[Tensor]) -> Tensor:
+    """Of each member's log-odds of two classes."""
+    odds = torch.stack([own[:, 1] - own[:, 0] for own in logits])
+    squares = (odds - odds.mean(dim=1, keepdim=True)).square()
+    return squares.square().mean(dim=1) / squares.mean(dim=1).square()
 
 
 def _levelled(logits: Tensor) -> Tensor:
