@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from image_sets import picture, save, write_folder
+from image_sets import picture, save, write_csv, write_folder
 from PIL import Image
 from scipy.special import expit, logit
 
@@ -355,6 +355,20 @@ def test_a_model_no_better_than_chance_is_never_recommended(tmp_path):
     assert result.summary()["recommended"] is None and "No model is recommended" in repr(result)
     with pytest.raises(RunError, match="better than chance"):
         result.run  # noqa: B018
+
+
+def test_ten_patients_a_site_are_too_few_for_a_middling_score(tmp_path):
+    """Seven of ten are read rightly. That is beyond luck for 200 images, but not for patients."""
+    rows = []
+    for site, patient, n in np.ndindex(2, 10, 20):
+        shade = 60 + 60 * ((patient + (patient >= 7)) % 2)
+        file = save(picture([site, patient, n], shade), tmp_path / f"{site}-{patient}-{n}.png")
+        rows.append([file.name, "ab"[patient % 2], f"site-{site}", f"{site}-{patient}"])
+    for column, is_recommended in {"patient": False, "remark": True}.items():
+        write_csv(tmp_path / "list.csv", ["path", "label", "domain", column], rows)
+        result = mbdg_repro.compare(tmp_path / "list.csv", "erm", settings=LEARNS, **QUICK)
+        assert result.candidates["score"].item() == pytest.approx(0.7, abs=0.03)
+        assert (result.winner is not None) == is_recommended
 
 
 def test_an_audit_without_labels_says_how_the_site_differs(sites, tmp_path, cli):

@@ -67,7 +67,8 @@ def details(result: "Comparison") -> list[str]:
     if len(last.members) > 1:
         pairs = zip(last.members, last.shares, strict=True)
         listed = "; ".join(f"{share:.0%} {member.title}" for member, share in pairs)
-        lines.append(f"The ensemble averages these, weighted by their scores: {listed}.")
+        scores = "scores without a threshold" if last.threshold else "scores"
+        lines.append(f"The ensemble averages these, weighted by their {scores}: {listed}.")
     if result.winner is not None:
         lines += _about_the_winner(result)
     if result.held_out:

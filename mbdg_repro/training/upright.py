@@ -64,5 +64,5 @@ def _edges(images: Tensor) -> Tensor:
     along = (across * angles.cos() + down * angles.sin()).relu()
     strengths = along**3 / (across.square() + down.square() + 1e-7)
     strengths = strengths / (strengths.mean(dim=(1, 2, 3), keepdim=True) + 1e-7)
-    in_cells = F.adaptive_avg_pool2d(sum(strengths.chunk(2, dim=1)), CELLS).flatten(1)
+    in_cells = F.adaptive_avg_pool2d(torch.add(*strengths.chunk(2, dim=1)), CELLS).flatten(1)
     return torch.cat([in_cells, strengths.mean(dim=(2, 3))], dim=1).sqrt()
