@@ -382,5 +382,5 @@ def test_an_audit_without_labels_says_how_the_site_differs(sites, tmp_path, cli)
     assert found["site"]["training_shares"] == {"dark": 0.5, "light": 0.5}
     page = (tmp_path / "audit.html").read_text("utf-8")
     assert "blurs an image" in page and page.index("mbdg-repro adapt") < page.index("<table")
-    alike = mbdg_repro.audit(run, write_site(tmp_path / "alike", 2, flat=True), "blur")
+    alike = mbdg_repro.audit(run, write_site(tmp_path / "alike", 2, flat=True), "colour")
     assert alike.summary()["site"]["differences"] == []

@@ -121,7 +121,8 @@ def complete(spec: RunSpec, data: Benchmark, own_names: Mapping[str, str]) -> Ru
         data.prepare(spec.pixels)
     spec = identified(spec)
     check_algorithm(spec)
-    data.require_fit(spec)
+    if ALGORITHMS[spec.algorithm].classifies:  # A G needs no labels, and is not scored.
+        data.require_fit(spec)
     return with_earlier_name(spec, data.domains, data.sources(spec.held_out))
 
 
