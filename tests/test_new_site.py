@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from image_sets import picture, save, write_folder
+from image_sets import picture, save, write_csv, write_folder
 from PIL import Image
 from scipy.special import expit, logit
 
@@ -85,13 +85,35 @@ def test_a_bad_sample_changes_nothing_and_says_why(run, tmp_path, sample, reason
 
 
 def test_centring_holds_under_an_uneven_mix_of_classes():
-    labels = torch.tensor([0] * 700 + [1] * 200 + [2] * 100)
+    labels = torch.tensor([0] * 550 + [1] * 300 + [2] * 150)
     source = torch.arange(3).repeat(300)
     anchors = Anchors.of(5 * F.one_hot(source) + torch.randn(900, 3), source)
     shift = torch.tensor([-3.0, 3, 0])
     logits = 5 * F.one_hot(labels) + torch.randn(1000, 3) + shift
     (found,) = centre([logits], [anchors], torch.ones(1)).shifts
     assert (found + shift).norm() < shift.norm() / 3
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+@pytest.mark.parametrize(("gap", "noise"), [(6, 1), (6, 2), (4, 1), (9, 1.5), (1.5, 1)])
+@pytest.mark.parametrize("rare", [1, 7, 20])
+def test_centring_does_no_harm_where_one_class_in_twenty_is_rare(classes, gap, noise, rare):
+    """At the site, the classes may be nearer, farther or more spread than they were in training."""
+    source = torch.arange(classes).repeat(100)
+    anchors = Anchors.of(
+        min(gap, 6) * F.one_hot(source) + torch.randn(len(source), classes), source
+    )
+
+    def at_the_site(labels):
+        return gap * F.one_hot(labels, classes) + noise * torch.randn(len(labels), classes)
+
+    sample = at_the_site(torch.tensor([0] * 19 * rare + [1] * rare))
+    (shift,) = centre([sample], [anchors], torch.ones(1)).shifts
+    logits = at_the_site(source)
+    before, after = (
+        ((logits + each).argmax(dim=1) == source).double().mean() for each in (0, shift)
+    )
+    assert after >= before - 0.02
 
 
 def test_labels_mend_what_centring_cannot_and_are_never_scored(run, tmp_path):
@@ -335,6 +357,20 @@ def test_a_model_no_better_than_chance_is_never_recommended(tmp_path):
         result.run  # noqa: B018
 
 
+def test_ten_patients_a_site_are_too_few_for_a_middling_score(tmp_path):
+    """Seven of ten are read rightly. That is beyond luck for 200 images, but not for patients."""
+    rows = []
+    for site, patient, n in np.ndindex(2, 10, 20):
+        shade = 60 + 60 * ((patient + (patient >= 7)) % 2)
+        file = save(picture([site, patient, n], shade), tmp_path / f"{site}-{patient}-{n}.png")
+        rows.append([file.name, "ab"[patient % 2], f"site-{site}", f"{site}-{patient}"])
+    for column, is_recommended in {"patient": False, "remark": True}.items():
+        write_csv(tmp_path / "list.csv", ["path", "label", "domain", column], rows)
+        result = mbdg_repro.compare(tmp_path / "list.csv", "erm", settings=LEARNS, **QUICK)
+        assert result.candidates["score"].item() == pytest.approx(0.7, abs=0.03)
+        assert (result.winner is not None) == is_recommended
+
+
 def test_an_audit_without_labels_says_how_the_site_differs(sites, tmp_path, cli):
     run = mbdg_repro.fit(sites, "erm", profile="smoke", settings=LEARNS)
     for n in range(20):
@@ -346,5 +382,5 @@ def test_an_audit_without_labels_says_how_the_site_differs(sites, tmp_path, cli)
     assert found["site"]["training_shares"] == {"dark": 0.5, "light": 0.5}
     page = (tmp_path / "audit.html").read_text("utf-8")
     assert "blurs an image" in page and page.index("mbdg-repro adapt") < page.index("<table")
-    alike = mbdg_repro.audit(run, write_site(tmp_path / "alike", 2, flat=True), "blur")
+    alike = mbdg_repro.audit(run, write_site(tmp_path / "alike", 2, flat=True), "colour")
     assert alike.summary()["site"]["differences"] == []
