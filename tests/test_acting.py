@@ -68,4 +68,5 @@ def test_the_distance_in_a_table_is_the_error_whatever_the_margin(few):
     assert frames.endings(records)["distance"].tolist() == pytest.approx(3 * [error], rel=1e-3)
     without_probes = records[1].model_copy(update={"probes": []})
     assert frames.constraint_table([without_probes]).cells["distance"].item().startswith("≤")
+    assert acting.binding_share(without_probes) == 1 and not acting.acted(without_probes)
     assert frames.endings([without_probes])["distance"].item() >= error - 1e-4

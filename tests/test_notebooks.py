@@ -61,6 +61,7 @@ def recorded_runs(notebooks="*"):
 def test_recorded_runs_are_real_runs_of_reported_trials():
     records = recorded_runs()
     own = {"27": {"paper"}, "29": {"foundation"}, "30": {"scratch"}}
+    own |= {"22": {"scratch", "laptop"}, "23": {"scratch"}, "33": {"scratch"}}
     own["31"] = {"foundation", "finetune", "scratch"}
     for folder in ROOT.glob("figures/*"):
         assert {r.spec.profile for r in recorded_runs(folder.name)} <= own.get(

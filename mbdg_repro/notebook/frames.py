@@ -17,8 +17,9 @@ COLUMNS_OF_A_CELL = ["algorithm", "label", "domain"]
 HOW_IT_IS_JUDGED = (
     "A constraint binds at a step if its multiplier is over 0 and it is at or over its margin. Its "
     "share of the gradient is the norm of its term's gradient, over the sum of that and the "
-    f"risk's. It acted if it bound at {acting.LEAST_BINDING:.0%} of the steps or more, and, where "
-    f"that was measured, gave {acting.LEAST_GRADIENT:.0%} of the gradient or more."
+    f"risk's. It is shown to act if it bound at {acting.LEAST_BINDING:.0%} of the steps or more, "
+    f"and gave {acting.LEAST_GRADIENT:.0%} of the gradient or more. Where that share was not "
+    "measured, binding is enough for MBDG, and is not for DDG."
 )
 OF_THE_PRINTED_FORM = (
     "DDG as printed holds the distance's excess over the margin to the margin, so it binds from "
@@ -112,6 +113,15 @@ def gains(numbers: pd.DataFrame, over: str = "ERM") -> pd.DataFrame:
     return summarise(pd.concat(parts or [means.assign(domain="")]), COLUMNS_OF_A_CELL, "gain")
 
 
+def gains_by_domain(numbers: pd.DataFrame, over: str = "ERM") -> pd.DataFrame:
+    """From `scores` of one step a run: each row's lead in each domain, within a trial."""
+    baseline = numbers.loc[numbers["label"] == over, ["domain", "trial", "accuracy"]]
+    others = numbers[numbers["label"] != over]
+    paired = others.merge(baseline, on=["domain", "trial"], suffixes=("", " of the baseline"))
+    paired["gain"] = paired["accuracy"] - paired["accuracy of the baseline"]
+    return summarise(paired, COLUMNS_OF_A_CELL, "gain")
+
+
 def endings(records: Sequence[Record]) -> pd.DataFrame:
     """A row for each run that has a multiplier: its last scores, and where its constraint stood."""
     constrained = [record for record in defaults(records) if acting.is_constrained(record)]
@@ -136,7 +146,7 @@ def constraint_table(records: Sequence[Record]) -> Table:
     cells["steps that bind"] = groups["binding_share"].mean().map("{:.0%}".format)
     shares = groups["gradient_share"].mean()
     cells["share of the gradient"] = shares.map("{:.1%}".format).where(shares.notna(), MISSING)
-    cells["runs where it acted"] = groups["acted"].agg(lambda runs: f"{runs.sum()} of {len(runs)}")
+    cells["shown to act in"] = groups["acted"].agg(lambda runs: f"{runs.sum()} of {len(runs)}")
     caption = (
         "Means over runs. The distance and the multiplier are those at the end of training. "
         f"{describe(records)}."

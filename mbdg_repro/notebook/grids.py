@@ -61,7 +61,7 @@ def on_cells(algorithms: Sequence[str], hold_out: Sequence[str] = (), **settings
     """
     settings |= {"augmentation": "turns"}
     if settings.get("transformation") == "learned":
-        settings["shared_generator"] = True
+        settings.setdefault("shared_generator", True)
     return Rows(algorithms, hold_out=hold_out, settings=settings, trials=5, profile="scratch")
 
 

@@ -47,11 +47,18 @@ class Study(Runner, Page):
 
     Args:
         varies: settings that the notebook's rows differ in, so that the reader cannot fix them.
+        lacking: algorithms that the notebook plans, and of which the project has no record here.
         runs_of: the notebook that records this one's runs, if another does.
     """
 
     def __init__(
-        self, name: str, *, varies: Collection[str] = (), runs_of: str = "", **values: Any
+        self,
+        name: str,
+        *,
+        varies: Collection[str] = (),
+        lacking: Collection[str] = (),
+        runs_of: str = "",
+        **values: Any,
     ) -> None:
         (notebook,) = find_notebooks([name])
         parameters = read_parameters(values)
@@ -73,6 +80,7 @@ class Study(Runner, Page):
         if root and self._earlier:
             self.reuse([*map(ResultsFolder, sorted(root.glob("*/"))), self._earlier])
 
+        self._lacking = lacking
         self.recorded = Recorded(name, destination)
         self._recorded_runs = self.recorded.of_notebook(runs_of or name)
         into_figures = root == committed_figures()
@@ -100,7 +108,8 @@ class Study(Runner, Page):
         if not self.is_smoke or self.changed:
             return False
         recorded = self._recorded_runs.all_runs()
-        return not any(is_an_edit(record.spec, recorded) for record in _records(runs))
+        specs = [r.spec for r in _records(runs) if r.spec.algorithm not in self._lacking]
+        return not any(is_an_edit(spec, recorded) for spec in specs)
 
     def keep_runs(self, name: str, runs: Sequence[Run | Record]) -> None:
         records = _records(runs)

@@ -33,8 +33,14 @@ def gradient_share(record: Record) -> float:
 
 
 def acted(record: Record) -> bool:
-    """A run without a constraint has nothing that could fail to act."""
+    """Whether that is shown. A run without a constraint has nothing that could fail to act.
+
+    A distance between predictions reaches the classifier wherever it binds. A pixel's error can
+    bind and hardly reach it, so a run of DDG needs probes.
+    """
     if not is_constrained(record):
         return True
-    is_too_weak = gradient_share(record) < LEAST_GRADIENT
-    return binding_share(record) >= LEAST_BINDING and not is_too_weak
+    binds = binding_share(record) >= LEAST_BINDING
+    if record.probes:
+        return binds and gradient_share(record) >= LEAST_GRADIENT
+    return binds and record.spec.transformation is not None

@@ -52,7 +52,7 @@ def setting_names(algorithm: type[Algorithm], validates_under_g: bool = False) -
 
 def _spec_fields(algorithm: type[Algorithm]) -> list[str]:
     if not algorithm.classifies:
-        return [*RUN_SETTINGS, *SPEED_SETTINGS, *getattr(algorithm, "network_settings", ())]
+        return [*RUN_SETTINGS, *SPEED_SETTINGS, *algorithm.network_settings]
     which_g = "transformation" if algorithm.uses_transformation else "validate_under"
     return [*RUN_SETTINGS, *SPEED_SETTINGS, "draw", "score_target", *NETWORK_SETTINGS, which_g]
 
