@@ -12,6 +12,7 @@ from helpers import ROOT, defined_in, small, train
 from mbdg_repro.notebook import frames
 from mbdg_repro.notebook.claims import Effect, verdict
 from mbdg_repro.notebook.comparison import Layout, compare, fitting_rule
+from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.report.selection import LAST_STEP, RULES
 from mbdg_repro.store.record import Evaluation
 
@@ -105,6 +106,14 @@ def test_a_method_whose_constraint_did_not_act_is_not_tested():
         assert verdict(replace(table, idle=idle).lead("high", ["low"], ["a"])) == expected
     with_an_idle_rival = replace(table, idle={"high0a", "high1a"})
     assert verdict(with_an_idle_rival.lead("low", ["high"], ["a"])) == "not reproduced"
+
+
+def test_a_tables_cell_knows_whether_the_constraint_of_its_runs_acted():
+    records = ResultsFolder(ROOT / "figures/11_pacs").read_runs("classifiers")
+    mbdg = [r for r in records if r.spec.algorithm == "mbdg" and not r.spec.changed]
+    slack = [r.model_copy(update={"curves": {"distance": [0], "multiplier": [1]}}) for r in mbdg]
+    for runs, expected in [(mbdg, True), (slack, False)]:
+        assert accuracies(runs, LAST_STEP).of("MBDG", ["sketch"]).acted == expected
 
 
 def test_no_recorded_claim_is_settled_on_under_three_trials():
