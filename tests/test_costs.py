@@ -58,7 +58,7 @@ def test_the_values_that_a_pass_writes_are_counted_as_by_hand():
     ],
 )
 def test_the_estimate_is_within_a_factor_of_two_of_the_records(notebook, speed, gain, monkeypatch):
-    """At the speeds of the records' processors. A gain of 1 stands for the runs in float32.
+    """At the speeds of the two AMD processors. A gain of 1 stands for the runs in float32.
 
     Many runs shared a core, which only adds time, so each algorithm's fastest run counts.
     """
@@ -66,6 +66,7 @@ def test_the_estimate_is_within_a_factor_of_two_of_the_records(notebook, speed, 
     monkeypatch.setattr("mbdg_repro.networks.speed.has_bfloat16", lambda device: in_bfloat16)
     records = ResultsFolder(ROOT / "figures" / notebook).read_runs("classifiers")
     records = [r for r in records if ("bfloat16" in r.environments[0].acceleration) == in_bfloat16]
+    records = [r for r in records if "AMD EPYC" in r.environments[0].processor]
     specs = [record.spec for record in records]
     assert len(specs) > 30
     costs = Estimator(Pace(speed, False, "", gain)).costs(specs, OUTLINES[specs[0].dataset])

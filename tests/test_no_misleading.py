@@ -131,9 +131,7 @@ def test_next_leads_through_both_methods_to_the_verdicts():
 def test_the_verdict_on_colored_mnist_says_what_it_needs():
     table = (ROOT / "figures/28_claims/mbdg_colored_mnist.md").read_text("utf-8")
     assert "our margin, our dual step and our colour-blind start" in table
-    assert re.search(
-        r"paper's margin and dual step, and MUNIT's usual start \| inconclusive", table
-    )
+    assert re.search(r"With nothing of ours, MBDG beats .* \| inconclusive", table)
 
 
 def test_gains_are_compared_between_the_same_trials():

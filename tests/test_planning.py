@@ -4,6 +4,7 @@ from helpers import small, train
 import mbdg_repro
 from mbdg_repro import InputError, RunSpec
 from mbdg_repro.algorithms import ALGORITHMS
+from mbdg_repro.notebook import AS_RELEASED
 from mbdg_repro.profiles import PROFILES
 
 
@@ -47,6 +48,11 @@ def test_a_profile_gives_every_classifier_one_network_and_budget(colored, rotate
     ]
     for data in (colored, rotated) if digits else (mbdg_repro.load(folder),):
         specs = [mbdg_repro.plan(data, name, profile=profile) for name in names]
+        # DDG as released has its authors' budget, which its control shares.
+        released = [spec for spec in specs if spec.algorithm in AS_RELEASED]
+        budgets = {(s.steps, s.batch_size, s.hyperparameters["learning_rate"]) for s in released}
+        assert len(budgets) == (profile != "foundation")
+        specs = [spec for spec in specs if spec not in released]
         # On images, ARM has DomainBed's smaller batch, or a narrower network for its context.
         specs = [spec for spec in specs if digits or spec.algorithm != "arm"]
         sizes = {

@@ -105,7 +105,7 @@ def test_a_changed_parameter_changes_your_run(monkeypatch, name, edit):
     assert plain.captions[-1].startswith("Recorded.") and edited.captions[-1].startswith(
         "Your run."
     )
-    assert edited.yours.startswith("Your run") and ("Recorded:" in edited.yours) == (name != "22")
+    assert edited.yours.startswith("Your run") and ("Recorded:" in edited.yours) == (name == "00")
     losses = [[row.split()[-2] for row in r.yours.splitlines()[2:]] for r in (plain, edited)]
     assert losses[0] != losses[1]
     assert {record.spec.profile for record in edited.variables["records"]} == {"smoke"}
@@ -114,7 +114,7 @@ def test_a_changed_parameter_changes_your_run(monkeypatch, name, edit):
 
 def test_an_edit_of_the_code_or_the_data_is_your_run_too(monkeypatch, folder):
     reader = Reader("23", monkeypatch)
-    reader.cells = [cell.replace('"always"}', '"always", "dropout": 0.3}') for cell in reader.cells]
+    reader.cells = [cell.replace("every=25", "every=25, dropout=0.3") for cell in reader.cells]
     assert reader.run_all().captions[-1].startswith("Your run.")
     own = Reader("22", monkeypatch).run_all(f"dataset = {str(folder)!r}")
     assert own.captions[-1].startswith("Your run.") and "pets" in own.captions[-1]

@@ -16,6 +16,7 @@ from scipy.stats import kstest
 import mbdg_repro
 from mbdg_repro import InputError
 from mbdg_repro.algorithms import ALGORITHMS
+from mbdg_repro.notebook import AS_RELEASED
 from mbdg_repro.profiles import PROFILES
 from mbdg_repro.search import draw_values, power, uniform
 from mbdg_repro.sweeps import local
@@ -45,6 +46,8 @@ def test_every_draw_of_every_algorithm_is_a_valid_run(colored, folder, profile):
     digits = [colored] if "digits" in PROFILES[profile] else []
     for data in (*digits, mbdg_repro.load(folder)):
         specs = grid(data, names, "oracle", data.domains[0], profile, draws=5, trials=1)
+        # On images, the DDG authors' search leaves the learning rate as it is.
+        specs = [spec for spec in specs if data is colored or spec.algorithm not in AS_RELEASED]
         assert len({(s.algorithm, s.hyperparameters["learning_rate"]) for s in specs}) == len(specs)
 
 

@@ -5,7 +5,7 @@ on RotatedMNIST the same digit at another training angle, and elsewhere an image
 domain. x̃ is another image of the batch, and |·| is the mean absolute error of a pixel.
 """
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +26,7 @@ from mbdg_repro.spec import GENERATOR, RunSpec
 class PairedERM(Algorithm, name="erm-paired", title="ERM (DDG's control)"):
     """Minimise ℓ(x) + ℓ(x⁺): the images and settings of DDG as released, without its generator."""
 
-    profile_sections = ("classifier", "released-protocol")
+    profile_sections: ClassVar[tuple[str, ...]] = ("classifier", "released-protocol")
     needs_partners = "fixed"
     needs_pixels = True
 

@@ -65,7 +65,9 @@ def sample_grids(data: Benchmark, records: Sequence[Record]) -> Iterator[Caption
     )
     learned = [s.generator for s in specs if s.transformation == "learned"]
     first_stages = [s.generator for s in specs if s.algorithm.endswith("-released")]
-    joint = [s for name in ("ddg-aug", "ddg") for s in specs if s.algorithm == name]
+    joint: list[RunSpec | None] = [
+        s for name in ("ddg-aug", "ddg") for s in specs if s.algorithm == name
+    ]
     images = _training_images(data, specs[0])
     about = f"{data.name}, {specs[0].profile} profile"
 
