@@ -25,7 +25,7 @@ class Diverging(mbdg_repro.Algorithm, name="diverging"):
 COMMAND = [
     *(sys.executable, "-m", "mbdg_repro", "sweep", "colored-mnist-5k", "--algorithm", "mbdg"),
     *("--selection", "training-domain", "--profile", "smoke", "--hold-out=-90%", "--trials=1"),
-    *("--draws=3", "--format=csv", *(f"--set={name}={n}" for name, n in SETTINGS.items())),
+    *("--draws=3", "--format=csv"),
 ]
 
 
@@ -38,9 +38,9 @@ def slurm(request):
 
 
 @contextmanager
-def launched(*options):
+def launched(executor, settings=SETTINGS):
     with subprocess.Popen(
-        [*COMMAND, *options],
+        [*COMMAND, executor, *(f"--set={name}={value}" for name, value in settings.items())],
         stdout=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
@@ -99,12 +99,13 @@ def test_an_interrupted_sweep_gives_the_local_table(home, tmp_path, monkeypatch)
 
 
 def test_ctrl_c_cancels_the_jobs(home):
-    with launched("--executor=slurm", "--set=generator.steps=10000000") as sweep:
+    with launched("--executor=slurm", SETTINGS | {"generator.steps": 10**7}) as sweep:
         training(home, "munit")
         sweep.send_signal(signal.SIGINT)
         assert sweep.wait(60)
     wait_for(lambda: not jobs("pending,running,completing"), 30)
-    assert not list(home.glob("runs/mbdg-*/log.txt"))
+    assert not list(home.glob("private/mbdg-*/log.txt"))
+    assert list(home.glob("private/munit-*/log.txt"))
 
 
 def test_a_failed_job_and_a_refused_one_give_their_causes(colored, tmp_path, plugins):
