@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mbdg_repro.networks.ddg import SLOPE
 from mbdg_repro.networks.layers import (
     adaptive_instance_norm,
     convolution,
@@ -18,8 +19,8 @@ from mbdg_repro.networks.layers import (
     instance_norm,
     layer_norm,
 )
+from mbdg_repro.networks.munit import at_each_scale
 
-SLOPE = 0.2
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
 Norm = Callable[[int], nn.Module]
@@ -170,12 +171,7 @@ class ReleasedDiscriminator(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """A map of scores for each scale, finest first."""
-        scores = []
-        for level, network in enumerate(self.scales):
-            if level:
-                images = F.avg_pool2d(images, 3, 2, padding=1, count_include_pad=False)
-            scores.append(network(images))
-        return scores
+        return at_each_scale(self.scales, images)
 
 
 def _layer(

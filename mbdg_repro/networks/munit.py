@@ -107,12 +107,17 @@ class Discriminator(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """(N, C, H, W) → one (N, 1, h, w) map of scores for each scale, finest first."""
-        scores = []
-        for level, network in enumerate(self.scales):
-            if level:
-                images = F.avg_pool2d(images, 3, 2, padding=1, count_include_pad=False)
-            scores.append(network(images))
-        return scores
+        return at_each_scale(self.scales, images)
+
+
+def at_each_scale(networks: nn.ModuleList, images: Tensor) -> list[Tensor]:
+    """The first network's output for `images`, and each later one's at half the size again."""
+    scores = []
+    for level, network in enumerate(networks):
+        if level:
+            images = F.avg_pool2d(images, 3, 2, padding=1, count_include_pad=False)
+        scores.append(network(images))
+    return scores
 
 
 def least_squares(scores: list[Tensor], target: float) -> Tensor:

@@ -86,13 +86,17 @@ def _no_validation(record: Record) -> str | None:
     )
 
 
+def _aims_at_a_margin(record: Record) -> bool:
+    """A fixed weight has none, and a short run has not had the time to settle on it."""
+    has_a_dual_step = bool(record.spec.hyperparameters.get("dual_step"))
+    return record.step >= STEPS_TO_SETTLE and acting.is_constrained(record) and has_a_dual_step
+
+
 def _unmet_margin(record: Record) -> str | None:
     settings = record.spec.hyperparameters
-    curve = record.curves.get("multiplier", [])
-    if record.step < STEPS_TO_SETTLE or not (
-        curve and settings.get("dual_step") and "distance" in record.curves
-    ):
+    if not _aims_at_a_margin(record):
         return None
+    curve = record.curves["multiplier"]
     distance = at_the_end(record, "distance")
     margin = float(settings.get("margin") or 0)
     if distance <= acting.WANDER * margin or curve[-1] < curve[-2 - int(END_SHARE * len(curve))]:
@@ -111,8 +115,7 @@ def _unmet_margin(record: Record) -> str | None:
 
 def _slack_margin(record: Record) -> str | None:
     settings = record.spec.hyperparameters
-    is_judged = record.step >= STEPS_TO_SETTLE and acting.is_constrained(record)
-    if not (is_judged and settings.get("dual_step")):
+    if not _aims_at_a_margin(record):
         return None
     share = acting.binding_share(record)
     if share >= acting.LEAST_BINDING:
