@@ -3,7 +3,7 @@
     python benchmarks/behaviour.py
 
 writes them to first_losses.json, which the tests and `make gpu-check` compare with. It refuses
-to change a run's numbers unless its revision has risen: see mbdg_repro/training/revisions.py.
+to change a run's numbers unless its revision has risen: see revisions.py in the package.
 """
 
 import csv
@@ -23,13 +23,13 @@ from torch import nn
 
 import mbdg_repro
 from mbdg_repro import Run
-from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.data import Benchmark
-from mbdg_repro.devices import CPU
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.transformations.registry import fixed_transformations
+from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.devices import CPU
+from mbdg_repro.experiments.system import home_folder
 from mbdg_repro.notebook.example import example_folder, example_with_official_split
-from mbdg_repro.seeding import seeded
-from mbdg_repro.system import home_folder
-from mbdg_repro.transformations.registry import fixed_transformations
 
 RECORDED = Path(__file__).with_name("first_losses.json")
 SMALL = {"steps": 3, "batch_size": 4, "precision": "float32", "compile": False}

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import pandas as pd
 
-from mbdg_repro.data.outlines import OUTLINES
-from mbdg_repro.devices import CPU
+from mbdg_repro.experiments.datasets.outlines import OUTLINES
+from mbdg_repro.experiments.devices import CPU
+from mbdg_repro.experiments.sweeps.estimate import Estimator
+from mbdg_repro.experiments.sweeps.pace import pace_for
+from mbdg_repro.experiments.system import bundled
 from mbdg_repro.notebook.folder import ResultsFolder
-from mbdg_repro.sweeps.estimate import Estimator
-from mbdg_repro.sweeps.pace import pace_for
-from mbdg_repro.system import bundled
 
 NOTEBOOKS = ("04_colored_mnist", "06_rotated_mnist", "11_pacs")
 

@@ -14,18 +14,18 @@ from itertools import count
 import torch
 
 import mbdg_repro
-from mbdg_repro.algorithms import Algorithm
-from mbdg_repro.data import Batch, Benchmark, Sources
-from mbdg_repro.data.augmentation import domainbed_augmentation
-from mbdg_repro.devices import CPU
-from mbdg_repro.seeding import seeded
-from mbdg_repro.spec import RunSpec
-from mbdg_repro.store import checkpoints
-from mbdg_repro.store.checkpoints import CHECKPOINT_SECONDS
-from mbdg_repro.store.folder import RunFolder
-from mbdg_repro.training.loop import LONGEST_STRETCH
-from mbdg_repro.training.trainer import Trainer
-from mbdg_repro.transformations.registry import make_transformation
+from mbdg_repro.core.augmentation import domainbed_augmentation
+from mbdg_repro.core.methods import Algorithm
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.transformations.registry import make_transformation
+from mbdg_repro.experiments.datasets import Batch, Benchmark, Sources
+from mbdg_repro.experiments.devices import CPU
+from mbdg_repro.experiments.runs.loop import LONGEST_STRETCH
+from mbdg_repro.experiments.runs.trainer import Trainer
+from mbdg_repro.experiments.spec import RunSpec
+from mbdg_repro.experiments.store import checkpoints
+from mbdg_repro.experiments.store.checkpoints import CHECKPOINT_SECONDS
+from mbdg_repro.experiments.store.folder import RunFolder
 
 TINY = 2
 STEP_SECONDS = 0.03

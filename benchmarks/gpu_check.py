@@ -23,9 +23,9 @@ import torch
 from gpu_checks import ALONE, CHECKS, SLOW, Skipped
 
 from mbdg_repro import InputError
-from mbdg_repro.devices import choose_device
-from mbdg_repro.system import capacity
-from mbdg_repro.training.loop import environment_of
+from mbdg_repro.experiments.devices import choose_device
+from mbdg_repro.experiments.runs.loop import environment_of
+from mbdg_repro.experiments.system import capacity
 
 SHARED_END, TIMINGS_END = 0.7, 0.94
 """Shares of the time allowed: when the checks that share the card must be over, and the rest."""

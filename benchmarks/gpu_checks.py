@@ -24,16 +24,16 @@ from behaviour import RECORDED, RUNS, SMALL, TIMM, Curves, curves_of, dataset, f
 from one_device import rehearse
 
 import mbdg_repro
-from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.data import Batch
-from mbdg_repro.data.batches import feed
-from mbdg_repro.devices import CPU, in_precision
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.experiments.datasets import Batch
+from mbdg_repro.experiments.datasets.batches import feed
+from mbdg_repro.experiments.devices import CPU, in_precision
+from mbdg_repro.experiments.runs import loop
+from mbdg_repro.experiments.runs.acceleration import choose_acceleration
+from mbdg_repro.experiments.runs.trainer import Trainer
+from mbdg_repro.experiments.store import checkpoints
+from mbdg_repro.experiments.system import home_folder
 from mbdg_repro.notebook.example import example_folder
-from mbdg_repro.store import checkpoints
-from mbdg_repro.system import home_folder
-from mbdg_repro.training import loop
-from mbdg_repro.training.acceleration import choose_acceleration
-from mbdg_repro.training.trainer import Trainer
 
 FIRST_STEP, LATER_STEPS, BFLOAT16 = 0.002, 0.03, 0.05
 """The differences allowed, as a share of 0.1 + a term's size. Adam magnifies rounding."""

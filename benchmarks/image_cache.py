@@ -21,7 +21,7 @@ import numpy as np
 from PIL import Image
 
 import mbdg_repro
-from mbdg_repro.data.wilds import PATCH
+from mbdg_repro.experiments.datasets.wilds import PATCH
 
 DISTINCT = 1000
 

@@ -7,16 +7,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mbdg_repro.algorithms import Algorithm
-from mbdg_repro.data import Benchmark
-from mbdg_repro.inference.stem import Piece, Stem
-from mbdg_repro.networks.backbones import featurizer_for
-from mbdg_repro.seeding import seeded
-from mbdg_repro.spec import BACKBONE, RunSpec
-from mbdg_repro.store.folder import RunFolder
-from mbdg_repro.training.acceleration import Acceleration, accelerate
-from mbdg_repro.training.loop import Loop
-from mbdg_repro.training.trainer import Trainer
+from mbdg_repro.applied.foundation.stem import Piece, Stem
+from mbdg_repro.core.methods import Algorithm
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.experiments.backbones.by_name import featurizer_for
+from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.runs.acceleration import Acceleration, accelerate
+from mbdg_repro.experiments.runs.loop import Loop
+from mbdg_repro.experiments.runs.trainer import Trainer
+from mbdg_repro.experiments.spec import BACKBONE, RunSpec
+from mbdg_repro.experiments.store.folder import RunFolder
 
 META = torch.device("meta")
 

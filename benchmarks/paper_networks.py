@@ -19,8 +19,8 @@ import pandas as pd
 from PIL import Image
 
 import mbdg_repro
-from mbdg_repro.data.catalog import OFFICIAL_COUNTS
-from mbdg_repro.data.wilds import PATCH, PATCH_COLUMNS
+from mbdg_repro.experiments.datasets.catalog import OFFICIAL_COUNTS
+from mbdg_repro.experiments.datasets.wilds import PATCH, PATCH_COLUMNS
 
 HELD_OUT = {
     "pacs": "sketch",

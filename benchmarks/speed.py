@@ -20,8 +20,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mbdg_repro.profiles import profile_settings
-from mbdg_repro.system import data_folder
+from mbdg_repro.experiments.profiles import profile_settings
+from mbdg_repro.experiments.system import data_folder
 
 COMMAND = [sys.executable, "-m", "mbdg_repro"]
 PARTS = ("steps", "feeding", "run", "pacs", "sweep", "commands")

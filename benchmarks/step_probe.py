@@ -13,9 +13,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from mbdg_repro import cli
-from mbdg_repro.data import Batch
-from mbdg_repro.devices import choose_device
-from mbdg_repro.training.loop import Loop, environment_of
+from mbdg_repro.experiments.datasets import Batch
+from mbdg_repro.experiments.devices import choose_device
+from mbdg_repro.experiments.runs.loop import Loop, environment_of
 
 
 def machine(name: str) -> dict[str, object]:

@@ -16,15 +16,15 @@ import time
 from pathlib import Path
 
 import mbdg_repro
-from mbdg_repro.data import Benchmark
-from mbdg_repro.devices import choose_device
-from mbdg_repro.report.labels import title_of
-from mbdg_repro.report.published import ROWS
-from mbdg_repro.spec import RunSpec
-from mbdg_repro.store.folder import RunFolder
-from mbdg_repro.store.record import Evaluation, Record
-from mbdg_repro.sweeps.grid import plan_grid
-from mbdg_repro.training.loop import environment_of
+from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.devices import choose_device
+from mbdg_repro.experiments.runs.loop import environment_of
+from mbdg_repro.experiments.spec import RunSpec
+from mbdg_repro.experiments.store.folder import RunFolder
+from mbdg_repro.experiments.store.record import Evaluation, Record
+from mbdg_repro.experiments.sweeps.grid import plan_grid
+from mbdg_repro.experiments.tables.labels import title_of
+from mbdg_repro.experiments.tables.published import ROWS
 
 RULE = "leave-one-domain-out"
 

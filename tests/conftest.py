@@ -13,12 +13,17 @@ from hypothesis import settings
 from image_sets import write_folder
 
 import mbdg_repro
-from mbdg_repro.algorithms import ALGORITHMS
 from mbdg_repro.cli import main
-from mbdg_repro.data.digits import ColoredMNIST, Digits, RotatedMNIST, installed_digits
-from mbdg_repro.networks.backbones import REGISTERED
-from mbdg_repro.plugins import CODE
-from mbdg_repro.transformations.registry import TRANSFORMATIONS
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.core.transformations.registry import TRANSFORMATIONS
+from mbdg_repro.experiments.backbones.by_name import REGISTERED
+from mbdg_repro.experiments.datasets.digits import (
+    ColoredMNIST,
+    Digits,
+    RotatedMNIST,
+    installed_digits,
+)
+from mbdg_repro.experiments.plugins import CODE
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -39,14 +44,14 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True, scope="session")
 def forked_workers():
     forking = SimpleNamespace(Popen=warm.Popen, PIPE=subprocess.PIPE)
-    with patch("mbdg_repro.sweeps.local.subprocess", forking):
+    with patch("mbdg_repro.experiments.sweeps.local.subprocess", forking):
         yield
 
 
 @pytest.fixture(autouse=True, scope="session")
 def brief_probes():
     """No test reads how long an estimate says that a run takes."""
-    with patch("mbdg_repro.sweeps.pace.MEASURED_SECONDS", 0):
+    with patch("mbdg_repro.experiments.sweeps.pace.MEASURED_SECONDS", 0):
         yield
 
 

@@ -14,14 +14,14 @@ import pytest
 import torch
 
 import mbdg_repro
-from mbdg_repro.algorithms import ALGORITHMS, Task
-from mbdg_repro.data import Sources
+from mbdg_repro.core.methods import ALGORITHMS, Task
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.transformations.known import Recolouring
+from mbdg_repro.experiments.datasets import Sources
+from mbdg_repro.experiments.runs import loop
+from mbdg_repro.experiments.store import checkpoints
+from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.notebook.parameters import find_notebooks
-from mbdg_repro.seeding import seeded
-from mbdg_repro.store import checkpoints
-from mbdg_repro.store.folder import RunFolder
-from mbdg_repro.training import loop
-from mbdg_repro.transformations.known import Recolouring
 
 ROOT = Path(__file__).parents[1]
 

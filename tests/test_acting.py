@@ -4,10 +4,10 @@ import pytest
 import torch
 from helpers import cross_entropy, kl, ready, small, train
 
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.experiments.tables import acting
+from mbdg_repro.experiments.tables.warnings import warnings_of
 from mbdg_repro.notebook import frames
-from mbdg_repro.report import acting
-from mbdg_repro.report.warnings import warnings_of
-from mbdg_repro.seeding import seeded
 
 
 def test_the_share_of_the_gradient_equals_hand_arithmetic(colored):

@@ -6,8 +6,8 @@ from scipy.stats import norm
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.analysis.divergence import a_distance, source_and_target_features
-from mbdg_repro.analysis.recolouring import Change, change_between, change_by
+from mbdg_repro.experiments.theory.divergence import a_distance, source_and_target_features
+from mbdg_repro.experiments.theory.recolouring import Change, change_between, change_by
 
 
 def gaussians(shift, sizes=(1000, 1000), width=2):

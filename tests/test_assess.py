@@ -14,9 +14,9 @@ from PIL import Image
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.data.inspection import inspect
-from mbdg_repro.report.recommendation import recommend
-from mbdg_repro.transformations.registry import make_transformation
+from mbdg_repro.applied.images.inspection import inspect
+from mbdg_repro.applied.shipping.recommendation import recommend
+from mbdg_repro.core.transformations.registry import make_transformation
 
 MARKUP = "<b>x</b>"
 FAILING = "from mbdg_repro import Algorithm\nclass Failing(Algorithm, name='failing'): pass"

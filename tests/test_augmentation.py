@@ -8,9 +8,9 @@ import torchvision.transforms.v2.functional as TF
 from scipy.stats import binomtest, chisquare, ks_2samp
 from torchvision.transforms import InterpolationMode, v2
 
-from mbdg_repro.data import operations as op
-from mbdg_repro.data.augmentation import Draws, augmix, augmix_steps, domainbed_augmentation
-from mbdg_repro.seeding import seeded
+from mbdg_repro.core import operations as op
+from mbdg_repro.core.augmentation import Draws, augmix, augmix_steps, domainbed_augmentation
+from mbdg_repro.core.seeding import seeded
 
 HEIGHT, WIDTH = 20, 28
 BILINEAR = InterpolationMode.BILINEAR

@@ -3,7 +3,7 @@ import torch
 from helpers import after_first_adam_step, assert_weights, cross_entropy, learner_and_batch
 from helpers import probabilities as softmax
 
-from mbdg_repro.data.augmentation import augmix
+from mbdg_repro.core.augmentation import augmix
 
 
 def test_one_step_equals_hand_arithmetic(rotated):

@@ -19,10 +19,10 @@ from scipy.spatial.distance import cdist
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.data import Split
-from mbdg_repro.seeding import seeded
-from mbdg_repro.training.scoring import predicted_labels
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.experiments.datasets import Split
+from mbdg_repro.experiments.runs.scoring import predicted_labels
 
 RATE = 1e-3
 CLASSIFIERS = [name for name, learner in ALGORITHMS.items() if learner.classifies]

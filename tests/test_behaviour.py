@@ -5,8 +5,8 @@ import pytest
 from helpers import small, train
 
 from mbdg_repro import InputError
-from mbdg_repro.algorithms import base
-from mbdg_repro.training import revisions
+from mbdg_repro.core.methods import base
+from mbdg_repro.experiments.runs import revisions
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ from scipy.ndimage import gaussian_filter
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.seeding import seeded
-from mbdg_repro.transformations.registry import links_of, make_transformation
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.transformations.registry import links_of, make_transformation
 
 IMAGES = torch.rand(4, 3, 50, 50, generator=torch.Generator().manual_seed(0))
 

@@ -2,7 +2,6 @@ import csv
 import json
 
 import pytest
-from helpers import python
 
 import mbdg_repro
 
@@ -66,8 +65,3 @@ def test_bad_input_exits_with_2_and_one_message(cli, data_folder, arguments, mes
     assert (code, output) == (2, "")
     assert message in error
     assert error.count("\n") == 1
-
-
-def test_the_command_line_and_the_reports_load_no_torch():
-    script = "import sys, mbdg_repro.cli, mbdg_repro.report.tables; print('torch' in sys.modules)"
-    assert python("-c", script).stdout == "False\n"

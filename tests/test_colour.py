@@ -8,9 +8,9 @@ from scipy.fft import dct
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.transformations.colour import ColourShift
-from mbdg_repro.transformations.fixed import RECIPES
-from mbdg_repro.transformations.registry import make_transformation
+from mbdg_repro.core.transformations.colour import ColourShift
+from mbdg_repro.core.transformations.fixed import RECIPES
+from mbdg_repro.core.transformations.registry import make_transformation
 
 IMAGES = 0.4 + 0.2 * torch.rand(64, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
@@ -57,7 +57,7 @@ def test_a_stronger_fixed_g_changes_images_more(name):
 @pytest.mark.parametrize("name", ["colour", "learned", "stain"])
 def test_a_reopened_run_gives_the_g_that_it_trained_with(folder, monkeypatch, name):
     data, used = mbdg_repro.load(folder), []
-    algorithm = mbdg_repro.algorithms.ALGORITHMS["mbdg"]
+    algorithm = mbdg_repro.core.methods.ALGORITHMS["mbdg"]
     draw = algorithm.draw
     monkeypatch.setattr(algorithm, "draw", lambda a, b: used.append(a.transformation) or draw(a, b))
     strength = {} if name == "learned" else {"strength": 0.5}

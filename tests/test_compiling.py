@@ -10,8 +10,8 @@ import torch
 from helpers import assert_same_steps, first_steps, outcome, ready, small, train
 from torch._dynamo.backends.common import aot_autograd
 
-from mbdg_repro.store import checkpoints
-from mbdg_repro.training.acceleration import Acceleration, accelerate, compiling
+from mbdg_repro.experiments.runs.acceleration import Acceleration, accelerate, compiling
+from mbdg_repro.experiments.store import checkpoints
 
 COMPILED = Acceleration(channels_last=True, fused=True, joint_passes=True, compiled=True)
 

@@ -11,15 +11,15 @@ from helpers import learner_and_batch, small, train
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.report.labels import label
-from mbdg_repro.report.outcomes import outcome_of, planned
-from mbdg_repro.spec import RunSpec, validate
-from mbdg_repro.training.acceleration import Acceleration, accelerate
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.experiments.runs.acceleration import Acceleration, accelerate
+from mbdg_repro.experiments.spec import RunSpec, validate
+from mbdg_repro.experiments.tables.labels import label
+from mbdg_repro.experiments.tables.outcomes import outcome_of, planned
 
 PLUGIN = """
 import torch.nn.functional as F
-from mbdg_repro.algorithms import Algorithm
+from mbdg_repro.core.methods import Algorithm
 
 
 class Student(Algorithm, name="student", title="Student"):

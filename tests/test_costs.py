@@ -9,14 +9,14 @@ from helpers import ROOT
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.data.catalog import OFFICIAL_COUNTS
-from mbdg_repro.data.outlines import OUTLINES
+from mbdg_repro.experiments.datasets.catalog import OFFICIAL_COUNTS
+from mbdg_repro.experiments.datasets.outlines import OUTLINES
+from mbdg_repro.experiments.sweeps.counting import META, work_of
+from mbdg_repro.experiments.sweeps.estimate import Estimator
+from mbdg_repro.experiments.sweeps.pace import Pace
+from mbdg_repro.experiments.sweeps.rehearsal import count
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.parameters import declared_parameters, find_notebooks
-from mbdg_repro.sweeps.counting import META, work_of
-from mbdg_repro.sweeps.estimate import Estimator
-from mbdg_repro.sweeps.operations import count
-from mbdg_repro.sweeps.pace import Pace
 
 PACS = OUTLINES["pacs"]
 
@@ -63,7 +63,9 @@ def test_the_estimate_is_within_a_factor_of_two_of_the_records(notebook, speed, 
     Many runs shared a core, which only adds time, so each algorithm's fastest run counts.
     """
     in_bfloat16 = gain > 1
-    monkeypatch.setattr("mbdg_repro.networks.speed.has_bfloat16", lambda device: in_bfloat16)
+    monkeypatch.setattr(
+        "mbdg_repro.experiments.runs.speed.has_bfloat16", lambda device: in_bfloat16
+    )
     records = ResultsFolder(ROOT / "figures" / notebook).read_runs("classifiers")
     records = [r for r in records if ("bfloat16" in r.environments[0].acceleration) == in_bfloat16]
     records = [r for r in records if "AMD EPYC" in r.environments[0].processor]
@@ -77,7 +79,7 @@ def test_the_estimate_is_within_a_factor_of_two_of_the_records(notebook, speed, 
 
 def test_the_whole_project_is_planned_without_data_or_training(cli, home, data_folder, monkeypatch):
     offline = [path for path in find_notebooks([]) if path.name[:2] not in ("29", "31")]
-    monkeypatch.setattr("mbdg_repro.notebook.batch.find_notebooks", lambda names: offline)
+    monkeypatch.setattr("mbdg_repro.notebook.reproduce.find_notebooks", lambda names: offline)
     code, output, _ = cli("reproduce", "--profile=gpu", "--dry-run", "--device=cpu")
     rows = re.findall(r"^(\d\d_\w+) +(\d+) ", output, re.M)
     training = [path.stem for path in offline if "dry_run" in declared_parameters(path)]

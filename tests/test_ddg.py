@@ -13,11 +13,11 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mbdg_repro.algorithms import ALGORITHMS, Task, ddg
-from mbdg_repro.data import Batch
-from mbdg_repro.networks.ddg import ConcatGenerator, affine_map, warp
-from mbdg_repro.networks.munit import gradient_penalty
-from mbdg_repro.store import checkpoints
+from mbdg_repro.core.methods import ALGORITHMS, Task, ddg
+from mbdg_repro.core.networks.ddg import ConcatGenerator, affine_map, warp
+from mbdg_repro.core.networks.munit import gradient_penalty
+from mbdg_repro.experiments.datasets import Batch
+from mbdg_repro.experiments.store import checkpoints
 
 DUAL = {"margin": 0.05, "dual_step": 0.5, "multiplier": 3.0}
 RATES = {"learning_rate": 0.01, "decoder_rate": 0.002}

@@ -16,10 +16,14 @@ from helpers import (
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.algorithms import ddg_first_stage, ddg_released
-from mbdg_repro.data import Sources
-from mbdg_repro.data.outlines import OUTLINES
-from mbdg_repro.networks.ddg_released import MapGenerator, ReleasedDiscriminator, VectorGenerator
+from mbdg_repro.core.methods import ddg_first_stage, ddg_released
+from mbdg_repro.core.networks.ddg_released import (
+    MapGenerator,
+    ReleasedDiscriminator,
+    VectorGenerator,
+)
+from mbdg_repro.experiments.datasets import Sources
+from mbdg_repro.experiments.datasets.outlines import OUTLINES
 
 DEVIATION = (0.229 + 0.224 + 0.225) / 3
 

@@ -8,9 +8,9 @@ from image_sets import picture, save, write_folder
 from PIL import Image, ImageCms, ImageFile
 
 import mbdg_repro
-from mbdg_repro.data import decoding
-from mbdg_repro.data.decoding import UnreadableImageError, read_image
-from mbdg_repro.data.inspection import inspect
+from mbdg_repro.applied.images.inspection import inspect
+from mbdg_repro.experiments.datasets import decoding
+from mbdg_repro.experiments.datasets.decoding import UnreadableImageError, read_image
 
 RGB = picture(0)
 GREY = RGB.convert("L")

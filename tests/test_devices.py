@@ -11,15 +11,15 @@ from torch import nn
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.data import Sources
-from mbdg_repro.data.augmentation import domainbed_augmentation
-from mbdg_repro.devices import CPU, choose_device, in_precision
-from mbdg_repro.sweeps.local import slots
-from mbdg_repro.training import loop
-from mbdg_repro.training.acceleration import Acceleration
-from mbdg_repro.training.trainer import Trainer
-from mbdg_repro.transformations.registry import fixed_transformations, make_transformation
+from mbdg_repro.core.augmentation import domainbed_augmentation
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.core.transformations.registry import fixed_transformations, make_transformation
+from mbdg_repro.experiments.datasets import Sources
+from mbdg_repro.experiments.devices import CPU, choose_device, in_precision
+from mbdg_repro.experiments.runs import loop
+from mbdg_repro.experiments.runs.acceleration import Acceleration
+from mbdg_repro.experiments.runs.trainer import Trainer
+from mbdg_repro.experiments.sweeps.local import slots
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_g_that_refuses_the_cpu_is_probed_on_the_device(folder, monkeypatch):
                 raise RuntimeError("Expected all tensors to be on the same device")
             return images
 
-    monkeypatch.setattr("mbdg_repro.training.fit.choose_device", lambda name: card)
+    monkeypatch.setattr("mbdg_repro.experiments.runs.fit.choose_device", lambda name: card)
     options = {"profile": "smoke", "settings": {"steps": 1}, "progress": False}
     run = mbdg_repro.fit(mbdg_repro.load(folder), "mbda", transformation=OnlyOnTheCard(), **options)
     assert moves == [CPU, card, card] and "OnlyOnTheCard" in run.record.spec.transformation

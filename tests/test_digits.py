@@ -8,8 +8,8 @@ from helpers import small, train
 
 import mbdg_repro
 from mbdg_repro import InputError, MissingDataError
-from mbdg_repro.data import Sources, digits
-from mbdg_repro.networks.classifiers import ConvNet
+from mbdg_repro.core.networks.classifiers import ConvNet
+from mbdg_repro.experiments.datasets import Sources, digits
 
 
 @pytest.fixture

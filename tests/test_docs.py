@@ -15,7 +15,7 @@ from image_sets import picture, save, write_folder
 
 import mbdg_repro
 from mbdg_repro.cli import app
-from mbdg_repro.profiles import PROFILES
+from mbdg_repro.experiments.profiles import PROFILES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))

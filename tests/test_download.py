@@ -17,8 +17,8 @@ from PIL import Image
 
 import mbdg_repro
 from mbdg_repro import InputError, RunError
-from mbdg_repro.data import catalog
-from mbdg_repro.data.download import blood_cells, download, sources, transfer
+from mbdg_repro.experiments.datasets import catalog
+from mbdg_repro.experiments.datasets.download import blood_cells, download, sources, transfer
 
 VLCS = list(catalog.OFFICIAL_COUNTS["vlcs"])
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import first_steps, interrupt, outcome, small, train
 
-from mbdg_repro.algorithms import ALGORITHMS
+from mbdg_repro.core.methods import ALGORITHMS
 
 CASES = [
     *(("colored", name, {}) for name in ALGORITHMS),

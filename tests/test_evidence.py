@@ -7,9 +7,9 @@ from PIL import Image, ImageDraw
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.assess.candidates import plan_candidates
+from mbdg_repro.applied.assess.candidates import plan_candidates
+from mbdg_repro.experiments.sweeps.grid import plan_grid
 from mbdg_repro.notebook.example import example_folder
-from mbdg_repro.sweeps.grid import plan_grid
 
 SIDE = 48
 

@@ -14,8 +14,12 @@ from torchvision.transforms.functional import to_tensor
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.networks import hub
-from mbdg_repro.networks.backbones import architecture_of, featurizer_for, load_pretrained
+from mbdg_repro.applied.foundation import hub
+from mbdg_repro.experiments.backbones.by_name import (
+    architecture_of,
+    featurizer_for,
+    load_pretrained,
+)
 
 SIDE = 64
 TEXT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -18,15 +18,15 @@ from warm import python
 
 import mbdg_repro
 from mbdg_repro import DivergedError, InputError, RunError
-from mbdg_repro.algorithms import mbdg
-from mbdg_repro.store import checkpoints
-from mbdg_repro.store.folder import RunFolder
-from mbdg_repro.training import loop
+from mbdg_repro.core.methods import mbdg
+from mbdg_repro.experiments.runs import loop
+from mbdg_repro.experiments.store import checkpoints
+from mbdg_repro.experiments.store.folder import RunFolder
 
 CHILD = """
 import os, pathlib, signal, sys
 import mbdg_repro
-from mbdg_repro.store import checkpoints
+from mbdg_repro.experiments.store import checkpoints
 
 spec, victim = mbdg_repro.RunSpec.model_validate_json(sys.argv[1]), sys.argv[2]
 checkpoints.CHECKPOINT_SECONDS = 0

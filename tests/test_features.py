@@ -9,11 +9,11 @@ from image_sets import picture, save, write_folder
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.devices import CPU
-from mbdg_repro.inference.stem import Stem
-from mbdg_repro.report.outcomes import outcome_of
-from mbdg_repro.training.trainer import Trainer
+from mbdg_repro.applied.foundation.stem import Stem
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.experiments.devices import CPU
+from mbdg_repro.experiments.runs.trainer import Trainer
+from mbdg_repro.experiments.tables.outcomes import outcome_of
 
 STORED = {"stored_features": True, "augmentation": "none"}
 WITH_G = STORED | {"transformation": "colour", "stored_draws": 2}

@@ -8,9 +8,9 @@ from PIL import ImageEnhance
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
 from mbdg_repro import InputError
-from mbdg_repro.data.augmentation import domainbed_augmentation
-from mbdg_repro.data.operations import STAINS, carry_out, plan_of, stains
-from mbdg_repro.transformations.registry import fixed_transformations, make_transformation
+from mbdg_repro.core.augmentation import domainbed_augmentation
+from mbdg_repro.core.operations import STAINS, carry_out, plan_of, stains
+from mbdg_repro.core.transformations.registry import fixed_transformations, make_transformation
 
 DRAWS = {name: g.sample for name, g in fixed_transformations().items()} | {
     "domainbed": domainbed_augmentation

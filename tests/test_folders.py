@@ -9,8 +9,8 @@ from PIL import Image
 
 import mbdg_repro
 from mbdg_repro import InputError, MissingDataError
-from mbdg_repro.data import cache, catalog, table
-from mbdg_repro.data.inspection import inspect
+from mbdg_repro.applied.images.inspection import inspect
+from mbdg_repro.experiments.datasets import cache, catalog, table
 
 
 def test_a_messy_copy_trains_to_the_same_weights(folder, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from helpers import interrupt, small, train
 
 import mbdg_repro
-from mbdg_repro.store.folder import RunFolder
+from mbdg_repro.experiments.store.folder import RunFolder
 
 
 def test_runs_are_listed_and_a_needed_one_is_kept(folder, cli):
@@ -56,6 +56,6 @@ def test_a_run_that_cannot_be_opened_is_listed_with_the_reason(folder, monkeypat
             patch.setattr(target, value)
             return mbdg_repro.list_runs()["status"].tolist()
 
-    assert statuses("mbdg_repro.store.formats.FORMAT", 0) == ["of a later format"]
+    assert statuses("mbdg_repro.experiments.store.formats.FORMAT", 0) == ["of a later format"]
     refusal = Mock(side_effect=PermissionError(13, "Permission denied"))
     assert statuses("io.open", refusal) == ["unreadable"]

@@ -11,8 +11,8 @@ from image_sets import picture, save, write_csv
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.data.decoding import read_image
-from mbdg_repro.data.inspection import inspect
+from mbdg_repro.applied.images.inspection import inspect
+from mbdg_repro.experiments.datasets.decoding import read_image
 
 FOLDERS = [
     "{d}/{c}/{n}.png",

@@ -2,7 +2,7 @@ import pytest
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.data.layouts import sheets
+from mbdg_repro.applied.images.layouts import sheets
 
 
 def clean_text(folder):

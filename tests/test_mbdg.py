@@ -4,8 +4,8 @@ import pytest
 import torch
 from helpers import after_first_adam_step, assert_weights, cross_entropy, kl, learner_and_batch
 
-from mbdg_repro.transformations import Transformation
-from mbdg_repro.transformations.known import Recolouring
+from mbdg_repro.core.transformations import Transformation
+from mbdg_repro.core.transformations.known import Recolouring
 
 DUAL = {"margin": 0.001, "dual_step": 0.5, "multiplier": 3.0}
 

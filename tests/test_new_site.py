@@ -15,8 +15,8 @@ from scipy.special import expit, logit
 
 import mbdg_repro
 from mbdg_repro import InputError, RunError
-from mbdg_repro.inference.centring import Anchors, centre
-from mbdg_repro.inference.combined import (
+from mbdg_repro.applied.shipping.centring import Anchors, centre
+from mbdg_repro.applied.shipping.combined import (
     ENSEMBLE,
     THRESHOLDED,
     CombinedRun,
@@ -24,7 +24,7 @@ from mbdg_repro.inference.combined import (
     heads_of,
     unsaved,
 )
-from mbdg_repro.inference.combined import save as save_run
+from mbdg_repro.applied.shipping.combined import save as save_run
 
 SHADES = {"dark": 60, "light": 120}
 LEARNS = {"steps": 40, "learning_rate": 0.01, "augmentation": "none"}

@@ -13,13 +13,13 @@ from image_sets import write_folder
 from test_readers import Reader, prose
 
 from mbdg_repro import InputError
+from mbdg_repro.experiments.runs.plan import plan
 from mbdg_repro.notebook import Layout, Table, beside_paper, frames, parameters, plots
 from mbdg_repro.notebook.beside import same_row
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.footnotes import with_short_labels
 from mbdg_repro.notebook.parameters import declared_parameters, find_notebooks
 from mbdg_repro.notebook.study import Study
-from mbdg_repro.training.plan import plan
 
 NOTEBOOKS = pytest.mark.parametrize("path", find_notebooks([]), ids=lambda path: path.stem)
 

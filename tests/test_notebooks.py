@@ -14,7 +14,8 @@ from helpers import ROOT
 from image_sets import write_folder
 from warm import python
 
-from mbdg_repro import InputError, system
+from mbdg_repro import InputError
+from mbdg_repro.experiments import system
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.parameters import Parameters, declared_parameters, find_notebooks
 from mbdg_repro.notebook.study import Study

@@ -13,7 +13,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from PIL import Image
 
 import mbdg_repro
-from mbdg_repro import InputError, system
+from mbdg_repro import InputError
+from mbdg_repro.experiments import system
 from mbdg_repro.notebook import Study
 from mbdg_repro.notebook.kernels import OwnKernel
 from mbdg_repro.notebook.parameters import declared_parameters, find_notebooks
@@ -61,7 +62,7 @@ def test_any_edited_member_of_a_notebooks_class_renames_its_run(shell, colored, 
 
 def test_a_run_that_was_named_by_its_methods_alone_still_opens(shell, folder, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("mbdg_repro.plugins._other_members_of", lambda _: "")
+        patch.setattr("mbdg_repro.experiments.plugins._other_members_of", lambda _: "")
         shell.run_cell(CELL % "weight = 1", store_history=True)
         earlier = mbdg_repro.fit(folder, "mine", profile="smoke")
     shell.run_cell(CELL % "weight = 1", store_history=True)

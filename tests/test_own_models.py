@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.transformations.function import OwnTransformation
+from mbdg_repro.core.transformations.function import OwnTransformation
 
 
 def network(seed=0):

@@ -3,9 +3,9 @@ from helpers import small, train
 
 import mbdg_repro
 from mbdg_repro import InputError, RunSpec
-from mbdg_repro.algorithms import ALGORITHMS
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.experiments.profiles import PROFILES
 from mbdg_repro.notebook import AS_RELEASED
-from mbdg_repro.profiles import PROFILES
 
 
 @pytest.mark.parametrize(

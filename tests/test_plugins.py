@@ -9,7 +9,7 @@ from warm import python
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.plugins import CODE
+from mbdg_repro.experiments.plugins import CODE
 
 PLUGIN = """
 from torch import nn

@@ -14,7 +14,7 @@ from PIL import Image
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.inference import export
+from mbdg_repro.applied.shipping import export
 
 LEARNS = {"steps": 30, "augmentation": "none", "learning_rate": 0.01}
 WHITE = 16383

@@ -14,8 +14,8 @@ from patients import STRAY, gives_away, write_later_visits, write_patients
 from torch.utils.data import TensorDataset
 
 import mbdg_repro
-from mbdg_repro.store.folder import RunFolder
-from mbdg_repro.sweeps.launch import Execution
+from mbdg_repro.experiments.store.folder import RunFolder
+from mbdg_repro.experiments.sweeps.launch import Execution
 
 STORED = {"stored_features": True, "augmentation": "none"}
 with_modes = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")

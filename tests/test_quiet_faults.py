@@ -13,8 +13,8 @@ from PIL import Image
 
 import mbdg_repro
 from mbdg_repro import InputError, RunError
-from mbdg_repro.store import checkpoints
-from mbdg_repro.training import loop
+from mbdg_repro.experiments.runs import loop
+from mbdg_repro.experiments.store import checkpoints
 
 
 def manifest(folder, notes, suffix=".png"):

@@ -11,9 +11,9 @@ from helpers import ROOT, first_steps, outcome, small, train
 from jupyter_server.services.contents.filemanager import FileContentsManager
 
 from mbdg_repro import InputError
+from mbdg_repro.experiments.runs import loop
 from mbdg_repro.notebook import display, parameters, results, study
 from mbdg_repro.notebook.parameters import find_notebooks
-from mbdg_repro.training import loop
 
 INDEX = ROOT / "notebooks/index.ipynb"
 IN_THE_PAPERS = {

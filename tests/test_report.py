@@ -4,9 +4,9 @@ import pytest
 from helpers import small, train
 
 from mbdg_repro import InputError
+from mbdg_repro.experiments.tables import tables
+from mbdg_repro.experiments.tables.published import published_row
 from mbdg_repro.notebook import frames, plots
-from mbdg_repro.report import tables
-from mbdg_repro.report.published import published_row
 
 
 def test_standard_error_is_domainbeds_and_one_trial_has_none():

@@ -5,16 +5,12 @@ import pytest
 
 import mbdg_repro
 from mbdg_repro import RunError
+from mbdg_repro.experiments.profiles import PROFILES
+from mbdg_repro.experiments.system import bundled
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.grids import Rows, plan_rows, searched
-from mbdg_repro.notebook.parameters import (
-    RETRAIN,
-    declared_parameters,
-    find_notebooks,
-)
+from mbdg_repro.notebook.parameters import RETRAIN, declared_parameters, find_notebooks
 from mbdg_repro.notebook.study import Study
-from mbdg_repro.profiles import PROFILES
-from mbdg_repro.system import bundled
 
 
 def test_the_paper_profile_has_domainbeds_360_runs_a_row_and_rules_share_them(colored):
@@ -37,7 +33,7 @@ def test_a_notebook_without_its_data_is_skipped_and_the_others_go_on(
     cli, data_folder, tmp_path, monkeypatch
 ):
     chosen = find_notebooks(["24", "28"])
-    monkeypatch.setattr("mbdg_repro.notebook.batch.find_notebooks", lambda names: chosen)
+    monkeypatch.setattr("mbdg_repro.notebook.reproduce.find_notebooks", lambda names: chosen)
     code, output, _ = cli("reproduce", "--profile=paper", "--output", tmp_path)
     assert code == 0 and "24_vlcs skipped" in output and "mbdg-repro download vlcs" in output
     # With no record at this profile, no laptop result is taken in its place.
@@ -54,7 +50,7 @@ def test_a_kernel_that_dies_fails_its_notebook_alone(cli, tmp_path, monkeypatch)
     for path, source in notebooks.items():
         cells = [parameters, nbformat.v4.new_code_cell(source)]
         nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), path)
-    monkeypatch.setattr("mbdg_repro.notebook.batch.find_notebooks", lambda names: notebooks)
+    monkeypatch.setattr("mbdg_repro.notebook.reproduce.find_notebooks", lambda names: notebooks)
     code, output, _ = cli("reproduce", "--output", tmp_path / "out")
     assert code == 1 and "dies failed with a dead kernel" in output and "lives.ipynb" in output
 
@@ -62,7 +58,7 @@ def test_a_kernel_that_dies_fails_its_notebook_alone(cli, tmp_path, monkeypatch)
 def test_smoke_checks_at_once_redraw_the_recorded_tables_and_report_in_order(
     cli, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("mbdg_repro.notebook.batch.capacity", lambda: 2)
+    monkeypatch.setattr("mbdg_repro.notebook.reproduce.capacity", lambda: 2)
     code, output, _ = cli("reproduce", "23", "28", "--output", tmp_path)
     assert code == 0 and output.index("23_stability") < output.index("28_claims")
     for name in ("23_stability/steadiness.md", "28_claims/verdicts.md"):

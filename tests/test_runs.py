@@ -3,7 +3,7 @@ import torch
 from helpers import small, train
 
 import mbdg_repro
-from mbdg_repro.training import loop
+from mbdg_repro.experiments.runs import loop
 
 
 def test_a_finished_run_is_reused(colored, monkeypatch):

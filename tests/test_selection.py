@@ -11,9 +11,9 @@ from helpers import python, small, train
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.report.accuracy import tabulate
-from mbdg_repro.report.selection import RULES, Experiment, Method, Outcome
-from mbdg_repro.store.record import Evaluation
+from mbdg_repro.experiments.store.record import Evaluation
+from mbdg_repro.experiments.tables.accuracy import tabulate
+from mbdg_repro.experiments.tables.selection import RULES, Experiment, Method, Outcome
 
 
 def outcome(held_out, evaluations, draw=0, trial=0, domains="abc", dataset="toy"):

@@ -11,7 +11,7 @@ from PIL import Image
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.data.inspection import inspect
+from mbdg_repro.applied.images.inspection import inspect
 
 MEMORISING = {"steps": 200, "pixels": 8, "width": 16, "learning_rate": 0.01, "batch_size": 24}
 MEMORISING |= {"augmentation": "none", "validation_share": 0.5}

@@ -10,10 +10,10 @@ import pytest
 from helpers import small
 
 from mbdg_repro import InputError, RunError
-from mbdg_repro.errors import parse_flags
+from mbdg_repro.core.errors import parse_flags
+from mbdg_repro.experiments.sweeps import slurm
 from mbdg_repro.notebook.parameters import Parameters
 from mbdg_repro.notebook.runner import Runner
-from mbdg_repro.sweeps import slurm
 
 SBATCH = """
 import json, pathlib, re, sys

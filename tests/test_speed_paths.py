@@ -9,17 +9,16 @@ import torch
 from helpers import assert_same_steps, interrupt, outcome, python, ready, small, train
 
 import mbdg_repro
-from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.networks import winograd
-from mbdg_repro.networks.speed import has_bfloat16
-from mbdg_repro.report.accuracy import tabulate
-from mbdg_repro.report.outcomes import outcome_of
-from mbdg_repro.report.selection import RULES
-from mbdg_repro.seeding import seeded
-from mbdg_repro.sweeps.grid import plan_grid
-from mbdg_repro.training import loop, scoring
-from mbdg_repro.training.acceleration import Acceleration, accelerate, choose_acceleration
-from mbdg_repro.transformations.known import Recolouring
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.transformations.known import Recolouring
+from mbdg_repro.experiments.runs import loop, scoring, winograd
+from mbdg_repro.experiments.runs.acceleration import Acceleration, accelerate, choose_acceleration
+from mbdg_repro.experiments.runs.speed import has_bfloat16
+from mbdg_repro.experiments.sweeps.grid import plan_grid
+from mbdg_repro.experiments.tables.accuracy import tabulate
+from mbdg_repro.experiments.tables.outcomes import outcome_of
+from mbdg_repro.experiments.tables.selection import RULES
 
 GPU_LIKE = Acceleration(channels_last=True, fused=True, joint_passes=True, prefetch=True)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mbdg_repro.transformations.style import MANNERS, Style, inked, outlined
+from mbdg_repro.core.transformations.style import MANNERS, Style, inked, outlined
 
 SIDE = 96
 

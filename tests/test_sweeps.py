@@ -15,13 +15,13 @@ from scipy.stats import kstest
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.algorithms import ALGORITHMS
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.core.search import draw_values, power, uniform
+from mbdg_repro.experiments.profiles import PROFILES
+from mbdg_repro.experiments.sweeps import local
+from mbdg_repro.experiments.sweeps.grid import plan_grid
+from mbdg_repro.experiments.sweeps.jobs import unfinished
 from mbdg_repro.notebook import AS_RELEASED
-from mbdg_repro.profiles import PROFILES
-from mbdg_repro.search import draw_values, power, uniform
-from mbdg_repro.sweeps import local
-from mbdg_repro.sweeps.grid import plan_grid
-from mbdg_repro.sweeps.jobs import unfinished
 
 SMALL = {"profile": "smoke", "hold_out": "-90%", "trials": 1, "workers": 2, "progress": False}
 
@@ -116,7 +116,7 @@ def test_bad_sweeps_are_refused_before_anything_runs(
 def test_workers_are_dealt_to_the_gpus_several_to_each_if_the_runs_are_small(colored, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr("mbdg_repro.devices._has_kernels", lambda card: True)
+    monkeypatch.setattr("mbdg_repro.experiments.devices._has_kernels", lambda card: True)
     monkeypatch.setattr(local, "capacity", lambda: 16)
     specs = [small(colored, "erm")] * 20
     assert local.slots(specs, "auto", None) == ["cuda:0", "cuda:1"] * 4
@@ -180,7 +180,7 @@ def test_a_failed_run_spares_the_others_and_is_reported_with_its_log(colored):
 
 POISON = """
 import torch
-from mbdg_repro.algorithms import Algorithm
+from mbdg_repro.core.methods import Algorithm
 
 poisoned = []
 

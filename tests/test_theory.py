@@ -13,8 +13,8 @@ from scipy.optimize import linprog, minimize_scalar
 from scipy.stats import entropy
 
 from mbdg_repro import Constraint
-from mbdg_repro.theory import duality
-from mbdg_repro.theory.problems import TwoColours, painted_shapes
+from mbdg_repro.experiments.theory import duality
+from mbdg_repro.experiments.theory.problems import TwoColours, painted_shapes
 
 LIT_SHAPES, Hypotheses = defined_in("18").world, defined_in("19").Hypotheses
 minimax, under_kl = defined_in("13").minimax, defined_in("14").under_kl

@@ -9,8 +9,8 @@ from image_sets import picture, save
 from sklearn.metrics import balanced_accuracy_score
 
 import mbdg_repro
-from mbdg_repro.data import Sources
-from mbdg_repro.data.augmentation import turns
+from mbdg_repro.core.augmentation import turns
+from mbdg_repro.experiments.datasets import Sources
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from image_sets import patch_path, write_camelyon17, write_fmow
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.training.scoring import worst_region
+from mbdg_repro.experiments.runs.scoring import worst_region
 
 
 def sizes(data):

@@ -17,7 +17,7 @@ from mbdg_repro.cli.models import adapt, evaluate, export, predict
 from mbdg_repro.cli.single import download, inspect, train
 from mbdg_repro.cli.store import runs
 from mbdg_repro.cli.tables import reproduce, sweep, table
-from mbdg_repro.errors import InputError, RunError
+from mbdg_repro.core.errors import InputError, RunError
 
 app = typer.Typer(
     help="Train and reproduce MBDG and DDG. Data is read from MBDG_DATA; runs go to MBDG_HOME.",

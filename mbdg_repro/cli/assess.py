@@ -27,12 +27,12 @@ from mbdg_repro.cli.options import (
     reads_data,
     require_a_file_name,
 )
-from mbdg_repro.errors import parse_flags, parse_pairs
+from mbdg_repro.core.errors import parse_flags, parse_pairs
 
 if TYPE_CHECKING:
-    from mbdg_repro.assess.comparison import Comparison
-    from mbdg_repro.assess.findings import Audit
-    from mbdg_repro.data import Benchmark
+    from mbdg_repro.applied.assess.comparison import Comparison
+    from mbdg_repro.applied.assess.findings import Audit
+    from mbdg_repro.experiments.datasets import Benchmark
 
 
 @reads_data
@@ -103,7 +103,7 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Measure how often each transformation G flips a prediction. A flat folder needs no labels."""
-    from mbdg_repro.data.unlabelled import Unlabelled, is_flat
+    from mbdg_repro.applied.images.unlabelled import Unlabelled, is_flat
 
     require_a_file_name(report)
     load_plugins(plugin)

@@ -22,15 +22,15 @@ from mbdg_repro.cli.options import (
     reads_data,
     require_a_file_name,
 )
-from mbdg_repro.errors import InputError
+from mbdg_repro.core.errors import InputError
 
 if TYPE_CHECKING:
-    from mbdg_repro.data import decoding
+    from mbdg_repro.experiments.datasets import decoding
 
 
 def checked_white(text: str | None) -> "decoding.White":
-    from mbdg_repro.data.decoding import Scale
-    from mbdg_repro.spec import validate
+    from mbdg_repro.experiments.datasets.decoding import Scale
+    from mbdg_repro.experiments.spec import validate
 
     return validate(Scale, {"white": text}).white
 
@@ -47,7 +47,7 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Print each image's path, predicted label and its probability, as CSV."""
-    from mbdg_repro.report.tables import to_csv
+    from mbdg_repro.experiments.tables.tables import to_csv
 
     load_plugins(plugin)
     rows = mbdg_repro.open_run(run).predict(
@@ -87,7 +87,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run on labelled images that it never trained on, with 95% intervals."""
-    from mbdg_repro.inference.scores import scores_table
+    from mbdg_repro.applied.shipping.scores import scores_table
 
     load_plugins(plugin)
     opened = mbdg_repro.open_run(run)

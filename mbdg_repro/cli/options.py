@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import mbdg_repro
-from mbdg_repro.errors import InputError, parse_pairs
+from mbdg_repro.core.errors import InputError, parse_pairs
 
 if TYPE_CHECKING:
-    from mbdg_repro.data import Benchmark
+    from mbdg_repro.experiments.datasets import Benchmark
 
 Data = Annotated[
     str,
@@ -104,8 +104,8 @@ class Reading:
     def load(self, data: str, skip_unreadable: bool) -> "Benchmark":
         columns = parse_pairs("--column", self.column)
         if any(text.count("=") > 1 for text in self.class_map or []) and Path(data).exists():
-            from mbdg_repro.data.catalog import own_table
-            from mbdg_repro.data.classes import split_renames
+            from mbdg_repro.applied.images.opening import own_table
+            from mbdg_repro.experiments.datasets.classes import split_renames
 
             renames = split_renames(self.class_map or [], own_table(data, columns, self.layout))
         else:

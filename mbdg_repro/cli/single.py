@@ -19,7 +19,7 @@ from mbdg_repro.cli.options import (
     load_plugins,
     reads_data,
 )
-from mbdg_repro.errors import parse_pairs
+from mbdg_repro.core.errors import parse_pairs
 
 
 @reads_data
@@ -42,7 +42,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train one run. A finished run is reused, and an interrupted one resumes."""
-    from mbdg_repro.report.labels import label
+    from mbdg_repro.experiments.tables.labels import label
 
     load_plugins(plugin)
     settings = parse_pairs("--set", assignments)
@@ -69,7 +69,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Count a dataset's images, list unreadable and repeated ones, and warn of uneven classes."""
-    from mbdg_repro.data import inspection
+    from mbdg_repro.applied.images import inspection
 
     report = inspection.inspect(reading.load(data, skip_unreadable=True))
     print(json.dumps(report) if as_json else inspection.describe(report))
@@ -83,6 +83,6 @@ def download(
     url: Annotated[str | None, Option(help="Fetch such a file from this address instead.")] = None,
 ) -> None:
     """Put a dataset under MBDG_DATA, and print its folder. An interrupted download resumes."""
-    from mbdg_repro.data.download import download
+    from mbdg_repro.experiments.datasets.download import download
 
     print(download(name, archive, url))

@@ -22,12 +22,12 @@ from mbdg_repro.cli.options import (
     names_in,
     reads_data,
 )
-from mbdg_repro.errors import InputError, RunError, parse_flags, parse_pairs, require_choice
+from mbdg_repro.core.errors import InputError, RunError, parse_flags, parse_pairs, require_choice
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from mbdg_repro.report.tables import Table
+    from mbdg_repro.experiments.tables.tables import Table
 
 RULES = (
     "training-domain, leave-one-domain-out, oracle, transformed-validation, or for the -wilds "
@@ -127,7 +127,7 @@ def reproduce(
     ] = False,
 ) -> None:
     """Run notebooks. smoke redraws the records. laptop trains what they lack, into figures/."""
-    from mbdg_repro.notebook.batch import plan_all, reproduce_all
+    from mbdg_repro.notebook.reproduce import plan_all, reproduce_all
 
     parameters = {"profile": profile, "device": device} | parse_pairs("--set", assignments)
     if dry_run:
@@ -141,7 +141,7 @@ def reproduce(
 def _print_tables(tables: list["Table"], form: str) -> None:
     import pandas as pd
 
-    from mbdg_repro.report.tables import to_csv
+    from mbdg_repro.experiments.tables.tables import to_csv
 
     if form == "csv":
         print(to_csv(pd.concat([table.numbers for table in tables])), end="")
@@ -150,7 +150,7 @@ def _print_tables(tables: list["Table"], form: str) -> None:
 
 
 def _print_plan(runs: "pd.DataFrame", pace: str) -> None:
-    from mbdg_repro.report.tables import duration
+    from mbdg_repro.experiments.tables.tables import duration
 
     times = [duration(seconds) if seconds else "" for seconds in runs["seconds"]]
     print(runs.drop(columns="seconds").assign(estimate=times).to_string(index=False))

@@ -5,16 +5,16 @@ from statistics import fmean
 
 import pandas as pd
 
-from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.data.catalog import INSTALLED
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.experiments.datasets.catalog import INSTALLED
+from mbdg_repro.experiments.runs.settings import OF_GENERATOR
+from mbdg_repro.experiments.spec import RunSpec, Value
+from mbdg_repro.experiments.store.record import Record
+from mbdg_repro.experiments.tables.labels import label
+from mbdg_repro.experiments.tables.outcomes import planned
+from mbdg_repro.experiments.tables.tables import MISSING, Table, percent
+from mbdg_repro.experiments.tables.warnings import at_the_end
 from mbdg_repro.notebook.frames import defaults
-from mbdg_repro.report.labels import label
-from mbdg_repro.report.outcomes import planned
-from mbdg_repro.report.tables import MISSING, Table, percent
-from mbdg_repro.report.warnings import at_the_end
-from mbdg_repro.spec import RunSpec, Value
-from mbdg_repro.store.record import Record
-from mbdg_repro.training.settings import OF_GENERATOR
 
 
 def counterparts(

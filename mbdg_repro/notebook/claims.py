@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from mbdg_repro.report.tables import NOT_RUN
+from mbdg_repro.experiments.tables.tables import NOT_RUN
 
 ERROR_RATE = 0.05
 """Of each end of an interval, so that an interval against one rival is Student's at 90%."""

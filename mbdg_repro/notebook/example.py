@@ -7,12 +7,12 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image
 
-from mbdg_repro.data import Benchmark
-from mbdg_repro.data.digits import installed_digits
-from mbdg_repro.data.layouts import list_path
-from mbdg_repro.data.wilds import TEST, official_split
-from mbdg_repro.spec import OOD_VALIDATION
-from mbdg_repro.system import home_folder
+from mbdg_repro.applied.images.layouts import list_path
+from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.datasets.digits import installed_digits
+from mbdg_repro.experiments.datasets.wilds import TEST, official_split
+from mbdg_repro.experiments.spec import OOD_VALIDATION
+from mbdg_repro.experiments.system import home_folder
 
 EXAMPLE = "painted-digits"
 CLASSES = {"zero": 0, "one": 1, "four": 4, "seven": 7}

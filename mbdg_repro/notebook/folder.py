@@ -10,11 +10,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from mbdg_repro.errors import InputError
-from mbdg_repro.report.tables import Table
-from mbdg_repro.store.formats import FORMAT, require_known_format
-from mbdg_repro.store.record import Record
-from mbdg_repro.system import write_atomically
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.experiments.store.formats import FORMAT, require_known_format
+from mbdg_repro.experiments.store.record import Record
+from mbdg_repro.experiments.system import write_atomically
+from mbdg_repro.experiments.tables.tables import Table
 
 Images = dict[str, NDArray[np.uint8]]
 

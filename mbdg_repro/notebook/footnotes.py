@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from mbdg_repro.report.tables import Table
+from mbdg_repro.experiments.tables.tables import Table
 
 MARKS = "†‡§¶"
 LABEL = re.compile(r"([\w-]+) \(([^()]+)\)(, \S+=.*)?")

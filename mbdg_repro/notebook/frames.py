@@ -6,12 +6,19 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from mbdg_repro.errors import InputError
-from mbdg_repro.report import acting
-from mbdg_repro.report.labels import label
-from mbdg_repro.report.tables import MISSING, Table, counted, earlier_code, estimate, standard_error
-from mbdg_repro.report.warnings import at_the_end
-from mbdg_repro.store.record import Record
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.experiments.store.record import Record
+from mbdg_repro.experiments.tables import acting
+from mbdg_repro.experiments.tables.labels import label
+from mbdg_repro.experiments.tables.tables import (
+    MISSING,
+    Table,
+    counted,
+    earlier_code,
+    estimate,
+    standard_error,
+)
+from mbdg_repro.experiments.tables.warnings import at_the_end
 
 COLUMNS_OF_A_CELL = ["algorithm", "label", "domain"]
 HOW_IT_IS_JUDGED = (

@@ -6,13 +6,13 @@ from typing import Any
 
 import pandas as pd
 
-from mbdg_repro.data import Benchmark
-from mbdg_repro.report.labels import title_of
-from mbdg_repro.report.tables import Table
-from mbdg_repro.spec import RunSpec
-from mbdg_repro.sweeps.estimate import Cost
-from mbdg_repro.sweeps.grid import fully_scored, plan_grid
-from mbdg_repro.sweeps.pace import Pace
+from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.spec import RunSpec
+from mbdg_repro.experiments.sweeps.estimate import Cost
+from mbdg_repro.experiments.sweeps.grid import fully_scored, plan_grid
+from mbdg_repro.experiments.sweeps.pace import Pace
+from mbdg_repro.experiments.tables.labels import title_of
+from mbdg_repro.experiments.tables.tables import Table
 
 PARTNER: dict[str, Any] = {"additions": False}
 """The settings of DDG in the partner reading, with nothing of ours."""

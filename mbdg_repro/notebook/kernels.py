@@ -9,8 +9,8 @@ from ipykernel.kernelspec import make_ipkernel_cmd
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
+from mbdg_repro.experiments.system import TO_TERMINAL
 from mbdg_repro.notebook.parameters import RETRAIN
-from mbdg_repro.system import TO_TERMINAL
 
 LONGEST_FOLDER = 70
 """In bytes. A socket's whole path ends at 103 on macOS, and at 107 on Linux."""

@@ -10,14 +10,14 @@ from typing import Any
 
 import pandas as pd
 
-from mbdg_repro.data.catalog import download_command
-from mbdg_repro.data.outlines import Outline
-from mbdg_repro.errors import InputError
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.experiments.datasets.catalog import download_command
+from mbdg_repro.experiments.datasets.outlines import Outline
+from mbdg_repro.experiments.sweeps.estimate import Cost, Estimator
+from mbdg_repro.experiments.sweeps.jobs import unfinished
+from mbdg_repro.experiments.tables.tables import MISSING, Table
 from mbdg_repro.notebook.grids import Request
 from mbdg_repro.notebook.parameters import declared_parameters
-from mbdg_repro.report.tables import MISSING, Table
-from mbdg_repro.sweeps.estimate import Cost, Estimator
-from mbdg_repro.sweeps.jobs import unfinished
 
 PLAN = "plan"
 """The tag of the cells that lead up to a notebook's runs. Nothing else is run to plan it."""

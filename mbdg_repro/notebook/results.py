@@ -11,15 +11,15 @@ import pandas as pd
 from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
+from mbdg_repro.experiments.store.record import Record
+from mbdg_repro.experiments.system import bundled
+from mbdg_repro.experiments.tables.tables import Table
 from mbdg_repro.notebook.display import Slider, has_a_reader, show_sliders
 from mbdg_repro.notebook.folder import Images, ResultsFolder
 from mbdg_repro.notebook.footnotes import with_short_labels
 from mbdg_repro.notebook.parameters import find_notebooks
 from mbdg_repro.notebook.plots import plain
 from mbdg_repro.notebook.samples import Captioned
-from mbdg_repro.report.tables import Table
-from mbdg_repro.store.record import Record
-from mbdg_repro.system import bundled
 
 RECORDED, YOURS = "Recorded", "Your run"
 

@@ -10,28 +10,28 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.data import Benchmark, load
-from mbdg_repro.data.catalog import BLOOD_CELLS, DIGITS, INSTALLED, PUBLISHED
-from mbdg_repro.data.outlines import OUTLINES
-from mbdg_repro.devices import choose_device
-from mbdg_repro.errors import InputError, MissingDataError, RunError, parse_flags
-from mbdg_repro.inference.run import Run
+from mbdg_repro.core.errors import InputError, MissingDataError, RunError, parse_flags
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.core.transformations.registry import learning
+from mbdg_repro.experiments.datasets import Benchmark, load
+from mbdg_repro.experiments.datasets.catalog import BLOOD_CELLS, DIGITS, INSTALLED, PUBLISHED
+from mbdg_repro.experiments.datasets.outlines import OUTLINES
+from mbdg_repro.experiments.devices import choose_device
+from mbdg_repro.experiments.profiles import is_full_size, profile_settings
+from mbdg_repro.experiments.runs.plan import plan
+from mbdg_repro.experiments.runs.run import Run
+from mbdg_repro.experiments.runs.settings import OF_GENERATOR, setting_names
+from mbdg_repro.experiments.runs.trainer import Trainer
+from mbdg_repro.experiments.spec import RunSpec
+from mbdg_repro.experiments.store.folder import RunFolder
+from mbdg_repro.experiments.store.record import Record
+from mbdg_repro.experiments.sweeps.grid import fully_scored
+from mbdg_repro.experiments.sweeps.launch import Execution
+from mbdg_repro.experiments.system import bundled
 from mbdg_repro.notebook.example import EXAMPLE, example_folder, example_with_official_split
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.grids import Request, Rows, cost_table, plan_rows
 from mbdg_repro.notebook.parameters import Parameters, require_unchanged
-from mbdg_repro.profiles import is_full_size, profile_settings
-from mbdg_repro.spec import RunSpec
-from mbdg_repro.store.folder import RunFolder
-from mbdg_repro.store.record import Record
-from mbdg_repro.sweeps.grid import fully_scored
-from mbdg_repro.sweeps.launch import Execution
-from mbdg_repro.system import bundled
-from mbdg_repro.training.plan import plan
-from mbdg_repro.training.settings import OF_GENERATOR, setting_names
-from mbdg_repro.training.trainer import Trainer
-from mbdg_repro.transformations.registry import learning
 
 
 class Runner:

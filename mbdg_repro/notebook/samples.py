@@ -7,22 +7,22 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from mbdg_repro.algorithms import Algorithm
-from mbdg_repro.algorithms.ddg import DDG
-from mbdg_repro.algorithms.ddg_first_stage import FirstStage
-from mbdg_repro.algorithms.munit import MUNIT
-from mbdg_repro.data import Batch, Benchmark, Split
-from mbdg_repro.data.augmentation import augmix
-from mbdg_repro.data.benchmark import resize
-from mbdg_repro.data.digits import DigitBenchmark, installed_digits
+from mbdg_repro.core.augmentation import augmix
+from mbdg_repro.core.methods import Algorithm
+from mbdg_repro.core.methods.ddg import DDG
+from mbdg_repro.core.methods.ddg_first_stage import FirstStage
+from mbdg_repro.core.methods.munit import MUNIT
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.transformations.registry import fixed_transformations
+from mbdg_repro.experiments.datasets import Batch, Benchmark, Split
+from mbdg_repro.experiments.datasets.benchmark import resize
+from mbdg_repro.experiments.datasets.digits import DigitBenchmark, installed_digits
+from mbdg_repro.experiments.runs.trainer import train
+from mbdg_repro.experiments.spec import RunSpec
+from mbdg_repro.experiments.store.record import Record
+from mbdg_repro.experiments.sweeps.jobs import is_finished
 from mbdg_repro.notebook import plots
 from mbdg_repro.notebook.frames import defaults
-from mbdg_repro.seeding import seeded
-from mbdg_repro.spec import RunSpec
-from mbdg_repro.store.record import Record
-from mbdg_repro.sweeps.jobs import is_finished
-from mbdg_repro.training.trainer import train
-from mbdg_repro.transformations.registry import fixed_transformations
 
 COLUMNS = 8
 Captioned = tuple[str, Figure, str]

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from mbdg_repro.algorithms import Algorithm
-from mbdg_repro.data import Batch, Sources, load
-from mbdg_repro.devices import CPU
-from mbdg_repro.seeding import seeded
-from mbdg_repro.training.plan import plan
-from mbdg_repro.training.trainer import Trainer
+from mbdg_repro.core.methods import Algorithm
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.experiments.datasets import Batch, Sources, load
+from mbdg_repro.experiments.devices import CPU
+from mbdg_repro.experiments.runs.plan import plan
+from mbdg_repro.experiments.runs.trainer import Trainer
 
 
 def untrained(dataset: str, algorithm: str, **settings: Any) -> tuple[Algorithm, list[Batch]]:

@@ -10,10 +10,15 @@ import pandas as pd
 from IPython.display import display
 from torch import Tensor
 
-from mbdg_repro.algorithms import ALGORITHMS
-from mbdg_repro.data import Benchmark
-from mbdg_repro.errors import InputError, require_choice
-from mbdg_repro.inference.run import Run
+from mbdg_repro.core.errors import InputError, require_choice
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.runs.run import Run
+from mbdg_repro.experiments.runs.settings import OF_GENERATOR, setting_names
+from mbdg_repro.experiments.spec import RunSpec
+from mbdg_repro.experiments.store.record import Record
+from mbdg_repro.experiments.system import committed_figures, default_figures
+from mbdg_repro.experiments.tables.tables import counted
 from mbdg_repro.notebook.beside import is_an_edit, side_by_side
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.parameters import (
@@ -28,11 +33,6 @@ from mbdg_repro.notebook.parameters import (
 from mbdg_repro.notebook.plots import use_theme
 from mbdg_repro.notebook.results import RECORDED, YOURS, Page, Recorded, Yours
 from mbdg_repro.notebook.runner import Runner
-from mbdg_repro.report.tables import counted
-from mbdg_repro.spec import RunSpec
-from mbdg_repro.store.record import Record
-from mbdg_repro.system import committed_figures, default_figures
-from mbdg_repro.training.settings import OF_GENERATOR, setting_names
 
 SAME_RESULTS = ("profile", "device", "output", "executor", "slurm", "dry_run")
 """The parameters that leave the experiment as it is."""

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from helpers import interrupt, small
 from image_sets import write_folder
+from mbdg_repro.inference import combined
+from mbdg_repro.sweeps.launch import Execution
 from patients import write_patients
 
 import mbdg_repro
-from mbdg_repro.inference import combined
-from mbdg_repro.sweeps.launch import Execution
 
 STOP_AT = 4
 

@@ -1,0 +1,115 @@
+"""A comparison in words: its finding, the command to run next, and the reasons."""
+
+import shlex
+from typing import TYPE_CHECKING
+
+from mbdg_repro.core.transformations.registry import in_words
+
+if TYPE_CHECKING:
+    from mbdg_repro.applied.assess.comparison import Comparison
+
+
+def finding(result: "Comparison") -> list[str]:
+    """The choice, and what to expect of it."""
+    metric = result.metric.replace("_", " ")
+    span = result.expected[result.metric]
+    if result.winner is None:
+        return [
+            "No model is recommended, since none is clearly better than chance at a new domain.",
+            f"The best has a {metric} of {span['mean']:.0%}, and one answer to every image has "
+            f"{result.chance:.0%}. With so many candidates, and your numbers of images and "
+            f"groups, luck alone can reach {min(1, result.choice.needed):.0%}.",
+            *_sensitivity(result),
+        ]
+    return [
+        f"The recommended model is the run {result.winner.spec.key} ({result.winner.title}).",
+        f"At a new domain, expect a {metric} of about {span['mean']:.0%}: it scored from "
+        f"{span['low']:.0%} to {span['high']:.0%} on yours when it had not trained on them.",
+        *_sensitivity(result),
+    ]
+
+
+def _sensitivity(result: "Comparison") -> list[str]:
+    positive = result.folds.goal.positive
+    if positive is None:
+        return []
+    scores = [
+        f"a {name} of {span['mean']:.0%} ({span['low']:.0%} to {span['high']:.0%})"
+        for name, span in result.expected.items()
+        if name in ("sensitivity", "specificity")
+    ]
+    return [f"For {result.data.classes[positive]}, your domains gave {' and '.join(scores)}."]
+
+
+def next_command(result: "Comparison", data: str) -> str:
+    """`data` stands for the dataset."""
+    if result.winner is None:
+        is_smoke = all(candidate.final.profile == "smoke" for candidate in result.shortlist)
+        return shlex.join(["mbdg-repro", "compare" if is_smoke else "inspect", data])
+    if not result.winner.can_join:
+        return f"mbdg-repro evaluate {result.winner.spec.key} LABELLED_IMAGES_OF_THE_NEW_SITE"
+    return f"mbdg-repro adapt {result.winner.spec.key} FOLDER_OF_THE_NEW_SITE"
+
+
+def details(result: "Comparison") -> list[str]:
+    finals = [candidate.final for candidate in result.shortlist]
+    names = dict.fromkeys(filter(None, (spec.transformation for spec in finals)))
+    lines = [in_words(name) for name in names]
+    if names:
+        lines.insert(0, "MBDG trains a model to answer alike on an image and on its copy after G.")
+    if result.data.families[0] == "images":
+        augmentations = ", ".join(dict.fromkeys(spec.augmentation for spec in finals))
+        lines.append(
+            f"The candidates' augmentations are: {augmentations}. Unless you name them, an "
+            "augmentation and a G make only the changes that your training images support."
+        )
+    last = result.contenders[-1]
+    if len(last.members) > 1:
+        pairs = zip(last.members, last.shares, strict=True)
+        listed = "; ".join(f"{share:.0%} {member.title}" for member, share in pairs)
+        scores = "scores without a threshold" if last.threshold else "scores"
+        lines.append(f"The ensemble averages these, weighted by their {scores}: {listed}.")
+    if result.winner is not None:
+        lines += _about_the_winner(result)
+    if result.held_out:
+        lines.append(f"Held out, with no part in the choice: {', '.join(result.held_out)}.")
+    return lines
+
+
+def _about_the_winner(result: "Comparison") -> list[str]:
+    winner = result.leader
+    best = result.contenders[result.choice.best]
+    lines = []
+    if len(winner.members) > 1:
+        singles = [
+            c for c in result.contenders if c.members[0] in winner.members and c is not winner
+        ]
+        single = max(singles, key=lambda contender: contender.scores[result.metric].mean())
+        lines.append(
+            "No single model beats the ensemble by more than noise, and the ensemble does not "
+            f"rest on one. For a smaller and faster model, take {single.spec.key} ({single.title})."
+        )
+    elif winner is not best:
+        lines.append(f"The winner is within noise of the best ({best.title}), and it is simpler.")
+    if winner.threshold is not None:
+        wanted = result.folds.goal.sensitivity
+        lines.append(
+            f"It answers {winner.threshold['positive']} above a probability of "
+            f"{winner.threshold['threshold']:.3g}."
+        )
+        if wanted is None:
+            lines.append(
+                "That threshold is chosen for balanced accuracy. Each domain is scored at the one "
+                "that the others give."
+            )
+        else:
+            lines.append(
+                f"That threshold is chosen for a sensitivity of {wanted:.0%} on average over your "
+                "domains, and their scores are at it. A new domain can miss that aim."
+            )
+    count = len(result.folds.sources)
+    lines.append(
+        f"A new domain of the same kind as your {count} domains scores below all of them about "
+        f"one time in {count + 1}."
+    )
+    return lines

@@ -1,0 +1,1 @@
+"""Backbones from the Hub or a folder, and training on their stored features."""

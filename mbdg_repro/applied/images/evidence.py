@@ -1,0 +1,112 @@
+"""No default assumes that a change keeps the class, unless a run's training images show it.
+
+A profile names an augmentation and a G. What those images do not support is taken out of them.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from mbdg_repro.applied.images.cues import colour_tells, size_tells
+from mbdg_repro.applied.images.own_images import OwnImages
+from mbdg_repro.applied.images.upright import EVERY_WAY, LEFT_RIGHT, is_symmetric
+from mbdg_repro.core.networks.classifiers import centre_of
+from mbdg_repro.core.seeding import stream
+from mbdg_repro.core.transformations.registry import links_of
+from mbdg_repro.experiments.datasets import Benchmark, Split
+from mbdg_repro.experiments.datasets.benchmark import resize
+from mbdg_repro.experiments.datasets.images import ImageBenchmark
+from mbdg_repro.experiments.devices import CPU
+from mbdg_repro.experiments.runs.predictor import apply_to
+from mbdg_repro.experiments.spec import GENERATOR, RunSpec
+
+PIXELS = 32
+FEWEST_IMAGES, MOST_IMAGES = 40, 1000
+TURN, MIRROR, ZOOM, COLOUR = "a turn", "a mirror", "a zoom", "a change of colour"
+OF_AUGMENTATIONS = {"none": (), "turns": (TURN,), "domainbed": (MIRROR, ZOOM, COLOUR)}
+OF_LINKS = {"colour": (COLOUR,), "hue": (COLOUR,), "zoom": (ZOOM,)}
+"""The changes that each of them makes."""
+MILDEST_G = "blur"
+"""It takes the place of a G's links of colour."""
+SHOWN: dict[tuple[object, ...], bool] = {}
+"""What has been found in this process. The runs of a sweep share their training images."""
+
+
+class Evidence:
+    """What the training images of `spec` show. It reads no other, and none before it is asked."""
+
+    def __init__(self, data: Benchmark, spec: RunSpec) -> None:
+        self.data = data
+        self.spec = spec
+
+    def augmentation(self, wanted: str) -> str:
+        return wanted if all(map(self.keeps_the_class, OF_AUGMENTATIONS[wanted])) else "none"
+
+    def transformation(self, wanted: str) -> str:
+        links = links_of(wanted)
+        kept = [link for link in links if all(map(self.keeps_the_class, OF_LINKS.get(link, ())))]
+        lost_colour = any(COLOUR in OF_LINKS[link] for link in links if link not in kept)
+        return "+".join([MILDEST_G, *kept] if lost_colour else kept) or MILDEST_G
+
+    def keeps_the_class(self, change: str) -> bool:
+        """A named benchmark keeps its usual protocol, of which turns are no part."""
+        if not isinstance(self.data, ImageBenchmark if change == TURN else OwnImages):
+            return True
+        spec = self.spec
+        self.data.prepare(spec.pixels)
+        split = (spec.held_out, spec.trial, spec.validation_share)
+        key = (change, self.data.fingerprint, *split, spec.pixels, spec.crop)
+        if key not in SHOWN:
+            SHOWN[key] = self._test(change)
+        return SHOWN[key]
+
+    def _test(self, change: str) -> bool:
+        images, labels, domains, units = self._sample
+        if len(labels) < FEWEST_IMAGES or len(labels.unique()) < 2 or len(units.unique()) < 2:
+            return False
+        if change == COLOUR:
+            return not colour_tells(images, labels, domains, units)
+        if change == ZOOM:
+            return not size_tells(images, labels, units)
+        mirrors = EVERY_WAY if change == TURN else LEFT_RIGHT
+        return is_symmetric(images, labels, domains, units, mirrors)
+
+    @cached_property
+    def _sample(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Images, labels, domains and units, spread evenly over the classes of the domains."""
+        spec = self.spec
+        names = self.data.sources(spec.held_out)
+        split = (spec.trial, spec.pixels, spec.validation_share)
+        splits = [self.data.domain(name, *split).train for name in names]
+        images = Split.joined(splits)
+        domains = torch.repeat_interleave(torch.tensor([len(own) for own in splits]))
+        order = torch.randperm(len(images), generator=stream("evidence"))
+        cells = pd.DataFrame({"domain": domains[order], "label": images.labels[order]})
+        ranks = torch.tensor(cells.groupby(["domain", "label"]).cumcount().to_numpy())
+        chosen = order[ranks.argsort(stable=True)[:MOST_IMAGES]]
+        sample = images[chosen]
+        small = apply_to(lambda some: resize(centre_of(some, spec.crop), PIXELS), sample, CPU)
+        labels = sample.labels.unique(return_inverse=True)[1]
+        units = torch.tensor(pd.factorize(self.data.units(sample))[0])
+        return small, labels, domains[chosen], units
+
+
+def unsupported(data: Benchmark, spec: RunSpec, asked: Mapping[str, Any]) -> dict[str, str]:
+    """The profile's settings in a draft that its images do not support, each with its stand-in.
+
+    The smoke profile only checks the code, and is left as it is.
+    """
+    if spec.profile == "smoke":
+        return {}
+    evidence = Evidence(data, spec)
+    found = {}
+    if "augmentation" not in spec.changed:
+        found["augmentation"] = evidence.augmentation(spec.augmentation)
+    names_g = any(name.startswith(("transformation", GENERATOR)) for name in asked)
+    if spec.transformation and not names_g:
+        found["transformation"] = evidence.transformation(spec.transformation)
+    return {name: value for name, value in found.items() if value != getattr(spec, name)}

@@ -1,0 +1,85 @@
+"""torch Datasets, written once as files, so that workers and a cluster open them like any other."""
+
+import csv
+import hashlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import IterableDataset, Subset
+from torchvision.transforms.functional import to_pil_image
+
+from mbdg_repro.core.errors import InputError, unwritable_home
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.experiments.datasets.decoding import as_rgb
+from mbdg_repro.experiments.store.access import DATASETS, store_folder
+from mbdg_repro.experiments.system import PARTIAL
+
+MANIFEST = "torch-datasets.csv"
+
+
+def write_datasets(datasets: Mapping[str, Any]) -> Path:
+    """The manifest of a lossless copy under MBDG_HOME, in a folder named by its content."""
+    store = store_folder(DATASETS)
+    sha = hashlib.sha256()
+    try:
+        with tempfile.TemporaryDirectory(PARTIAL, dir=store) as scratch, seeded("datasets"):
+            folder = Path(scratch, "copy")
+            rows = [("path", "label", "domain")]
+            folder.mkdir()
+            for domain, dataset in datasets.items():
+                for image, label in _items(str(domain), dataset):
+                    rows.append((f"{len(rows)}.png", label, str(domain)))
+                    image.save(folder / rows[-1][0], compress_level=1)
+                    sha.update(repr((rows[-1], image.size)).encode() + image.tobytes())
+            with (folder / MANIFEST).open("w", encoding="utf-8", newline="") as file:
+                csv.writer(file).writerows(rows)
+            final = store / sha.hexdigest()[:16]
+            if not final.exists():
+                folder.rename(final)
+    except OSError as error:
+        raise unwritable_home(store, error) from error
+    return final / MANIFEST
+
+
+def _items(domain: str, dataset: Any) -> Iterator[tuple[Image.Image, str]]:
+    iterable = isinstance(dataset, IterableDataset)
+    if isinstance(dataset, str) or not (iterable or hasattr(dataset, "__len__")):
+        raise InputError(f"The domain {domain!r} must be a Dataset, not {type(dataset).__name__}.")
+    whole = dataset
+    count = 0
+    while isinstance(whole, Subset):
+        whole = whole.dataset
+    classes = getattr(whole, "classes", None)
+    try:
+        for image, label, *_ in dataset if iterable else (dataset[i] for i in range(len(dataset))):
+            label = label.item() if hasattr(label, "item") else label
+            name = classes[label] if classes is not None and isinstance(label, int) else label
+            yield _as_image(image), str(name)
+            count += 1
+    except Exception as error:  # The user's Dataset may raise anything.
+        raise InputError(
+            f"Item {count} of the domain {domain!r} is not an image and a label: {error}"
+        ) from error
+    if not count:
+        raise InputError(f"The domain {domain!r} has no images. Leave it out.")
+
+
+def _as_image(image: Any) -> Image.Image:
+    """From Pillow's, a tensor of (C, H, W), or an array of (H, W, C)."""
+    if isinstance(image, Image.Image):
+        return as_rgb(image)
+    values = torch.as_tensor(image).detach().cpu()
+    if isinstance(image, np.ndarray) and image.ndim == 3:
+        values = values.permute(2, 0, 1)
+    white = 1 if values.is_floating_point() else 255
+    if not (values.min() >= -1e-3 and values.max() <= white + 1e-3):
+        raise ValueError(
+            f"its values run from {values.min():.3g} to {values.max():.3g}, and must lie in "
+            f"[0, {white}]. Leave out Normalize: the networks do that themselves."
+        )
+    return as_rgb(to_pil_image((values * (255 / white)).round().clamp(0, 255).byte()))

@@ -1,0 +1,35 @@
+"""Learning the colour G: the mean and the spread of the training images' colour statistics."""
+
+import torch
+from torch import Tensor
+
+from mbdg_repro.core.methods.base import Algorithm, Task, Terms
+from mbdg_repro.core.transformations.colour import STATISTICS, ColourShift, colour_statistics
+from mbdg_repro.experiments.datasets import Batch
+from mbdg_repro.experiments.spec import RunSpec, Settings
+
+
+class Colour(Algorithm, name="colour", title="Colour G"):
+    """Keeps running means of the statistics and of their squares. Domains weigh the same."""
+
+    Hyperparameters = Settings  # type: ignore[assignment]
+    classifies = False
+    profile_sections = ()
+    moments: Tensor
+
+    def __init__(self, spec: RunSpec, task: Task) -> None:
+        super().__init__(spec, task)
+        self.register_buffer("moments", torch.zeros(2, STATISTICS))
+
+    def update(self, batch: Batch) -> Terms:
+        statistics = colour_statistics(batch.images)
+        self.moments.lerp_(
+            torch.stack([statistics, statistics.square()]).mean(dim=1), 1 / (batch.step + 1)
+        )
+        return {"spread": self._deviation().mean()}
+
+    def as_transformation(self) -> ColourShift:
+        return ColourShift(self.moments[0], self._deviation(), self.task.sources)
+
+    def _deviation(self) -> Tensor:
+        return (self.moments[1] - self.moments[0].square()).clamp(min=1e-8).sqrt()

@@ -1,0 +1,172 @@
+"""DDG as its authors released it, which made the published numbers, and a control for it.
+
+This is the second stage. It starts from the v and D of ddg_first_stage.py. x⁺ is x's fixed partner:
+on RotatedMNIST the same digit at another training angle, and elsewhere an image of x's class and
+domain. x̃ is another image of the batch, and |·| is the mean absolute error of a pixel.
+"""
+
+from typing import ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.methods.base import Algorithm, Constrained, Needs, Task, Terms
+from mbdg_repro.core.methods.ddg import derangement
+from mbdg_repro.core.methods.ddg_first_stage import FirstStage, generator_of
+from mbdg_repro.core.search import choice, power
+from mbdg_repro.experiments.datasets import Batch
+from mbdg_repro.experiments.datasets.benchmark import resize
+from mbdg_repro.experiments.devices import send
+from mbdg_repro.experiments.spec import GENERATOR, RunSpec
+
+
+class PairedERM(Algorithm, name="erm-paired", title="ERM (DDG's control)"):
+    """Minimise ℓ(x) + ℓ(x⁺): the images and settings of DDG as released, without its generator."""
+
+    profile_sections: ClassVar[tuple[str, ...]] = ("classifier", "released-protocol")
+    needs_partners = "fixed"
+    needs_pixels = True
+
+    def loss(self, batch: Batch) -> Terms:
+        risk, _ = self.paired_risk(batch)
+        return {"risk": risk, "loss": risk}
+
+    def paired_risk(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """ℓ(x) + ℓ(x⁺), and s(x⁺)."""
+        assert batch.partners is not None
+        head = self.classifier.head
+        own, of_partners = self.through(self.classifier.featurizer, batch.images, batch.partners)
+        risk = F.cross_entropy(head(own), batch.labels)
+        return risk + F.cross_entropy(head(of_partners), batch.labels), of_partners
+
+
+class ReleasedSettings(Constrained):
+    """The defaults are the authors' for digits."""
+
+    dual_step: NonNegativeFloat | Literal["auto"] = 0.01
+    multiplier: NonNegativeFloat = 0.5
+    largest_multiplier: NonNegativeFloat = 1.0
+    decoder_rate: PositiveFloat = 1e-4
+    decoder_decay: NonNegativeFloat = 2.5e-4
+    """The authors' is twice this, as is their loss, a sum over two batches."""
+
+
+class ReleasedDDG(PairedERM, name="ddg-released", title="DDG (as released)"):
+    """With r = |D(s(x⁺), v(x)) − x| for each image, a step first takes
+
+        λ ← min(max(0, λ + η (mean r − γ)), the largest multiplier),
+
+    and then the classifier, v and D all descend ℓ(x) + ℓ(x⁺) + λ mean max(r − γ, 0).
+    """
+
+    Hyperparameters: type[ReleasedSettings] = ReleasedSettings
+    profile_sections = (*PairedERM.profile_sections, "ddg-released")
+    search = {
+        "multiplier": choice(1.0),
+        "dual_step": choice(0.05),
+        "decoder_rate": power(10, -5, -3.5),
+        "decoder_decay": power(10, -6.3, -2.3),
+    }
+
+    def update(self, batch: Batch) -> Terms:
+        settings = self.hyperparameters
+        multiplier = self.constraint.multiplier
+        risk, s_of_partners = self.paired_risk(batch)
+        risk = risk + self.risk_of_swaps(batch)
+        x = resize(batch.images, self.generator.pixels)
+        rebuilt = self.generator.decode(s_of_partners, self.generator.encode(x))
+        errors = (rebuilt - x).abs().flatten(1).mean(dim=1)
+
+        self.constraint.step(errors.mean())  # The dual step.
+        multiplier.clamp_(max=settings.largest_multiplier)
+        penalty = multiplier * (errors - settings.margin).relu().mean()
+        self.probe(risk, penalty)
+        loss = risk + penalty
+        self.descend("classifier", loss, batch.step)  # The primal step, of v and D too.
+        terms = {"risk": risk, "distance": errors.mean(), "loss": loss}
+        return terms | {"multiplier": multiplier.clone()}
+
+    def risk_of_swaps(self, batch: Batch) -> Tensor | float:
+        return 0.0
+
+    def __init__(self, spec: RunSpec, task: Task) -> None:
+        super().__init__(spec, task)
+        assert spec.generator is not None
+        settings = self.hyperparameters
+        self.constraint = self.make_constraint()
+        features = self.classifier.head.in_features
+        self.generator = generator_of(spec.generator, task.channels, features)
+        self.optimizers["classifier"].add_param_group(
+            {
+                "params": list(self.generator.parameters()),
+                "initial_lr": settings.decoder_rate,
+                "betas": (0.0, 0.999),
+                "weight_decay": settings.decoder_decay,
+            }
+        )
+
+    @classmethod
+    def needs(cls, spec: RunSpec) -> Needs:
+        shared = {name: getattr(spec, name) for name in FirstStage.network_settings}
+        shared["backbone"] = spec.backbone_folder or spec.backbone
+        shared["width"] = spec.hyperparameters["width"]
+        return {GENERATOR: (FirstStage.name, shared)}
+
+    def use(self, role: str, trained: Algorithm) -> None:
+        assert isinstance(trained, FirstStage)
+        self.generator.load_state_dict(trained.generator.state_dict())
+        if self.spec.backbone_weights == "random":  # Pretrained weights are the same already.
+            self.classifier.featurizer.load_state_dict(trained.classifier.featurizer.state_dict())
+
+    @classmethod
+    def check(cls, spec: RunSpec) -> None:
+        if spec.generator is None:
+            return
+        ours, theirs = (run.hyperparameters | dict(run) for run in (spec, spec.generator))
+        for name in ("backbone", "backbone_weights", "dropped_stages", "width"):
+            if ours[name] != theirs[name]:
+                raise InputError(
+                    f"The first stage has {name}={theirs[name]}, so it cannot decode the features "
+                    f"of a classifier with {name}={ours[name]}. Give both the same."
+                )
+
+
+class ReleasedAugmentedSettings(ReleasedSettings):
+    swap_weight: NonNegativeFloat = 0.5
+    swap_label: Literal["semantics", "variation"] = "semantics"
+    """Which donor's label a swap has. On all but digits, the authors take the variation's."""
+
+
+class ReleasedDDGAug(ReleasedDDG, name="ddg-aug-released", title="DDG-Aug (as released)"):
+    """It also trains on swaps x* = D(s(x̃), v(x)), which a frozen copy of the first stage makes."""
+
+    Hyperparameters = ReleasedAugmentedSettings
+    search = {**ReleasedDDG.search, "swap_weight": choice(0.1, 0.2, 0.5, 1.0)}
+
+    def risk_of_swaps(self, batch: Batch) -> Tensor:
+        settings = self.hyperparameters
+        donors = batch[send(derangement(len(batch.labels)), batch.labels)]
+        swaps = self.swap(donors.images, batch.images)
+        labels = donors.labels if settings.swap_label == "semantics" else batch.labels
+        return settings.swap_weight * F.cross_entropy(self.classifier(swaps), labels)
+
+    @torch.no_grad()
+    def swap(self, semantic_donors: Tensor, variation_donors: Tensor) -> Tensor:
+        """D(s(a), v(b)). If the first stage is smaller, what shrinking loses of b is added back."""
+        size = variation_donors.shape[-1]
+        a = resize(semantic_donors, self.generator.pixels)
+        b = resize(variation_donors, self.generator.pixels)
+        change = self.first_stage.eval().swap(a, b) - b
+        return (variation_donors + resize(change, size)).clamp(0, 1)
+
+    def __init__(self, spec: RunSpec, task: Task) -> None:
+        super().__init__(spec, task)
+        assert spec.generator is not None
+        self.first_stage = FirstStage(spec.generator, task).requires_grad_(False)
+
+    def use(self, role: str, trained: Algorithm) -> None:
+        super().use(role, trained)
+        self.first_stage.load_state_dict(trained.state_dict())

@@ -1,0 +1,151 @@
+"""Model-Based Domain Generalization (Robey et al., 2021) and the variants of its appendix D.
+
+x̃ and x̄ are independent draws of G(x, e), ℓ is the cross-entropy, and d is the mean of
+KL(f(x) ‖ f(x̃)) over the batch.
+"""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.methods.base import Algorithm, Constrained, Task, Terms
+from mbdg_repro.core.primal_dual import prediction_distance
+from mbdg_repro.core.search import uniform
+from mbdg_repro.core.transformations.registry import can_aim
+from mbdg_repro.experiments.datasets import Batch
+from mbdg_repro.experiments.spec import RunSpec
+
+
+class MBDG(Algorithm, name="mbdg", title="MBDG"):
+    """Algorithm 1: minimise ℓ(x) + λ (d − γ), then λ ← max(0, λ + η (d − γ)).
+
+    With `constraint="per-domain"`, each training domain e has its own multiplier and its own d,
+    measured on images that G sends to e: equation (82).
+    """
+
+    class Hyperparameters(Constrained):
+        constraint: Literal["pooled", "per-domain"] = "pooled"
+
+    uses_transformation = True
+    profile_sections = ("classifier", "mbdg")
+    search = {"margin": uniform(0.0001, 0.01), "dual_step": uniform(0.001, 0.1)}
+
+    def __init__(self, spec: RunSpec, task: Task) -> None:
+        super().__init__(spec, task)
+        self.pooled = self.hyperparameters.constraint == "pooled"
+        self.constraint = self.make_constraint(None if self.pooled else len(task.sources))
+
+    def update(self, batch: Batch) -> Terms:
+        batch, transformed = self.draw(batch)  # x̃ = G(x, e)
+        logits, transformed_logits = self.through(self.classifier, batch.images, transformed)
+        risk = F.cross_entropy(logits, batch.labels)
+        distance = self.average(prediction_distance(logits, transformed_logits))
+        penalty = self.constraint.penalty(distance)
+        self.probe(risk, penalty)
+        loss = risk + penalty
+        self.descend("classifier", loss, batch.step)  # The primal step.
+        self.constraint.step(distance)  # The dual step.
+        return self.logged(risk, distance, loss)
+
+    def draw(self, batch: Batch) -> tuple[Batch, Tensor]:
+        """The batch, and its images after G. For per-domain constraints it is shuffled first.
+
+        Row j then goes to the domain that row j came from before the shuffle. So the k-th block of
+        rows is a sample of the pooled images sent to domain k, and K constraints cost no more than
+        one.
+        """
+        G = self.transformation
+        if self.pooled:
+            return batch, G.sample(batch.images)
+        shuffled = batch[torch.randperm(len(batch.labels))]
+        return shuffled, G(shuffled.images, G.codes_towards(shuffled, batch))
+
+    def average(self, distances: Tensor) -> Tensor:
+        """Over the batch, or for per-domain constraints over each block of it."""
+        return distances.mean() if self.pooled else self.by_domain(distances).mean(dim=1)
+
+    def logged(self, risk: Tensor, distance: Tensor, loss: Tensor) -> Terms:
+        multiplier = self.constraint.multiplier.clone()
+        terms = {"risk": risk, "distance": distance, "loss": loss, "multiplier": multiplier}
+        if not self.pooled:
+            for name in ("distance", "multiplier"):
+                pairs = zip(self.task.sources, terms[name], strict=True)
+                terms |= {f"{name} {domain}": value for domain, value in pairs}
+                terms[name] = terms[name].mean()
+        return terms
+
+    @classmethod
+    def check(cls, spec: RunSpec) -> None:
+        if spec.hyperparameters["constraint"] == "per-domain" and not can_aim(spec):
+            raise InputError(
+                "constraint=per-domain needs a G that can send an image to a given domain: "
+                "learned, colour or known, alone and without stored features. Use "
+                "constraint=pooled."
+            )
+
+
+class MBDGDA(MBDG, name="mbdg-da", title="MBDG-DA"):
+    """Algorithm 3: MBDG with the risk ℓ(x) + ℓ(x̃) + ℓ(x̄)."""
+
+    def update(self, batch: Batch) -> Terms:
+        batch, transformed = self.draw(batch)
+        another = self.transformation.sample(batch.images)
+        logits = self.through(self.classifier, batch.images, transformed, another)
+        risk = summed_risk(batch.labels, *logits)
+        distance = self.average(prediction_distance(logits[0], logits[1]))
+        penalty = self.constraint.penalty(distance)
+        self.probe(risk, penalty)
+        loss = risk + penalty
+        self.descend("classifier", loss, batch.step)
+        self.constraint.step(distance)
+        return self.logged(risk, distance, loss)
+
+
+class ModelBased(Algorithm):
+    """An algorithm that uses G with no multiplier. A subclass writes `terms`."""
+
+    uses_transformation = True
+    draws = 1
+    """How many transformed copies of the batch a step uses."""
+
+    def loss(self, batch: Batch) -> Terms:
+        copies = [self.transformation.sample(batch.images) for _ in range(self.draws)]
+        return self.terms(batch.labels, *self.through(self.classifier, batch.images, *copies))
+
+    def terms(self, labels: Tensor, *logits: Tensor) -> Terms:
+        """From the logits of x, and then those of each copy."""
+        raise NotImplementedError(f"{self.title} must write `terms`.")
+
+
+class MBDA(ModelBased, name="mbda", title="MBDA"):
+    """Algorithm 2: minimise ℓ(x) + ℓ(x̃). G only augments."""
+
+    def terms(self, labels: Tensor, *logits: Tensor) -> Terms:
+        risk = summed_risk(labels, *logits)
+        return {"risk": risk, "loss": risk}
+
+
+class MBDGReg(ModelBased, name="mbdg-reg", title="MBDG-Reg"):
+    """Algorithm 4: minimise ℓ(x) + ℓ(x̃) + w·d, with a fixed weight w."""
+
+    class Hyperparameters(Algorithm.Hyperparameters):
+        weight: NonNegativeFloat = 1.0
+
+    search = {"weight": uniform(0.5, 10)}
+
+    def terms(self, labels: Tensor, *logits: Tensor) -> Terms:
+        risk = summed_risk(labels, *logits)
+        distance = prediction_distance(*logits).mean()
+        loss = risk + self.hyperparameters.weight * distance
+        return {"risk": risk, "distance": distance, "loss": loss}
+
+
+def summed_risk(labels: Tensor, first: Tensor, *others: Tensor) -> Tensor:
+    risk = F.cross_entropy(first, labels)
+    for logits in others:
+        risk = risk + F.cross_entropy(logits, labels)
+    return risk

@@ -1,0 +1,168 @@
+"""Learning G: MUNIT (Huang et al., 2018) with the pooled training domains on both sides."""
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.methods.base import Algorithm, Task, Terms
+from mbdg_repro.core.networks.layers import centre, start_at_mean_colour
+from mbdg_repro.core.networks.munit import Autoencoder, Discriminator, least_squares
+from mbdg_repro.core.transformations.learned import Restyling
+from mbdg_repro.experiments.datasets import Batch
+from mbdg_repro.experiments.devices import send
+from mbdg_repro.experiments.spec import RunSpec
+
+
+class MUNIT(Algorithm, name="munit", title="MUNIT"):
+    """Each step trains the discriminators, then the autoencoders. No label is read.
+
+    From side A to side B, with (c, s) = Enc_A(x), e ~ N(0, I), x′ = Dec_B(c, e) and
+    (c′, e′) = Enc_B(x′), the autoencoders' terms are
+
+        adversarial  (Dis_B(x′) − 1)²     content  |c′ − c|     cycle  |Dec_A(c′, s) − x|
+        image        |Dec_A(c, s) − x|    style    |e′ − e|
+
+    and those from B to A are added. The defaults are MUNIT's own.
+    """
+
+    class Hyperparameters(Algorithm.Hyperparameters):
+        learning_rate: PositiveFloat = 1e-4
+        weight_decay: NonNegativeFloat = 1e-4
+        halve_rate_every: PositiveInt = 100_000
+        width: PositiveInt = 64
+        downsamplings: NonNegativeInt = 2
+        residual_blocks: PositiveInt = 4
+        style_size: PositiveInt = 8
+        style_downsamplings: PositiveInt = 4
+        discriminator_layers: PositiveInt = 4
+        discriminator_scales: PositiveInt = 3
+        shared: bool = False
+        """One autoencoder and one discriminator serve both sides, at half the cost."""
+        colour_blind_start: bool = False
+        """The content encoder starts out unable to tell the channels apart, and may learn to."""
+        adversarial_weight: NonNegativeFloat = 1.0
+        image_weight: NonNegativeFloat = 10.0
+        content_weight: NonNegativeFloat = 1.0
+        style_weight: NonNegativeFloat = 1.0
+        cycle_weight: NonNegativeFloat = 0.0
+
+    classifies = False
+    profile_sections = ()
+
+    def __init__(self, spec: RunSpec, task: Task) -> None:
+        super().__init__(spec, task)
+        settings = self.hyperparameters
+        sides = range(1 if settings.shared else 2)
+        autoencoders = [
+            Autoencoder(
+                task.channels,
+                settings.width,
+                settings.downsamplings,
+                settings.residual_blocks,
+                settings.style_size,
+                settings.style_downsamplings,
+            )
+            for _ in sides
+        ]
+        if settings.colour_blind_start:
+            for autoencoder in autoencoders:
+                autoencoder.content_encoder.start_colour_blind()
+        shape = (
+            task.channels,
+            settings.width,
+            settings.discriminator_layers,
+            settings.discriminator_scales,
+        )
+        discriminators = [Discriminator(*shape) for _ in sides]
+        self.autoencoders = nn.ModuleList(autoencoders)
+        self.discriminators = nn.ModuleList(discriminators)
+        # The side that encodes, the side that decodes, and the judge of the result.
+        self.directions = list(
+            zip(autoencoders, autoencoders[::-1], discriminators[::-1], strict=True)
+        )
+        self.add_optimizer("autoencoders", self.autoencoders.parameters(), betas=(0.5, 0.999))
+        self.add_optimizer("discriminators", self.discriminators.parameters(), betas=(0.5, 0.999))
+
+    @classmethod
+    def check(cls, spec: RunSpec) -> None:
+        settings = cls.Hyperparameters.model_validate(spec.hyperparameters)
+        multiple = 2**settings.downsamplings
+        smallest = max(
+            4,
+            2 * multiple,
+            2**settings.style_downsamplings,
+            Discriminator.smallest_input(
+                settings.discriminator_layers, settings.discriminator_scales
+            ),
+        )
+        if spec.pixels < smallest or spec.pixels % multiple:
+            raise InputError(
+                f"This MUNIT needs pixels to be a multiple of {multiple} and at least {smallest}, "
+                f"not {spec.pixels}. Change the generator's pixels, or lower its downsamplings, "
+                "style_downsamplings, discriminator_layers or discriminator_scales."
+            )
+
+    def worth_compiling(self) -> list[tuple[nn.Module, str]]:
+        sides = [(side, name) for side in self.autoencoders for name in ("encode", "decode")]
+        return [*sides, *((judge, "forward") for judge in self.discriminators)]
+
+    @property
+    def deployed(self) -> nn.Module:
+        return self.autoencoders
+
+    def rate_factor(self, step: int) -> float:
+        return super().rate_factor(step) / 2 ** (step // self.hyperparameters.halve_rate_every)
+
+    def update(self, batch: Batch) -> Terms:
+        images = centre(batch.images)
+        if batch.step == 0:
+            for side, _, _ in self.directions:
+                start_at_mean_colour(side.decoder.output, images)
+        discriminator = self.discriminator_loss(images)
+        self.descend("discriminators", discriminator, batch.step)
+        terms = self.autoencoder_terms(images)
+        weighted = [getattr(self.hyperparameters, f"{n}_weight") * t for n, t in terms.items()]
+        loss = torch.stack(weighted).sum()
+        self.descend("autoencoders", loss, batch.step)
+        return {"discriminator": discriminator, **terms, "loss": loss}
+
+    def discriminator_loss(self, images: Tensor) -> Tensor:
+        losses = []
+        for source, target, discriminator in self.directions:
+            with torch.no_grad():
+                fakes = target.decode(source.content_encoder(images), self._draw_styles(images))
+            losses.append(least_squares(discriminator(fakes), 0))
+            losses.append(least_squares(discriminator(images), 1))
+        return torch.stack(losses).sum()
+
+    def autoencoder_terms(self, images: Tensor) -> Terms:
+        both = [self._translation_terms(images, *direction) for direction in self.directions]
+        return {name: torch.stack([terms[name] for terms in both]).sum() for name in both[0]}
+
+    def _translation_terms(
+        self, images: Tensor, source: Autoencoder, target: Autoencoder, judge: Discriminator
+    ) -> Terms:
+        content, style = source.encode(images)
+        drawn = self._draw_styles(images)
+        translated = target.decode(content, drawn)
+        recovered_content, recovered_style = target.encode(translated)
+        terms = {
+            "image": F.l1_loss(source.decode(content, style), images),
+            "adversarial": least_squares(judge(translated), 1),
+            "content": F.l1_loss(recovered_content, content),
+            "style": F.l1_loss(recovered_style, drawn),
+        }
+        if self.hyperparameters.cycle_weight:
+            terms["cycle"] = F.l1_loss(source.decode(recovered_content, style), images)
+        return terms
+
+    def _draw_styles(self, images: Tensor) -> Tensor:
+        return send(torch.randn(len(images), self.hyperparameters.style_size), images)
+
+    def as_transformation(self) -> Restyling:
+        """The learned G, from side A to side B."""
+        side_a, side_b, _ = self.directions[0]
+        style_size = self.hyperparameters.style_size
+        return Restyling(side_a, side_b, style_size, self.spec.pixels, seen=self.task.sources)

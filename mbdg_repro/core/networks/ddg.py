@@ -1,0 +1,202 @@
+"""DDG's two generators. Each is a variation encoder v and a decoder D(s, v).
+
+The semantics s are the classifier's features, so they are given, not computed here.
+"""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mbdg_repro.core.networks.layers import (
+    AdaptiveResidualBlock,
+    ResidualBlock,
+    centre,
+    convolution,
+    layer_norm,
+    perceptron,
+)
+
+SLOPE = 0.2
+HIDDEN = 256
+POSE = 6
+"""The numbers of an affine map."""
+POSE_UNIT = 0.1
+
+
+class Generator(nn.Module, ABC):
+    """Images are in [0, 1] on both sides. `shape` is (channels, pixels)."""
+
+    encoder: nn.Module
+    limits = (0.0, 1.0)
+    """Of what it decodes."""
+    pose_size = 0
+    """How many of a variation's first entries move the image. The rest are its appearance."""
+
+    def __init__(self, shape: tuple[int, int], width: int) -> None:
+        super().__init__()
+        self.channels, self.pixels = shape
+        self.width = width
+        self.offset = nn.Parameter(torch.zeros(self.channels, 1, 1))
+
+    def encode(self, images: Tensor) -> Tensor:
+        """(N, C, H, W) → the variation of each image."""
+        return self.encoder(centre(images))
+
+    def decode(self, semantics: Tensor, variation: Tensor) -> Tensor:
+        """(N, features) and N variations → (N, C, H, W)."""
+        logits = self.paint(semantics, variation[:, self.pose_size :])
+        if self.pose_size:
+            logits = warp(logits, affine_map(variation[:, :POSE]))
+        return (logits + self.offset).sigmoid()
+
+    def detail(self, images: Tensor, semantics: Tensor, new_variation: Tensor) -> Tensor:
+        """What decoding loses of each image, moved to the pose of `new_variation`."""
+        variation = self.encode(images)
+        lost = images - self.decode(semantics, variation)
+        if not self.pose_size:
+            return lost
+        return warp(lost, affine_map(-variation[:, :POSE]) @ affine_map(new_variation[:, :POSE]))
+
+    @abstractmethod
+    def paint(self, semantics: Tensor, appearance: Tensor) -> Tensor:
+        """The image before it is moved, as logits."""
+
+    @torch.no_grad()
+    def start_at_mean_colour(self, images: Tensor) -> None:
+        """Without this, the first updates on dark images saturate the sigmoid."""
+        self.offset.copy_(images.mean(dim=(0, 2, 3)).logit(eps=0.025).view_as(self.offset))
+
+    def _level(self, level: int) -> tuple[int, int]:
+        """The channels and the side of the maps after `level` halvings."""
+        return self.width << min(max(level - 1, 0), 3), math.ceil(self.pixels / 2**level)
+
+    def _shrinking(self, times: int) -> list[nn.Module]:
+        layers: list[nn.Module] = []
+        for level in range(times):
+            inputs = self._level(level)[0] if level else self.channels
+            layers += [nn.Conv2d(inputs, self._level(level + 1)[0], 3, 2, 1), nn.LeakyReLU(SLOPE)]
+        return layers
+
+    def _enlarging(self, times: int) -> list[nn.Module]:
+        layers: list[nn.Module] = []
+        for level in reversed(range(times)):
+            inputs = self._level(level + 1)[0]
+            outputs, side = self._level(level)
+            layers += [nn.Upsample(side), convolution(inputs, outputs, 3), layer_norm(outputs)]
+            layers += [nn.LeakyReLU(SLOPE)]
+        return [*layers, convolution(self.width, self.channels, 3)]
+
+
+class ConcatGenerator(Generator):
+    """The simple autoencoder: v is a short vector, and D reads s ⊕ v.
+
+    With no `upsamplings`, a perceptron paints the pixels directly, which suits small images.
+    With `tints`, v ends in a linear function of the mean colour, which is added to what D paints.
+    Through the layers alone, a few hundred steps teach v an image's brightness but not its hue.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        features: int,
+        width: int,
+        downsamplings: int,
+        variation_size: int,
+        upsamplings: int,
+        warps: bool,
+        tints: bool,
+    ) -> None:
+        super().__init__(shape, width)
+        self.pose_size = POSE if warps else 0
+        depth, side = self._level(downsamplings)
+        self.encoder = nn.Sequential(
+            *self._shrinking(downsamplings),
+            nn.Flatten(),
+            perceptron(depth * side**2, HIDDEN, self.pose_size + variation_size),
+        )
+        depth, side = self._level(upsamplings) if upsamplings else shape
+        self.decoder = nn.Sequential(
+            perceptron(features + variation_size, HIDDEN, depth * side**2),
+            nn.Unflatten(1, (depth, side, side)),
+            *(self._enlarging(upsamplings) if upsamplings else []),
+        )
+        self.tint = nn.Parameter(2 * torch.eye(self.channels)) if tints else None
+
+    def encode(self, images: Tensor) -> Tensor:
+        code = super().encode(images)
+        if self.tint is None:
+            return code
+        return torch.cat([code, centre(images).mean(dim=(2, 3)) @ self.tint], dim=1)
+
+    def paint(self, semantics: Tensor, appearance: Tensor) -> Tensor:
+        if self.tint is None:
+            return self.decoder(torch.cat([semantics, appearance], dim=1))
+        rest, tint = appearance.tensor_split([-self.channels], dim=1)
+        return self.decoder(torch.cat([semantics, rest], dim=1)) + tint[:, :, None, None]
+
+
+class AdaINGenerator(Generator):
+    """v is a map. It passes through residual blocks, and an MLP of s sets each block's AdaIN."""
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        features: int,
+        width: int,
+        downsamplings: int,
+        variation_size: int,
+        blocks: int,
+    ) -> None:
+        super().__init__(shape, width)
+        depth, side = self._level(downsamplings)
+        self.encoder = nn.Sequential(
+            *self._shrinking(downsamplings),
+            *(ResidualBlock(depth) for _ in range(blocks)),
+            nn.Conv2d(depth, variation_size, 1),
+        )
+        self.widen = nn.Conv2d(variation_size, depth, 1)
+        # AdaIN scales whole channels, so s can only place a shape if channels differ by place.
+        self.places = nn.Parameter(torch.randn(depth, side, side))
+        self.statistics = nn.ModuleList(
+            perceptron(features, HIDDEN, 4 * depth) for _ in range(blocks)
+        )
+        self.blocks = nn.ModuleList(AdaptiveResidualBlock(depth) for _ in range(blocks))
+        self.enlarge = nn.Sequential(*self._enlarging(downsamplings))
+
+    def paint(self, semantics: Tensor, appearance: Tensor) -> Tensor:
+        maps = self.widen(appearance) + self.places
+        for block, statistics in zip(self.blocks, self.statistics, strict=True):
+            maps = block(maps, statistics(semantics))
+        return self.enlarge(maps)
+
+
+def affine_map(pose: Tensor) -> Tensor:
+    """(N, 6) → (N, 3, 3): exp(A), where A is the pose as a 2 × 3 matrix.
+
+    A pose of zero is the identity, and twice a pose is the same movement made twice.
+    """
+    # exp(A) = exp(A/64)^64, by a short series. Not every device has torch.matrix_exp.
+    small = F.pad(POSE_UNIT * pose, (0, 3)).view(-1, 3, 3) / 64
+    return torch.matrix_power(
+        torch.eye(3, dtype=small.dtype, device=small.device) + small + small @ small / 2, 64
+    )
+
+
+def strain(pose: Tensor) -> Tensor:
+    """(N, 6 or more) → (N,): the squared norm of A's symmetric part. A rigid movement has none."""
+    return pose[:, 0].square() + pose[:, 4].square() + (pose[:, 1] + pose[:, 3]).square() / 2
+
+
+def warp(images: Tensor, maps: Tensor) -> Tensor:
+    """Each output pixel p is read from its image at maps · p."""
+    grid = F.affine_grid(maps[:, :2], list(images.shape), align_corners=False)
+    if images.device.type == "mps":  # Before torch 2.13, it has no backward pass for this.
+        return _sample(images.cpu(), grid.cpu()).to(images.device)
+    return _sample(images, grid)
+
+
+def _sample(images: Tensor, grid: Tensor) -> Tensor:
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

@@ -1,0 +1,1 @@
+"""What reproducing the papers adds: benchmarks, stored runs, sweeps, tables and theory."""

@@ -1,0 +1,1 @@
+"""Featurizers by name, and where their weights come from."""

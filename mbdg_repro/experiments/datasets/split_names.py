@@ -1,0 +1,121 @@
+"""Telling folders such as train and test from domains and classes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.experiments.datasets.files import Parts
+from mbdg_repro.experiments.datasets.table import TEST, TRAIN, VALIDATION
+
+NEVER_A_CLASS = re.compile(
+    r"(test(ing)?|val(idation)?|pred(ict(ion)?)?)([-_ ]?(set|data|images|imgs))?", re.IGNORECASE
+)
+SPLITS = {
+    **dict.fromkeys(["train", "training", "trainval"], TRAIN),
+    **dict.fromkeys(["val", "valid", "validate", "validation", "crossval", "dev"], VALIDATION),
+    **dict.fromkeys(
+        ["test", "testing", "eval", "evaluation", "pred", "predict", "prediction", "holdout"], TEST
+    ),
+}
+SPLIT = re.compile(
+    rf"(.*[-_. ]|public|private)?({'|'.join(SPLITS)})"
+    r"(?:ing)?(?:[-_. ]?(?:set|data|images|imgs|split))?((?:[-_. ]|\d).*)?",
+    re.IGNORECASE,
+)
+"""What comes before a split's word, the word, and what comes after it."""
+SAY_WHICH = "Say what each level of folders is, as in --layout domain/split/class."
+
+
+@cache
+def split_named(name: str) -> str:
+    """The split that a name such as Training_Set or val2017 stands for, or ""."""
+    match = SPLIT.fullmatch(name)
+    return SPLITS[match[2].lower()] if match else ""
+
+
+def is_only_a_split(name: str) -> bool:
+    """As test_2 is, and test tube is not."""
+    match = SPLIT.fullmatch(name)
+    return match is not None and not (match[3] or "").strip("-_. 0123456789")
+
+
+def strictest(splits: Iterable[str]) -> str:
+    """Of the splits that an image's folders name: the one that lets training see least of it."""
+    return max(splits, key=["", TRAIN, VALIDATION, TEST].index, default="")
+
+
+@dataclass(frozen=True)
+class Splits:
+    folders: set[Parts]
+    unlabelled: set[Parts]
+    """Those that hold their images directly, beside folders that have classes."""
+
+    @property
+    def are_several(self) -> bool:
+        return len({split_named(folder[-1]) for folder in self.folders}) > 1
+
+    def without(self, parts: Parts) -> Parts:
+        if not self.folders:
+            return parts
+        return tuple(name for n, name in enumerate(parts, 1) if parts[:n] not in self.folders)
+
+    def of(self, parts: Parts) -> str:
+        if not self.folders:
+            return ""
+        names = (name for n, name in enumerate(parts, 1) if parts[:n] in self.folders)
+        return strictest(map(split_named, names))
+
+
+def find_splits(files: Sequence[Parts], strict: bool = True) -> Splits:
+    """By their names, and by their neighbours': a train among buses and cars is a class.
+
+    Where folders name the classes, a doubt is an error. Without `strict`, something else does.
+    """
+    children: dict[Parts, set[str]] = defaultdict(set)
+    for folder in {parts[:-1] for parts in files}:
+        for level, name in enumerate(folder):
+            children[folder[:level]].add(name)
+    folders = set()
+    unlabelled = set()
+    for parent, names in sorted(children.items()):
+        nested = {name for name in names if (*parent, name) in children}
+        try:
+            splits = _splits_among(names, nested, "/".join(parent) or "The folder")
+        except InputError:
+            if strict:
+                raise
+            splits = set(filter(is_only_a_split, names))
+        folders |= {(*parent, name) for name in splits}
+        unlabelled |= {(*parent, name) for name in splits - nested if nested}
+    return Splits(folders, unlabelled)
+
+
+def _splits_among(names: set[str], nested: Collection[str], where: str) -> set[str]:
+    """`nested` are those with folders of their own."""
+    kinds: dict[tuple[str | None, ...], dict[str, str]] = defaultdict(dict)
+    for name in sorted(names):
+        match = SPLIT.fullmatch(name)
+        if match:
+            rest = (match[3] or "").strip("-_. ")
+            kinds[match[1], "" if rest.isdecimal() else rest][name] = match[2].lower()
+    for (before, after), words in kinds.items():
+        several = len(set(words.values())) > 1
+        plain = not (before or after)
+        if len(words) == len(names) and (several or (plain and len(words) == 1 and nested)):
+            return set(words)
+        if several and set(words) & set(nested):
+            raise InputError(
+                f"{where} holds {', '.join(words)}, which look like splits, beside "
+                f"{', '.join(sorted(names - set(words))[:5])}, which may be domains or more "
+                f"copies. Move one kind away. Or: {SAY_WHICH}"
+            )
+    flat = {name for name in names if NEVER_A_CLASS.fullmatch(name)} - set(nested)
+    if flat and len(nested) < len(names - flat):
+        raise InputError(
+            f"{where} holds {', '.join(sorted(flat))}, which may be a class or unlabelled images. "
+            "Move it away, or confirm the class with --layout class or --layout domain/class."
+        )
+    return flat if nested else set()

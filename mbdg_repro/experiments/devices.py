@@ -1,0 +1,113 @@
+"""Choosing the device that a run trains on, and sending tensors to it."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from joblib import cpu_count
+from torch import Tensor
+
+from mbdg_repro.core.errors import InputError, require_choice
+
+log = logging.getLogger(__name__)
+
+CPU = torch.device("cpu")
+
+
+def usable_cards() -> list[str]:
+    """A card can be counted and still be unusable, as under a driver that is too old."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [f"cuda:{index}" for index in range(count) if _has_kernels(index)]
+
+
+def _has_kernels(card: int) -> bool:
+    """A build's binaries serve later cards of their generation, and its PTX any later card."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not built:  # As with AMD's cards, whose architectures have other names.
+        return True
+    major, minor = torch.cuda.get_device_capability(card)
+    return any(
+        (int(first), int(second)) <= (major, minor) and (kind == "compute" or int(first) == major)
+        for kind, first, second in built
+    )
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """`auto` takes CUDA, then MPS, then the CPU. Any other name must be present."""
+    _fit_threads_to_the_quota()
+    present = usable_cards() + (["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"])
+    if torch.cuda.is_available() and not present[0].startswith("cuda"):
+        _warn_of_the_card()
+    if name == "auto":
+        return torch.device(present[0])
+    wanted = present[0] if name == "cuda" and present[0].startswith(name) else name
+    if wanted not in present and name.startswith(("cuda", "mps")):
+        raise InputError(
+            f"PyTorch finds no device {name!r} here. Choose from: auto, {', '.join(present)}."
+        )
+    require_choice("device", wanted, ["auto", *present])
+    return torch.device(wanted)
+
+
+@cache
+def _fit_threads_to_the_quota() -> None:
+    """torch starts a thread for each of the host's cores, even in a container that may use two."""
+    if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > cpu_count():
+        torch.set_num_threads(cpu_count())
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the CPU to `device`, without waiting for the work queued there. MPS has to wait."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
+def send(tensor: Tensor, beside: Tensor) -> Tensor:
+    """`move` to the device of `beside`. Floating-point numbers also take its type."""
+    return move(tensor.to(beside.dtype) if tensor.is_floating_point() else tensor, beside.device)
+
+
+@cache
+def _warn_of_the_card() -> None:
+    log.warning(
+        "This build of PyTorch has no kernels for the card here, so the card is not used. "
+        "pytorch.org lists the builds for older and newer cards."
+    )
+
+
+@contextmanager
+def in_precision(precision: str) -> Iterator[None]:
+    """For "float32": no TF32, which CUDA's convolutions use by default, and which keeps 10 bits.
+
+    torch has an older and a newer switch, and reading the older raises an error if the two
+    disagree. Its compiler still reads that one, so both are set.
+    """
+    if precision != "float32":
+        yield
+        return
+    cudnn: Any = torch.backends.cudnn
+    matmul: Any = torch.backends.cuda.matmul
+    older = [(cudnn, _allows_tf32(cudnn, True)), (matmul, _allows_tf32(matmul, False))]
+    newer = [(switch, switch.fp32_precision) for switch in (cudnn.conv, cudnn.rnn, matmul)]
+    for switch, _ in older:
+        switch.allow_tf32 = False
+    for switch, _ in newer:
+        switch.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for switch, allowed in older:
+            switch.allow_tf32 = allowed
+        for switch, value in newer:
+            switch.fp32_precision = value
+
+
+def _allows_tf32(switch: Any, by_default: bool) -> bool:
+    try:
+        return switch.allow_tf32
+    except RuntimeError:
+        return by_default

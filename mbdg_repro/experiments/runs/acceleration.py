@@ -1,0 +1,146 @@
+"""Faster ways to take the same step. docs/speed.md says where each pays."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from mbdg_repro.core.methods import ALGORITHMS, Algorithm
+from mbdg_repro.core.networks.classifiers import ConvNet, Featurizer
+from mbdg_repro.experiments.backbones.by_name import Backbone, kind_of
+from mbdg_repro.experiments.runs.speed import (
+    has_bfloat16,
+    speed_up,
+    takes_bfloat16,
+    takes_channels_last,
+)
+from mbdg_repro.experiments.runs.winograd import use_winograd
+from mbdg_repro.experiments.spec import RunSpec, Settings
+
+WIDE_FOR_WINOGRAD = 64
+PIXELS_FOR_WINOGRAD = (64, 112, 144, 224, 448)
+STEPS_THAT_REPAY_COMPILING = 1000
+RESIDENT_SHARE = 0.1
+"""Of a card's free memory: the most that a run's training images may take."""
+
+
+class Acceleration(Settings):
+    bfloat16: bool = False
+    channels_last: bool = False
+    fused: bool = False
+    joint_passes: bool = False
+    compiled: bool = False
+    cuda_graphs: bool = False
+    resident: bool = False
+    """Whether the training images stay on the device. If not, a thread may `prefetch` them."""
+    prefetch: bool = False
+    winograd: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, on in self if on]
+
+
+def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
+    cuda = device.type == "cuda"
+    if spec.stored_features:  # An adapter's step is too small for any of the others to pay.
+        return Acceleration(compiled=bool(spec.compile), resident=cuda)
+    ours = kind_of(spec.backbone) != "own"
+    classifies = ALGORITHMS[spec.algorithm].classifies
+    graphs = cuda and spec.cuda_graphs
+    compiled = spec.compile
+    if compiled is None:
+        compiled = graphs or (cuda and ours and spec.steps >= STEPS_THAT_REPAY_COMPILING)
+    return Acceleration(
+        bfloat16=classifies and takes_bfloat16(spec, device),
+        channels_last=takes_channels_last(spec, device),
+        fused=takes_channels_last(spec, device),
+        joint_passes=cuda and ours,
+        compiled=compiled,
+        cuda_graphs=compiled and graphs,
+        resident=cuda,
+        prefetch=device.type != "cpu",
+        winograd=classifies and _takes_winograd(spec, device),
+    )
+
+
+def _takes_winograd(spec: RunSpec, device: torch.device) -> bool:
+    if device.type != "cpu" or spec.compile or spec.precision == "bfloat16" or has_bfloat16(device):
+        return False
+    if spec.backbone == "convnet":
+        return int(spec.hyperparameters.get("width") or 0) >= WIDE_FOR_WINOGRAD
+    return spec.backbone.startswith("resnet") and spec.cropped_pixels in PIXELS_FOR_WINOGRAD
+
+
+def accelerate(algorithm: Algorithm, how: Acceleration) -> None:
+    """Change `algorithm` in place, but for `compiling`. Its state keeps its names and types."""
+    for optimizer in algorithm.optimizers.values():
+        for group in optimizer.param_groups:
+            group["fused"] = how.fused or None
+    if algorithm.classifies:
+        for module in algorithm.classifier.modules():
+            if isinstance(module, ConvNet | Backbone):
+                speed_up(module, how.channels_last, how.bfloat16)
+                if how.winograd:
+                    use_winograd(module)
+        algorithm.joint_passes = how.joint_passes and not _mixes_images(
+            algorithm.classifier.train()
+        )
+
+
+def _mixes_images(network: nn.Module) -> bool:
+    norms = (m for m in network.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+    return any(norm.training for norm in norms)
+
+
+@contextmanager
+def as_shipped(algorithm: Algorithm) -> Iterator[None]:
+    """Without bfloat16, so that a score is that of the model which users open and export."""
+    fast = [m for m in algorithm.modules() if isinstance(m, Featurizer) and m.in_bfloat16]
+    for featurizer in fast:
+        featurizer.in_bfloat16 = False
+    try:
+        yield
+    finally:
+        for featurizer in fast:
+            featurizer.in_bfloat16 = True
+
+
+def room_for_images(device: torch.device) -> int:
+    return int(RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0])
+
+
+@contextmanager
+def compiling(algorithm: Algorithm, how: Acceleration) -> Iterator[None]:
+    """Compile its training passes, if `how` says so. Evaluation, whose batches vary, is left alone.
+
+    torch keeps eight versions of a function in a process, and then stops compiling in silence. So
+    each run starts afresh, and reaching that limit is an error.
+    """
+    if not how.compiled:
+        yield
+        return
+    from torch._functorch import config
+
+    torch.compiler.reset()
+    methods = algorithm.worth_compiling()
+    for owner, name in methods:
+        setattr(owner, name, _compiled(owner, getattr(owner, name), how.cuda_graphs))
+    try:
+        # DDG and SagNet go backward through one graph twice, so it may not give its buffers away.
+        with (
+            config.patch(donated_buffer=False),
+            torch._dynamo.config.patch(fail_on_recompile_limit_hit=True),
+        ):
+            yield
+    finally:
+        for owner, name in methods:
+            delattr(owner, name)
+        torch.compiler.reset()
+
+
+def _compiled(owner: nn.Module, plain: Callable[..., Any], graphs: bool) -> Callable[..., Any]:
+    fast = torch.compile(plain, dynamic=False, mode="reduce-overhead" if graphs else None)
+    return lambda *arguments, **options: (fast if owner.training else plain)(*arguments, **options)

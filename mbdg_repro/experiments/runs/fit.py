@@ -1,0 +1,113 @@
+"""Planning and training in one call, with the user's own backbone and G if they bring them."""
+
+import copy
+import hashlib
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.transformations.function import ImageFunction, OwnTransformation, on_device
+from mbdg_repro.experiments.backbones.by_name import probe, probe_images
+from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.datasets.catalog import opened
+from mbdg_repro.experiments.devices import CPU, choose_device
+from mbdg_repro.experiments.runs.loop import Callback
+from mbdg_repro.experiments.runs.plan import complete, supported
+from mbdg_repro.experiments.runs.run import Run
+from mbdg_repro.experiments.runs.trainer import Trainer
+from mbdg_repro.experiments.spec import OWN
+from mbdg_repro.experiments.store import checkpoints
+from mbdg_repro.experiments.system import PathLike
+from mbdg_repro.experiments.tables.warnings import warn_of
+
+PROBE_DRAWS = 32
+
+
+def fit(
+    data: Benchmark | PathLike,
+    algorithm: str,
+    hold_out: str | Sequence[str] | None = (),
+    *,
+    backbone: str | os.PathLike[str] | nn.Module | None = None,
+    transformation: str | ImageFunction | None = None,
+    profile: str = "laptop",
+    trial: int = 0,
+    settings: Mapping[str, Any] | None = None,
+    device: str = "auto",
+    progress: bool = True,
+    callback: Callback | None = None,
+) -> Run:
+    """`plan`, then `train`. See those for the other arguments.
+
+    Args:
+        backbone: a name, a model's folder, or a module from (N, C, H, W) in [0, 1] to features.
+            A copy of the module is trained, starting from its present weights.
+        transformation: G, as a name or as a function from images to images in [0, 1].
+    """
+    data = opened(data)
+    arguments = {"backbone": backbone, "transformation": transformation}
+    settings = dict(settings or {}) | {name: v for name, v in arguments.items() if v is not None}
+    objects = {
+        n: settings[n] for n in arguments if not isinstance(settings.get(n, ""), str | os.PathLike)
+    }
+    settings |= dict.fromkeys(objects, OWN)
+    spec = supported(data, algorithm, hold_out, profile, trial, settings)
+
+    place = choose_device(device)
+    names = {}
+    module = None
+    function = objects.get("transformation")
+    if "backbone" in objects:
+        module, names["backbone"] = _named_backbone(objects["backbone"], data.channels, spec.pixels)
+    if "transformation" in objects:
+        names["transformation"] = _name_transformation(function, data.channels, spec.pixels, place)
+    spec = complete(spec, data, names)
+    run = Trainer(data, place, progress, module, function).train(spec, callback)
+    warn_of([run.record])
+    return run
+
+
+def _named_backbone(backbone: object, channels: int, pixels: int) -> tuple[nn.Module, str]:
+    if not isinstance(backbone, nn.Module):
+        raise InputError(f"backbone must be a name or an nn.Module instance, not {backbone!r}.")
+    module = copy.deepcopy(backbone).cpu()
+    with seeded("probe"):
+        features = probe(module, channels, pixels)
+    trainable = [name for name, weights in module.named_parameters() if weights.requires_grad]
+    return module, _name(module, features, f"{module} {trainable}")
+
+
+def _name_transformation(function: Any, channels: int, pixels: int, device: torch.device) -> str:
+    """By what it does on the CPU, so that the name holds on any machine, if it can run there."""
+    if not callable(function):
+        raise InputError(f"transformation must be a name or a function, not {function!r}.")
+    images = probe_images(channels, pixels).repeat(PROBE_DRAWS // 2, 1, 1, 1)
+
+    def behaviour(place: torch.device) -> Tensor:
+        G = OwnTransformation(on_device(function, place))
+        return G(images.to(place), torch.arange(len(images)))
+
+    try:
+        return _name(function, behaviour(CPU))
+    except RuntimeError:  # It may hold tensors on the card.
+        return _name(function, behaviour(device))
+
+
+def _name(thing: object, behaviour: Tensor, description: str = "") -> str:
+    """A name that changes with the source, the weights, or what `thing` does to fixed images.
+
+    It goes into the run's key, so an edited function never meets the old function's run.
+    """
+    definition: Any = thing if inspect.isroutine(thing) else type(thing)
+    with suppress(OSError, TypeError):
+        description += inspect.getsource(definition)
+    weights = thing.state_dict() if isinstance(thing, nn.Module) else {}
+    description += checkpoints.digest({**weights, "": behaviour})
+    return f"{OWN}{definition.__name__}:{hashlib.sha256(description.encode()).hexdigest()[:12]}"

@@ -1,0 +1,42 @@
+"""How often each part of training has changed its results, so that no stale run is reused.
+
+A run's revision is part of its name. Raising one part renames only the runs that use it.
+tests/test_behaviour.py fails if a result changes and its revision does not.
+"""
+
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.transformations.registry import links_of
+from mbdg_repro.experiments.backbones.by_name import kind_of
+from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.spec import RunSpec
+
+CHANGES = {
+    "backbone/hub": 1,
+    "backbone/facebook/dinov2-small": -1,  # That change left this one as it was.
+}
+"""By the names of `parts_of`. A part that is not here has never changed."""
+
+
+def parts_of(spec: RunSpec, data: Benchmark) -> set[str]:
+    return {
+        "loop",
+        f"algorithm/{spec.algorithm}",
+        *(f"data/{family}" for family in data.families),
+        f"augmentation/{spec.augmentation}",
+        f"backbone/{kind_of(spec.backbone)}",
+        f"backbone/{spec.backbone}",
+        *(f"G/{link}" for link in links_of(spec.name_of_g)),
+        *(["stored features"] if spec.stored_features else []),
+    }
+
+
+def revision_of(spec: RunSpec, data: Benchmark) -> int:
+    return 1 + sum(CHANGES.get(part, 0) for part in parts_of(spec, data))
+
+
+def require_current(spec: RunSpec, data: Benchmark) -> None:
+    """Before training, so that a name never holds what other code would have given."""
+    if spec.revision != revision_of(spec, data):
+        raise InputError(
+            f"{spec.key} was planned by a release that trains otherwise. Plan it again."
+        )

@@ -1,0 +1,270 @@
+"""A finished run, and its use: on image files, on a dataset, and outside this package."""
+
+import logging
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+from torch import Tensor, nn
+
+from mbdg_repro.applied.foundation.stem import Stem, attach, attached_to
+from mbdg_repro.applied.shipping.export import export
+from mbdg_repro.applied.shipping.files import predict_files
+from mbdg_repro.applied.shipping.scores import (
+    Part,
+    describe_left_out,
+    own_parts,
+    score_parts,
+    unseen_parts,
+)
+from mbdg_repro.applied.shipping.traces import traces_of
+from mbdg_repro.core.errors import InputError, RunError
+from mbdg_repro.core.methods import Algorithm, Task
+from mbdg_repro.core.methods.base import build_algorithm
+from mbdg_repro.core.networks.classifiers import Featurizer
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.transformations import Transformation
+from mbdg_repro.core.transformations.function import ImageFunction, on_device
+from mbdg_repro.core.transformations.registry import transformation_of
+from mbdg_repro.experiments.backbones.by_name import featurizer_for, own_features
+from mbdg_repro.experiments.datasets import Benchmark, Split
+from mbdg_repro.experiments.datasets.catalog import opened
+from mbdg_repro.experiments.datasets.decoding import Scale, White
+from mbdg_repro.experiments.devices import choose_device
+from mbdg_repro.experiments.plugins import require_loaded
+from mbdg_repro.experiments.runs.chosen import kept_weights, step_by
+from mbdg_repro.experiments.runs.predictor import Predictor, predictor_of
+from mbdg_repro.experiments.spec import BACKBONE, RunSpec, validate
+from mbdg_repro.experiments.store import checkpoints
+from mbdg_repro.experiments.store.folder import RunFolder
+from mbdg_repro.experiments.store.record import Record
+from mbdg_repro.experiments.system import PathLike
+from mbdg_repro.experiments.tables.warnings import warnings_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run: its record, and the folder with its weights."""
+
+    record: Record
+    path: Path
+    backbone: nn.Module | None = field(default=None, compare=False)
+    """The user's own module, if the run has one. Its code is not stored."""
+    function: ImageFunction | None = field(default=None, compare=False)
+    """Likewise the user's own G."""
+
+    def __repr__(self) -> str:
+        return f"Run({self.record.spec.key})"
+
+    @property
+    def warnings(self) -> list[str]:
+        """Whether the margin was left unmet or G seems to destroy the class, and what to try."""
+        return warnings_of(self.record)
+
+    def step(self, selection: str | None = None) -> int:
+        """The step that a selection rule picks from this run. By default, the last."""
+        return self.record.step if selection is None else step_by(selection, self.record, self.path)
+
+    def model(self, device: str = "cpu", *, selection: str | None = None) -> Algorithm:
+        """The trained networks, frozen and in evaluation mode.
+
+        With `selection`, the classifier is that of the rule's step, and any others the last's.
+        """
+        record = self.record
+        spec = record.spec
+        if not (record.curves or record.title):
+            raise InputError(f"{spec.key} trained nothing. Open a run that was built on it.")
+        require_loaded(spec)
+        frozen = self._frozen_backbone()
+        size = 0 if frozen is None else frozen.size
+        sources = tuple(record.seen)
+        task = Task(
+            record.channels, record.classes, sources, self.backbone, record.architecture, size
+        )
+        algorithm = build_algorithm(spec, task)
+        self._load_into(algorithm)
+        step = self.step(selection)
+        if step != record.step:
+            algorithm.deployed.load_state_dict(kept_weights(record, self.path, step))
+        attach(frozen, algorithm)
+        return algorithm.to(choose_device(device)).eval().requires_grad_(False)
+
+    def transformation(self, device: str = "cpu") -> Transformation:
+        """The G that this run learned, was trained with, or else was validated under."""
+        require_loaded(self.record.spec)
+        G = transformation_of(
+            self.record.spec,
+            tuple(self.record.seen),
+            lambda needed: self._beside(needed).transformation(device),
+            self.function and on_device(self.function, choose_device(device)),
+        )
+        return G or self.model(device).as_transformation()
+
+    def predict(
+        self,
+        images: PathLike | Iterable[PathLike],
+        *,
+        skip_unreadable: bool = False,
+        device: str = "auto",
+        selection: str | None = None,
+        probabilities: bool = False,
+        white: White = None,
+    ) -> pd.DataFrame:
+        """The path, label and probability of each image in the given files and folders.
+
+        `probabilities` adds a column for each class. `white` is as in `load`, and by default the
+        run's own.
+        """
+        paths = [images] if isinstance(images, str | os.PathLike) else images
+        predictor = self._reading(white).predictor(device, selection)
+        rows = predict_files(predictor, paths, skip_unreadable)
+        return rows if probabilities else rows[["path", "label", "probability"]]
+
+    def evaluate(
+        self,
+        data: Benchmark | PathLike,
+        *,
+        device: str = "auto",
+        selection: str | None = None,
+        positive: str | None = None,
+    ) -> pd.DataFrame:
+        """Its scores in each domain, on images that it never trained on.
+
+        Of two classes, `positive` is the one whose recall is called the sensitivity.
+        """
+        predictor = self.predictor(device, selection)
+        data = predictor.preprocessing.applied_to(opened(data))
+        predictor.class_positions(data)
+        parts = self.unseen_parts(data)
+        for text in describe_left_out(parts):
+            log.warning("%s", text)
+        return score_parts(predictor, parts, data, partial(self.outputs, predictor, data), positive)
+
+    def adapt(
+        self,
+        folder: PathLike,
+        labelled: Benchmark | PathLike | None = None,
+        *,
+        skip_unreadable: bool = False,
+        device: str = "auto",
+        white: White = None,
+    ) -> "Run":
+        """A new run for the site of the images in `folder`. This one stays as it is."""
+        from mbdg_repro.applied.shipping.adapt import adapt  # It builds on this class.
+
+        return adapt(self._reading(white), folder, labelled, skip_unreadable, device)
+
+    def _reading(self, white: White) -> "Run":
+        """This run, for images whose white is another than its training images'."""
+        checked = validate(Scale, {"white": white}).white or self.record.white
+        return replace(self, record=self.record.model_copy(update={"white": checked}))
+
+    def outputs(self, predictor: Predictor, data: Benchmark, images: Split) -> Tensor:
+        """Those of `predictor`, whose network is ours. A frozen backbone's work is cached."""
+        spec = self.record.spec
+        network = predictor.network
+        assert isinstance(network, nn.Module)
+        frozen = attached_to(network)
+        if frozen is None or images.pixels != spec.pixels:
+            return predictor.outputs(images)
+        digests = {BACKBONE: self._beside(spec.needs[BACKBONE]).record.weights_sha256}
+        try:
+            features = Stem(spec, frozen, digests, predictor.device).features_of(data, images)
+        except RunError:  # Where the cache cannot be written, the backbone reads on.
+            return predictor.outputs(images)
+        attach(None, network)
+        try:
+            return predictor.outputs(features)
+        finally:
+            attach(frozen, network)
+
+    def export(self, path: PathLike, *, selection: str | None = None) -> None:
+        """Write the classifier for ONNX Runtime if `path` ends in .onnx, and else for PyTorch."""
+        export(self.predictor("cpu", selection), self.step(selection), Path(path).expanduser())
+
+    def predictor(self, device: str = "cpu", selection: str | None = None) -> Predictor:
+        model = self.model(device, selection=selection)
+        if not model.classifies:
+            raise InputError(f"{self.record.spec.key} trained no classifier.")
+        return predictor_of(model, self.record.white)
+
+    def unseen_parts(self, data: Benchmark) -> list[Part]:
+        """Of the run's own data, or of any other. There, its training images are known by sight."""
+        spec = self.record.spec
+        if data.fingerprint == spec.fingerprint:
+            return own_parts(data.domains_for(spec), spec.held_out)
+        traces = self.training_traces() if data.families[0] == "images" else None
+        return unseen_parts(data, spec.pixels, traces)
+
+    def training_traces(self) -> dict[str, Tensor] | None:
+        """What `Benchmark.repeats` knows its training images by. Without that, it warns."""
+        return traces_of(self.training_folder(), "training images")
+
+    def training_folder(self) -> RunFolder:
+        """Where the facts about its training images are."""
+        return RunFolder(self.path)
+
+    def weights(self) -> dict[str, Tensor]:
+        weights = checkpoints.verified_weights(RunFolder(self.path), self.record)
+        if weights is None:
+            raise InputError(
+                f"The weights in {self.path} are missing or damaged. "
+                "Train the run again to rebuild them."
+            )
+        return weights
+
+    def featurizer(self) -> Featurizer:
+        """Of a run that holds a backbone for stored features."""
+        record = self.record
+        with seeded("initial weights"):
+            network = featurizer_for(
+                record.spec, record.channels, 0, self.backbone, record.architecture
+            )
+        self._load_into(network)
+        return network
+
+    def _frozen_backbone(self) -> Featurizer | None:
+        if BACKBONE not in self.record.spec.needs:
+            return None
+        frozen = self._beside(self.record.spec.needs[BACKBONE])
+        if self.record.built_on not in (None, frozen.record.weights_sha256):
+            raise InputError(
+                f"{self} was trained on other weights than {frozen} holds now. Remove both "
+                "with `mbdg-repro runs remove`, and train it again."
+            )
+        return frozen.featurizer()
+
+    def _load_into(self, network: nn.Module) -> None:
+        try:
+            network.load_state_dict(self.weights())
+        except RuntimeError as error:
+            raise InputError(f"The backbone does not fit the weights of {self}: {error}") from None
+        expected = self.record.own_features
+        found = expected and own_features(self.record.spec, network)
+        if expected and found and not _nearly_equal(found, expected):
+            raise InputError(
+                f"With the weights of {self}, this backbone gives other features than it did in "
+                "training. Give a module with the code that the run was trained with."
+            )
+
+    def _beside(self, needed: RunSpec) -> "Run":
+        """A run that this one builds on: next to its folder, or else in the store."""
+        for folder in (RunFolder(self.path.parent / needed.key), RunFolder.of(needed.key)):
+            record = folder.read_record()
+            if record is not None:
+                return Run(record, folder.path, self.backbone)
+        raise InputError(
+            f"{self.record.spec.key} needs the run {needed.key}. Copy that folder next to its own, "
+            "or train the run again to rebuild it."
+        )
+
+
+def _nearly_equal(found: list[float], expected: list[float]) -> bool:
+    """Other hardware rounds differently."""
+    return math.dist(found, expected) <= 0.01 * math.hypot(*expected) + 1e-6

@@ -1,0 +1,201 @@
+"""The run store: one folder for each run, named by its key.
+
+That folder may be passed on. Whatever names or shows the run's images is in another, `private`.
+"""
+
+import json
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mbdg_repro.core.errors import InputError, RunError, unreadable, unwritable_home
+from mbdg_repro.experiments.store.access import PRIVATE, RUNS, store_folder
+from mbdg_repro.experiments.store.formats import FORMAT
+from mbdg_repro.experiments.store.record import Record, is_sealed
+from mbdg_repro.experiments.system import PARTIAL, home_folder, read_stored, write_atomically
+
+log = logging.getLogger(__name__)
+
+IMAGES, LOG, ERROR = "images.pt", "log.txt", "error.txt"
+"""The private files that lay in the run's own folder before format 3."""
+KEY = re.compile(r".+-[0-9a-f]{16}")
+
+
+class RunFolder:
+    """A run's files. `record.json` is written last, so it marks the run as finished."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record_file = path / "record.json"
+        self.weights_file = path / "weights.pt"
+        self.site_file = path / "site.pt"
+        self.job_file = path / "slurm.json"
+        store = path.parent.parent if path.parent.name == RUNS else home_folder()
+        self.private = store / PRIVATE / path.name
+        self.skipped_file = self.private / "skipped.json"
+
+    @property
+    def images_file(self) -> Path:
+        return self._private_file(IMAGES)
+
+    @property
+    def log_file(self) -> Path:
+        return self._private_file(LOG)
+
+    @property
+    def error_file(self) -> Path:
+        return self._private_file(ERROR)
+
+    def _private_file(self, name: str) -> Path:
+        """An older run that is not ours to change still has it in its own folder."""
+        return (self.path if os.access(self.path / name, os.F_OK) else self.private) / name
+
+    @classmethod
+    def of(cls, key: str) -> "RunFolder":
+        return cls(home_folder() / RUNS / key)
+
+    @classmethod
+    def find(cls, run: str | Path) -> "RunFolder":
+        """A finished run, by its name in the store or the path of its folder."""
+        for folder in (cls(Path(run).expanduser()), cls.of(str(run))):
+            if read_stored(folder.record_file) is not None:
+                return folder
+        raise InputError(
+            f"No finished run {str(run)!r}. Give the path of a run's folder, or the name of one "
+            f"in {home_folder() / RUNS}."
+        )
+
+    def read_record(self) -> Record | None:
+        """None if the run is unfinished or its record is damaged."""
+        stored = read_stored(self.record_file)
+        if stored is None:
+            return None
+        try:
+            text = stored.decode()
+            record = Record.parse(text, self.record_file)
+        except InputError:
+            raise
+        except (ValueError, TypeError):
+            return None
+        if not is_sealed(text):
+            # Its name is a digest of its spec, which is all that vouches for an older record.
+            if KEY.fullmatch(self.path.name) and record.spec.key != self.path.name:
+                return None
+            with suppress(OSError, RunError):  # A store that is only read still serves.
+                self._migrate(record, stored)
+        return record.model_copy(update={"skipped": record.skipped or self._read_skipped()})
+
+    def write_record(self, record: Record) -> None:
+        self._move_private_files()
+        if record.skipped:
+            content = {"format": FORMAT, "skipped": record.skipped}
+            write_atomically(self.skipped_file, json.dumps(content).encode())
+        write_atomically(self.record_file, record.sealed())
+
+    def _read_skipped(self) -> dict[str, str]:
+        if not os.access(self.skipped_file, os.R_OK):
+            return {}
+        try:
+            return dict(json.loads(read_stored(self.skipped_file) or b"")["skipped"])
+        except (ValueError, LookupError, TypeError):
+            log.warning("%s is damaged. `mbdg-repro inspect` lists the files.", self.skipped_file)
+            return {}
+
+    def _migrate(self, record: Record, stored: bytes) -> None:
+        """Only in the user's own store. A record that names no file is left as it is."""
+        if self.path.resolve().parent != (home_folder() / RUNS).resolve():
+            return
+        store_folder(PRIVATE)
+        self._move_private_files()
+        if record.skipped or record.cautions:
+            write_atomically(self.private / "earlier-record.json", stored)
+            self.write_record(record)
+
+    def _move_private_files(self) -> None:
+        for name in (IMAGES, LOG, ERROR):
+            if (self.path / name).exists():
+                self.private.mkdir(exist_ok=True)
+                shutil.move(self.path / name, self.private / name)
+
+    def kept_file(self, step: int) -> Path:
+        return self.path / f"weights-{step:09d}.pt"
+
+    def checkpoint_file(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step:09d}.pt"
+
+    def checkpoint_files(self) -> list[Path]:
+        """Newest first."""
+        return sorted(self.path.glob("checkpoint-*.pt"), reverse=True)
+
+    def is_locked(self) -> bool:
+        """Whether a process is training the run now."""
+        if not (self.path / "lock").exists():
+            return False
+        try:
+            with FileLock(self.path / "lock", timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    def state(self) -> str:
+        """Of a run that has not finished."""
+        if self.is_locked():
+            return "running"
+        return "begun" if self.checkpoint_files() else "to do"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only writer. The system releases the lock if the process dies."""
+        lock = FileLock(self.path / "lock")
+        store_folder(RUNS)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            log.warning("Another process is training %s. Waiting for it.", self.path.name)
+            lock.acquire()
+        except OSError as error:
+            raise unwritable_home(self.path, error) from error
+        try:
+            for leftover in [*self.path.glob(f"*{PARTIAL}"), *self.private.glob(f"*{PARTIAL}")]:
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+
+def stored_runs() -> list[RunFolder]:
+    runs = home_folder() / RUNS
+    try:
+        return [RunFolder(path) for path in sorted(runs.iterdir()) if path.is_dir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise unreadable(runs, error) from None
+
+
+def require_writable_store() -> None:
+    runs = store_folder(RUNS)
+    try:
+        tempfile.TemporaryFile(dir=runs).close()
+    except OSError as error:
+        raise unwritable_home(runs, error) from error
+
+
+def open_record(run: str | Path) -> Record:
+    """The record of a finished run, by its name or path."""
+    folder = RunFolder.find(run)
+    record = folder.read_record()
+    if record is None:
+        raise InputError(
+            f"{folder.record_file} is damaged, or was changed. Restore it, or run the command that "
+            "made the run again."
+        )
+    return record

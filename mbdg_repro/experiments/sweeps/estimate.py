@@ -1,0 +1,110 @@
+"""What runs will cost: their counted operations at a stated pace, and their room on the disk."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.core.transformations.registry import roles_of_g
+from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.devices import CPU
+from mbdg_repro.experiments.runs.acceleration import choose_acceleration
+from mbdg_repro.experiments.runs.scoring import BYTES_KEPT
+from mbdg_repro.experiments.spec import BACKBONE, RunSpec
+from mbdg_repro.experiments.sweeps.counting import Work
+from mbdg_repro.experiments.sweeps.pace import Pace
+from mbdg_repro.experiments.sweeps.rehearsal import Counts, count
+
+SELECTED = 2
+"""The usual number of checkpoints that are scored on the target or kept: the best and the last."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    bytes: int
+
+
+class Estimator:
+    """Runs whose steps have the same shapes are counted once."""
+
+    def __init__(self, pace: Pace) -> None:
+        self.pace = pace
+        self._counts: dict[object, Counts] = {}
+        self._sizes: dict[object, dict[str, tuple[int, int]]] = {}
+
+    def costs(self, specs: Sequence[RunSpec], data: Benchmark) -> dict[str, Cost]:
+        """By name, for one worker. `specs` are all that must be made, with the runs they need."""
+        costs = {}
+        encoded: set[object] = set()
+        for spec in specs:
+            counts = self._counts_of(spec, data)
+            encoding = counts.encoding.for_images(self._images_to_encode(spec, data, encoded))
+            seconds = self._training(spec, data, counts)
+            seconds += self.pace.seconds(self._scoring(spec, data, counts) + encoding)
+            kept = SELECTED if spec.evaluate_every and spec.validation_share else 1
+            costs[spec.key] = Cost(seconds, kept * counts.weights_bytes)
+        return costs
+
+    def _counts_of(self, spec: RunSpec, data: Benchmark) -> Counts:
+        kind = (data.channels, _kind_of(spec))
+        if kind not in self._counts:
+            self._counts[kind] = count(spec, data)
+        return self._counts[kind]
+
+    def _sizes_of(self, spec: RunSpec, data: Benchmark) -> dict[str, tuple[int, int]]:
+        """Each domain's numbers of training and of validation images."""
+        key = (data.name, data.fingerprint, spec.validation_share)
+        if key not in self._sizes:
+            domains = [data.domain(n, 0, spec.pixels, spec.validation_share) for n in data.domains]
+            self._sizes[key] = {d.name: (len(d.train), len(d.validation)) for d in domains}
+        return self._sizes[key]
+
+    def _training(self, spec: RunSpec, data: Benchmark, counts: Counts) -> float:
+        if spec.algorithm == BACKBONE:
+            return 0
+        images = spec.batch_size * len(data.sources(spec.held_out))
+        gain = self.pace.bfloat16_gain if choose_acceleration(spec, CPU).bfloat16 else 1
+        return spec.steps * self.pace.seconds(counts.step.for_images(images / gain))
+
+    def _scoring(self, spec: RunSpec, data: Benchmark, counts: Counts) -> Work:
+        if spec.algorithm == BACKBONE or not ALGORITHMS[spec.algorithm].classifies:
+            return Work()
+        sizes = self._sizes_of(spec, data)
+        validated = sum(sizes[name][1] for name in sizes if name not in spec.held_out)
+        held_out = sum(sum(sizes[name]) for name in spec.held_out)
+        evaluations = math.ceil(spec.steps / (spec.evaluate_every or spec.steps))
+        targets = evaluations if spec.score_target == "always" else min(evaluations, SELECTED)
+        work = counts.reading.for_images(evaluations * validated + targets * held_out)
+        if spec.name_of_g is None:
+            return work
+        redrawn = sum(sizes[name][1] for name in data.sources(spec.held_out))
+        are_kept = 4 * redrawn * data.channels * spec.pixels**2 <= BYTES_KEPT
+        work += counts.reading.for_images(redrawn * evaluations)
+        return work + counts.redrawing.for_images(redrawn * (1 if are_kept else evaluations))
+
+    def _images_to_encode(self, spec: RunSpec, data: Benchmark, encoded: set[object]) -> int:
+        """A finished run of the backbone is taken to have left its features in the cache."""
+        if spec.algorithm == BACKBONE:
+            encoded.add(("to do", spec.key))
+        if BACKBONE not in spec.needs:
+            return 0
+        backbone = spec.needs[BACKBONE].key
+        sizes = {name: sum(parts) for name, parts in self._sizes_of(spec, data).items()}
+        pieces: dict[object, int] = {}
+        if ("to do", backbone) in encoded:
+            pieces[backbone] = sum(sizes.values())
+        G = (spec.name_of_g, spec.strength, *(spec.needs[r].key for r in roles_of_g(spec).values()))
+        for name in data.sources(spec.held_out):
+            pieces |= {(backbone, G, name, draw): sizes[name] for draw in range(spec.stored_draws)}
+        new = sum(images for piece, images in pieces.items() if piece not in encoded)
+        encoded.update(pieces)
+        return new
+
+
+def _kind_of(spec: RunSpec) -> tuple[object, ...]:
+    """A random search draws numbers that hardly change a step's arithmetic."""
+    network = (spec.backbone, spec.pixels, spec.crop, spec.frozen_stages, spec.dropped_stages)
+    given = [(name, value) for name, value in spec.changed.items() if not isinstance(value, float)]
+    needs = [_kind_of(run) for run in spec.needs.values()]
+    return (spec.algorithm, spec.profile, spec.name_of_g, *network, *given, *needs)

@@ -1,0 +1,150 @@
+"""The runs that a selection rule needs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from mbdg_repro.applied.images.evidence import Evidence
+from mbdg_repro.core.errors import InputError, require_choice
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.profiles import profile_settings
+from mbdg_repro.experiments.runs.plan import draft, held_out_of, plan
+from mbdg_repro.experiments.runs.settings import OF_GENERATOR, setting_names
+from mbdg_repro.experiments.spec import (
+    GENERATOR,
+    OOD_VALIDATION,
+    VALIDATION_GENERATOR,
+    RunSpec,
+    Settings,
+    validate,
+)
+from mbdg_repro.experiments.sweeps.jobs import is_finished
+from mbdg_repro.experiments.tables.selection import RULES, Rule
+
+
+class Size(Settings):
+    draws: PositiveInt
+    trials: PositiveInt
+    first_trial: NonNegativeInt = 0
+
+
+@dataclass(frozen=True)
+class Grid:
+    rule: Rule
+    targets: tuple[str, ...]
+    classifiers: list[RunSpec]
+
+
+def plan_grid(
+    data: Benchmark,
+    algorithms: str | Sequence[str],
+    selection: str,
+    hold_out: str | Sequence[str],
+    profile: str,
+    size: Mapping[str, int | None],
+    settings: Mapping[str, Any],
+) -> Grid:
+    """Whole trials come one after another, so that a sweep stopped early still fills its table."""
+    names = list(dict.fromkeys([algorithms] if isinstance(algorithms, str) else algorithms))
+    if not names:
+        raise InputError("Name at least one algorithm.")
+    classifiers = [name for name, algorithm in ALGORITHMS.items() if algorithm.classifies]
+    for name in names:
+        require_choice("algorithm", name, sorted(classifiers))
+    require_choice("selection rule", selection, RULES)
+    rule = RULES[selection]
+    targets = _targets(data, hold_out)
+    objection = rule.objection(data.domains)
+    if objection is not None:
+        raise InputError(f"{selection} does not fit this dataset: {objection}.")
+    if rule.uses_pairs and data.sources(()) != data.domains:
+        raise InputError(f"{selection} would select on a domain that has only val or test images.")
+    asked = {name: value for name, value in size.items() if value is not None}
+    counts = validate(Size, profile_settings(profile, ["all", *data.families], ["sweep"]) | asked)
+
+    shares = _share_out(data, names, rule, targets[0], profile, settings)
+    needed = dict.fromkeys(
+        domains for target in targets for domains in rule.needs(target, data.domains)
+    )
+    trials = range(counts.first_trial, counts.first_trial + counts.trials)
+    specs = []
+    for trial, draw, name, held_out in product(trials, range(counts.draws), names, needed):
+        own = shares[name] | {"draw": draw}
+        if "validate_under" in own and not {"validate_under", "transformation"} & set(settings):
+            evidence = Evidence(data, draft(data, name, [*held_out], profile, trial, own))
+            own["validate_under"] = evidence.transformation(own["validate_under"])
+        specs.append(plan(data, name, [*held_out], profile=profile, trial=trial, settings=own))
+    _require_one_g(specs)
+    return Grid(rule, targets, [_or_fuller(spec) for spec in specs])
+
+
+def _require_one_g(specs: Sequence[RunSpec]) -> None:
+    """Each run's default follows its own training images, and a row of a table has one G."""
+    first: dict[str, str | None] = {}
+    for spec in specs:
+        other = first.setdefault(spec.algorithm, spec.name_of_g)
+        if other != spec.name_of_g:
+            setting = "transformation" if spec.transformation else "validate_under"
+            raise InputError(
+                f"The training images of some runs support the G {other}, and those of others "
+                f"{spec.name_of_g}. A sweep needs one: choose with --set {setting}={other}."
+            )
+
+
+def fully_scored(spec: RunSpec) -> RunSpec:
+    """The same training, with its target scored at every checkpoint. That serves any rule."""
+    return spec.model_copy(update={"score_target": "always"})
+
+
+def _or_fuller(spec: RunSpec) -> RunSpec:
+    fuller = fully_scored(spec)
+    return fuller if fuller != spec and is_finished(fuller) else spec
+
+
+def _targets(data: Benchmark, hold_out: str | Sequence[str]) -> tuple[str, ...]:
+    if len(data.domains) < 2:
+        raise InputError("A sweep holds out a domain, and this data has only one. Use train.")
+    if OOD_VALIDATION in data.domains and not data.official_held_out:
+        raise InputError(f"A domain called {OOD_VALIDATION} would be taken for WILDS'. Rename it.")
+    names = [hold_out] if isinstance(hold_out, str | int) else hold_out
+    named = {domain for name in names for domain in held_out_of(data, name)}
+    return data.official_held_out or tuple(d for d in data.domains if d in named or not named)
+
+
+def _share_out(
+    data: Benchmark,
+    algorithms: Sequence[str],
+    rule: Rule,
+    target: str,
+    profile: str,
+    settings: Mapping[str, Any],
+) -> dict[str, dict[str, Any]]:
+    """Each algorithm gets the settings that it has. One that none of them has is refused."""
+    for name in {"draw", "generator"} & set(settings):
+        raise InputError(f"{name} differs between the runs of a sweep, so it cannot be set.")
+    shares: dict[str, dict[str, Any]] = {}
+    choices: dict[str, None] = {}
+    for algorithm in algorithms:
+        validates = rule.name == "transformed-validation" or "validate_under" in settings
+        names = setting_names(ALGORITHMS[algorithm], validates)
+        choices |= dict.fromkeys(name for name in names if name not in ("draw", "generator"))
+        taken = {name: value for name, value in settings.items() if name in names}
+        if rule.uses_pairs and taken.setdefault("score_target", "always") != "always":
+            raise InputError(f"{rule.name} reads every checkpoint. Leave out score_target.")
+        if rule.name == "transformed-validation" and "validate_under" in names:
+            usual = profile_settings(profile, data.families, ["classifier"]) | dict(settings)
+            taken.setdefault("validate_under", usual.get("transformation", "learned"))
+            choices["transformation"] = None
+        spec = draft(data, algorithm, target, profile, 0, taken)
+        if {GENERATOR, VALIDATION_GENERATOR} & set(spec.needs):
+            nested = {name: v for name, v in settings.items() if name.startswith(OF_GENERATOR)}
+            taken |= nested
+            choices |= dict.fromkeys(nested)
+        shares[algorithm] = taken
+    for name in settings:
+        require_choice(f"setting of {', '.join(algorithms)}", name, choices)
+    return shares

@@ -1,0 +1,129 @@
+"""`table`: finding finished runs under some folders, and tabulating them."""
+
+import gc
+import logging
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from mbdg_repro.core.errors import InputError, require_choice, unreadable
+from mbdg_repro.experiments.store.record import Record
+from mbdg_repro.experiments.system import PathLike
+from mbdg_repro.experiments.tables import domainbed
+from mbdg_repro.experiments.tables.accuracy import tabulate, why_unscored
+from mbdg_repro.experiments.tables.outcomes import outcome_of
+from mbdg_repro.experiments.tables.selection import RULES, Experiment, Outcome
+from mbdg_repro.experiments.tables.tables import Table
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Records form no cycles, and searching millions of new objects for some doubles the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_cycle_collection()
+def table(folders: PathLike | Iterable[PathLike], selection: str | None = None) -> list[Table]:
+    """The results of the finished runs under `folders`: a table for each dataset and profile.
+
+    Args:
+        folders: run stores, notebooks' folders under `figures`, or DomainBed's output folders.
+        selection: the name of a rule. By default, every rule that the runs allow.
+    """
+    if selection is not None:
+        require_choice("selection rule", selection, RULES)
+    experiments: dict[Experiment, list[Outcome]] = defaultdict(list)
+    for folder in [folders] if isinstance(folders, str | os.PathLike) else folders:
+        for outcome in read_outcomes(Path(folder).expanduser()):
+            experiments[outcome.experiment].append(outcome)
+
+    tables = []
+    objections = []
+    names = Counter((experiment.dataset, experiment.profile) for experiment in experiments)
+    for experiment, found in sorted(experiments.items()):
+        outcomes = domainbed.told_apart(found)
+        for rule in [RULES[selection]] if selection else RULES.values():
+            objection = rule.objection(outcomes[0].domains)
+            if objection is not None:
+                objections.append(f"{rule.name} does not fit {experiment.dataset}: {objection}.")
+                continue
+            result = tabulate(outcomes, rule)
+            if names[experiment.dataset, experiment.profile] > 1:
+                caption = f"{result.caption} Data: {experiment.fingerprint}."
+                result = replace(result, caption=caption)
+            if selection or result.numbers["n"].any():
+                tables.append(result)
+    if not tables:
+        unserved = "No run holds out one domain alone, so there is nothing to report."
+        for run in (o for group in experiments.values() for o in group if len(o.held_out) == 1):
+            lack = why_unscored(RULES["training-domain"], run)
+            unserved = f"No rule can select a checkpoint: the runs lack {lack}."
+        raise InputError(" ".join(objections) if selection else unserved)
+    return tables
+
+
+def read_outcomes(folder: Path) -> list[Outcome]:
+    """Of a run store, a notebook's records or DomainBed's output. Damaged files are reported."""
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder}.")
+    try:
+        files = list(_record_files(folder))
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    outcomes: list[Outcome] = []
+    for file in files:
+        try:
+            outcomes += _read(file)
+        except InputError:
+            raise
+        except (OSError, ValueError, TypeError) as error:
+            reason = " ".join(str(getattr(error, "strerror", error)).split())[:200]
+            log.warning("Leaving out %s, which cannot be read: %s.", file, reason.rstrip("."))
+    tested = [outcome for outcome in outcomes if outcome.held_out]
+    if not tested:
+        raise InputError(
+            f"{folder} holds no finished run with a held-out domain. Give MBDG_HOME, a notebook's "
+            "folder under figures, or DomainBed's output folder."
+        )
+    return tested
+
+
+def _record_files(folder: Path) -> Iterator[Path]:
+    # A store's other folders hold datasets, with files by the hundred thousand.
+    is_store = (folder / "runs").is_dir() and any(
+        os.access(run / "record.json", os.F_OK) for run in (folder / "runs").iterdir()
+    )
+    visited = set()
+    for parent, folders, files in os.walk(
+        folder / "runs" if is_store else folder, followlinks=True
+    ):
+        place = os.stat(parent)  # noqa: PTH116  (a Path for each of 10,000 folders is slow)
+        if (place.st_dev, place.st_ino) in visited:
+            folders.clear()
+            continue
+        visited.add((place.st_dev, place.st_ino))
+        folders.sort()
+        kept = parent.endswith("records")
+        for name in sorted(files):
+            if name in ("record.json", domainbed.RESULTS) or (kept and name.endswith(".jsonl")):
+                yield Path(parent, name)
+
+
+def _read(file: Path) -> list[Outcome]:
+    if file.name == domainbed.RESULTS:
+        return domainbed.read_runs(file)
+    text = file.read_text(encoding="utf-8")
+    parts = text.rstrip("\n").split("\n") if file.suffix == ".jsonl" else [text]
+    records = [Record.parse(part, file) for part in parts]
+    return [outcome_of(record) for record in records if record.evaluations]

@@ -1,0 +1,235 @@
+"""Running notebooks in a batch: `mbdg-repro reproduce`."""
+
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+from unittest.mock import patch
+
+import papermill
+from nbclient.exceptions import DeadKernelError
+
+from mbdg_repro.core.errors import InputError, RunError, require_choice
+from mbdg_repro.experiments.spec import validate
+from mbdg_repro.experiments.system import (
+    bundled,
+    capacity,
+    committed_figures,
+    default_outputs,
+    write_atomically,
+)
+from mbdg_repro.notebook.kernels import OwnKernel, RetrainingKernel, SharingKernel
+from mbdg_repro.notebook.parameters import (
+    FOLDED,
+    RETRAIN,
+    Parameters,
+    declared_parameters,
+    find_notebooks,
+)
+
+if TYPE_CHECKING:
+    from mbdg_repro.experiments.sweeps.estimate import Estimator
+    from mbdg_repro.experiments.tables.tables import Table
+    from mbdg_repro.notebook.planning import Plan
+
+Tables = list[dict[str, Any]]
+MOST_AT_ONCE = 8
+NO_DATA = "MissingDataError"
+UNFINISHED = "unfinished"
+"""A file in a notebook's folder while it trains. Its records may then not all be of one batch."""
+WHERE_IT_RUNS = {"profile", "device", "output", "executor", "slurm"}
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why a notebook did not reach its end."""
+
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some notebooks, their parameters, and where their results go."""
+
+    notebooks: dict[Path, dict[str, Any]]
+    """Each with the values of the parameters that it has."""
+    checked: Parameters
+    folder: Path
+    figures: Path
+
+    @classmethod
+    def of(cls, names: Sequence[str], parameters: Mapping[str, Any], output: Path | None) -> Self:
+        declared = {path: declared_parameters(path) for path in find_notebooks(names)}
+        known = dict.fromkeys(name for own in declared.values() for name in own)
+        for name in parameters:
+            require_choice("notebook parameter", name, known)
+        checked = validate(Parameters, {"output": "", **parameters})
+        folder = output.expanduser().absolute() if output else default_outputs(checked.profile)
+        figures = folder / "figures"
+        if checked.output:
+            figures = Path(checked.output).expanduser()
+        elif checked.profile == "laptop" and not output:
+            figures = committed_figures()
+        given = {"output": str(figures), **parameters}
+        notebooks = {
+            path: {name: value for name, value in given.items() if name in own}
+            for path, own in declared.items()
+        }
+        return cls(notebooks, checked, folder, figures)
+
+    def plans(self, retrain: bool, tflops: float | None = None) -> tuple[list["Plan"], "Estimator"]:
+        """Of the notebooks that train, from the cheapest on."""
+        # These load torch, which a smoke check leaves to its kernels.
+        from mbdg_repro.experiments.devices import choose_device
+        from mbdg_repro.experiments.sweeps.estimate import Estimator
+        from mbdg_repro.experiments.sweeps.pace import pace_for
+        from mbdg_repro.notebook.planning import plan_of
+
+        device = self.checked.device if self.checked.executor == "local" else "auto"
+        estimator = Estimator(pace_for(self.checked.profile, choose_device(device), tflops))
+        with patch.dict(os.environ, {RETRAIN: "1"} if retrain else {}):
+            plans = [
+                plan_of(notebook, values, estimator)
+                for notebook, values in self.notebooks.items()
+                if "dry_run" in declared_parameters(notebook)
+            ]
+        return sorted(plans, key=lambda plan: plan.seconds), estimator
+
+
+def plan_all(
+    names: Sequence[str],
+    parameters: Mapping[str, Any],
+    output: Path | None,
+    retrain: bool = False,
+    tflops: float | None = None,
+) -> "Table":
+    """What `reproduce_all` would train, and its cost."""
+    from mbdg_repro.notebook.planning import summary_of
+
+    if tflops is not None and not 0 < tflops < math.inf:
+        raise InputError(f"--speed must be a number of TFLOP/s above 0, and not {tflops}.")
+    batch = Batch.of(names, parameters, output)
+    plans, estimator = batch.plans(retrain, tflops)
+    return summary_of(plans, batch.checked.profile, estimator)
+
+
+def reproduce_all(
+    names: Sequence[str], parameters: Mapping[str, Any], output: Path | None, retrain: bool = False
+) -> bool:
+    """Run the notebooks and print their tables. Returns whether none of them failed.
+
+    Cheap notebooks come first, and those that only read others' records last. One that lacks its
+    data is reported as skipped and the others go on, unless it was named.
+    """
+    batch = Batch.of(names, parameters, output)
+    if batch.checked.dry_run:
+        print(plan_all(names, parameters, output, retrain))
+        return True
+    profile = batch.checked.profile
+    try:
+        batch.folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        reason = f"Cannot create {batch.folder}: {error.strerror}. Choose an --output."
+        raise RunError(reason) from error
+
+    # Real training needs the whole machine, so only smoke checks share it.
+    workers = min(capacity(), MOST_AT_ONCE) if profile == "smoke" else 1
+    kernel: type = RetrainingKernel if retrain else OwnKernel
+    if workers > 1:
+        kernel = SharingKernel
+    rewrites = profile == "laptop" and batch.figures == bundled("figures")
+    if rewrites:
+        sys.stderr.write(f"Writing to {batch.figures}. To leave it alone, give --output.\n")
+    plans = {} if profile == "smoke" else {p.notebook: p for p in batch.plans(retrain)[0]}
+    places = {name: place for place, name in enumerate(plans)}
+    notebooks = sorted(batch.notebooks, key=lambda path: places.get(path.stem, len(places)))
+
+    def attempt(notebook: Path) -> Tables | Stop:
+        sys.stderr.write(f"Running {notebook.stem} at the {profile} profile\n")
+        values = batch.notebooks[notebook]
+        executed = batch.folder / notebook.name
+        try:
+            if rewrites and notebook.stem in plans and set(values) <= WHERE_IT_RUNS:
+                return _bring_up_to_date(plans[notebook.stem], notebook, executed, values, kernel)
+            return _execute(notebook, executed, values, kernel)
+        except papermill.PapermillExecutionError as error:
+            return Stop(error.ename, error.evalue)
+        except DeadKernelError:
+            return Stop("a dead kernel", "It may have run out of memory. Finished runs are kept.")
+
+    succeeded = True
+    with _mapping(workers) as each:
+        for notebook, shown in zip(notebooks, each(attempt, notebooks), strict=True):
+            executed = batch.folder / notebook.name
+            if isinstance(shown, Stop):
+                _report_stop(notebook, executed, shown, named=bool(names))
+                succeeded &= shown.kind == NO_DATA
+                continue
+            for table in shown:
+                print(table["data"]["text/plain"], end="\n\n", flush=True)
+            print(f"Figures and tables: {batch.figures / notebook.stem}")
+            print(f"Executed notebook:  {executed}\n", flush=True)
+    return succeeded
+
+
+def _bring_up_to_date(
+    plan: "Plan", notebook: Path, executed: Path, values: dict[str, Any], kernel: type
+) -> Tables:
+    """If every run that it asks for is recorded, it is only redrawn, as a smoke check does."""
+    mark = Path(values["output"], notebook.stem, UNFINISHED)
+    if kernel is not RetrainingKernel and not mark.exists():
+        missing = {spec.key for request in plan.requests for spec in request.unrecorded}
+        sys.stderr.write(f"Runs that its records lack: {len(missing)}\n")
+        if not missing:
+            return _execute(notebook, executed, values | {"profile": "smoke"}, kernel)
+    write_atomically(mark, b"")
+    try:
+        tables = _execute(notebook, executed, values, kernel)
+    except papermill.PapermillExecutionError as error:
+        if error.ename == NO_DATA:
+            mark.unlink()
+        raise
+    mark.unlink()
+    return tables
+
+
+@contextmanager
+def _mapping(workers: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """`map`, over several threads if asked. Leaving early drops the calls that have not begun."""
+    if workers == 1:
+        yield map
+        return
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield pool.map
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _report_stop(notebook: Path, executed: Path, stop: Stop, named: bool) -> None:
+    """Bad input is raised again."""
+    missing = stop.kind == NO_DATA
+    if stop.kind == "InputError" or (missing and named):
+        raise InputError(f"{notebook.stem}: {stop.message}")
+    outcome = "skipped" if missing else f"failed with {stop.kind} (see {executed})"
+    print(f"{notebook.stem} {outcome}: {stop.message}\n", flush=True)
+
+
+def _execute(notebook: Path, executed: Path, parameters: dict[str, Any], kernel: type) -> Tables:
+    """Run one notebook, and return the outputs in which it displayed a table."""
+    result = papermill.execute_notebook(
+        notebook,
+        executed,
+        parameters,
+        progress_bar=False,
+        kernel_manager_class=f"{kernel.__module__}.{kernel.__name__}",
+    )
+    shown = (item for cell in result.cells for item in cell.get("outputs", []))
+    tables = [item for item in shown if "<table>" in item.get("data", {}).get("text/html", "")]
+    return [table for table in tables if not table["metadata"].get(FOLDED)]
