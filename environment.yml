@@ -27,6 +27,7 @@ dependencies:
   - pytorch>=2.11,<3
   - pygments>=2.17
   - requests>=2.31
+  - safetensors>=0.4.3
   - scikit-learn>=1.4
   - scipy>=1.12
   - seaborn>=0.13

@@ -25,9 +25,9 @@ import mbdg_repro
 from mbdg_repro import Run
 from mbdg_repro.core.methods import ALGORITHMS
 from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.tensors import CPU
 from mbdg_repro.core.transformations.registry import fixed_transformations
 from mbdg_repro.experiments.datasets import Benchmark
-from mbdg_repro.experiments.devices import CPU
 from mbdg_repro.experiments.system import home_folder
 from mbdg_repro.notebook.example import example_folder, example_with_official_split
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pandas as pd
 
+from mbdg_repro.core.tensors import CPU
 from mbdg_repro.experiments.datasets.outlines import OUTLINES
-from mbdg_repro.experiments.devices import CPU
 from mbdg_repro.experiments.sweeps.estimate import Estimator
 from mbdg_repro.experiments.sweeps.pace import pace_for
 from mbdg_repro.experiments.system import bundled

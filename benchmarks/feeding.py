@@ -15,11 +15,12 @@ import torch
 
 import mbdg_repro
 from mbdg_repro.core.augmentation import domainbed_augmentation
+from mbdg_repro.core.batch import Batch
 from mbdg_repro.core.methods import Algorithm
 from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.tensors import CPU
 from mbdg_repro.core.transformations.registry import make_transformation
-from mbdg_repro.experiments.datasets import Batch, Benchmark, Sources
-from mbdg_repro.experiments.devices import CPU
+from mbdg_repro.experiments.datasets import Benchmark, Sources
 from mbdg_repro.experiments.runs.loop import LONGEST_STRETCH
 from mbdg_repro.experiments.runs.trainer import Trainer
 from mbdg_repro.experiments.spec import RunSpec

@@ -24,10 +24,11 @@ from behaviour import RECORDED, RUNS, SMALL, TIMM, Curves, curves_of, dataset, f
 from one_device import rehearse
 
 import mbdg_repro
+from mbdg_repro.core.batch import Batch
 from mbdg_repro.core.methods import ALGORITHMS
-from mbdg_repro.experiments.datasets import Batch
+from mbdg_repro.core.tensors import CPU
 from mbdg_repro.experiments.datasets.batches import feed
-from mbdg_repro.experiments.devices import CPU, in_precision
+from mbdg_repro.experiments.devices import in_precision
 from mbdg_repro.experiments.runs import loop
 from mbdg_repro.experiments.runs.acceleration import choose_acceleration
 from mbdg_repro.experiments.runs.trainer import Trainer

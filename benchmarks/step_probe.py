@@ -13,7 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from mbdg_repro import cli
-from mbdg_repro.experiments.datasets import Batch
+from mbdg_repro.core.batch import Batch
 from mbdg_repro.experiments.devices import choose_device
 from mbdg_repro.experiments.runs.loop import Loop, environment_of
 

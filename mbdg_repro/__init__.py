@@ -7,20 +7,24 @@ so that the command line starts without loading torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from mbdg_repro.core import WATCHERS
 from mbdg_repro.core.errors import DivergedError, InputError, MissingDataError, RunError
 
 if TYPE_CHECKING:
     from mbdg_repro.applied.assess.audit import audit as audit
     from mbdg_repro.applied.assess.compare import compare as compare
-    from mbdg_repro.applied.shipping.combined import open_run as open_run
+    from mbdg_repro.core.learning import learn_transformation as learn_transformation
     from mbdg_repro.core.methods import Algorithm as Algorithm
     from mbdg_repro.core.methods.base import Constrained as Constrained
-    from mbdg_repro.core.methods.ddg import DDG as DDG
+    from mbdg_repro.core.methods.ddg import DDGObjective as DDGObjective
+    from mbdg_repro.core.methods.ddg_algorithms import DDG as DDG
     from mbdg_repro.core.methods.mbdg import MBDG as MBDG
+    from mbdg_repro.core.methods.mbdg import MBDGObjective as MBDGObjective
     from mbdg_repro.core.methods.mbdg import ModelBased as ModelBased
     from mbdg_repro.core.primal_dual import Constraint as Constraint
     from mbdg_repro.core.primal_dual import prediction_distance as prediction_distance
     from mbdg_repro.core.transformations import Transformation as Transformation
+    from mbdg_repro.core.transformations.files import load_transformation as load_transformation
     from mbdg_repro.core.transformations.registry import (
         register_transformation as register_transformation,
     )
@@ -30,6 +34,7 @@ if TYPE_CHECKING:
     from mbdg_repro.experiments.runs.fit import fit as fit
     from mbdg_repro.experiments.runs.plan import plan as plan
     from mbdg_repro.experiments.runs.run import Run as Run
+    from mbdg_repro.experiments.runs.run import open_run as open_run
     from mbdg_repro.experiments.runs.trainer import train as train
     from mbdg_repro.experiments.spec import RunSpec as RunSpec
     from mbdg_repro.experiments.store.caches import clear_caches as clear_caches
@@ -44,10 +49,12 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "Algorithm": "core.methods",
-    "Constraint": "core.primal_dual",
     "Constrained": "core.methods.base",
-    "DDG": "core.methods.ddg",
+    "Constraint": "core.primal_dual",
+    "DDG": "core.methods.ddg_algorithms",
+    "DDGObjective": "core.methods.ddg",
     "MBDG": "core.methods.mbdg",
+    "MBDGObjective": "core.methods.mbdg",
     "ModelBased": "core.methods.mbdg",
     "Run": "experiments.runs.run",
     "RunSpec": "experiments.spec",
@@ -56,11 +63,13 @@ _MODULES = {
     "clear_caches": "experiments.store.caches",
     "compare": "applied.assess.compare",
     "fit": "experiments.runs.fit",
+    "learn_transformation": "core.learning",
     "list_caches": "experiments.store.caches",
     "list_runs": "experiments.store.housekeeping",
     "load": "experiments.datasets",
     "load_plugin": "experiments.plugins",
-    "open_run": "applied.shipping.combined",
+    "load_transformation": "core.transformations.files",
+    "open_run": "experiments.runs.run",
     "plan": "experiments.runs.plan",
     "prediction_distance": "core.primal_dual",
     "register_backbone": "experiments.backbones.by_name",
@@ -81,3 +90,12 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def _note_code(kind: str, name: str, definition: Any) -> None:
+    from mbdg_repro.experiments.plugins import note_code
+
+    note_code(kind, name, definition)
+
+
+WATCHERS.append(_note_code)

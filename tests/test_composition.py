@@ -12,8 +12,9 @@ from helpers import learner_and_batch, small, train
 import mbdg_repro
 from mbdg_repro import InputError
 from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.core.settings import validate
 from mbdg_repro.experiments.runs.acceleration import Acceleration, accelerate
-from mbdg_repro.experiments.spec import RunSpec, validate
+from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.tables.labels import label
 from mbdg_repro.experiments.tables.outcomes import outcome_of, planned
 

@@ -13,10 +13,10 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mbdg_repro.core.batch import Batch
 from mbdg_repro.core.methods import ALGORITHMS, Task, ddg
 from mbdg_repro.core.networks.ddg import ConcatGenerator, affine_map, warp
 from mbdg_repro.core.networks.munit import gradient_penalty
-from mbdg_repro.experiments.datasets import Batch
 from mbdg_repro.experiments.store import checkpoints
 
 DUAL = {"margin": 0.05, "dual_step": 0.5, "multiplier": 3.0}

@@ -13,9 +13,10 @@ import mbdg_repro
 from mbdg_repro import InputError
 from mbdg_repro.core.augmentation import domainbed_augmentation
 from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.core.tensors import CPU
 from mbdg_repro.core.transformations.registry import fixed_transformations, make_transformation
 from mbdg_repro.experiments.datasets import Sources
-from mbdg_repro.experiments.devices import CPU, choose_device, in_precision
+from mbdg_repro.experiments.devices import choose_device, in_precision
 from mbdg_repro.experiments.runs import loop
 from mbdg_repro.experiments.runs.acceleration import Acceleration
 from mbdg_repro.experiments.runs.trainer import Trainer

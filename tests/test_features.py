@@ -11,7 +11,7 @@ import mbdg_repro
 from mbdg_repro import InputError
 from mbdg_repro.applied.foundation.stem import Stem
 from mbdg_repro.core.methods import ALGORITHMS
-from mbdg_repro.experiments.devices import CPU
+from mbdg_repro.core.tensors import CPU
 from mbdg_repro.experiments.runs.trainer import Trainer
 from mbdg_repro.experiments.tables.outcomes import outcome_of
 

@@ -10,7 +10,7 @@ from gpu_checks import CHECKS
 from helpers import ROOT
 from warm import python
 
-from mbdg_repro.experiments.devices import CPU
+from mbdg_repro.core.tensors import CPU
 
 SITE = """
 import socket, sys

@@ -1,60 +1,88 @@
 """The imports of the package point one way. docs/architecture.md has the reasons."""
 
 import ast
-import sys
+import shutil
+from graphlib import TopologicalSorter
 
 import pytest
 from helpers import ROOT, python
 
 PACKAGE = ROOT / "mbdg_repro"
-FILES = sorted(PACKAGE.rglob("*.py"))
-LAYERS = [
-    {"__version__", "errors", "primal_dual", "seeding"},
-    {"spec", "system", "devices"},
-    {"search", "plugins", "store"},
-    {"profiles", "data"},
-    {"networks"},
-    {"transformations"},
-    {"algorithms"},
-    {"report"},
-    {"inference"},
-    {"training"},
-    {"sweeps", "analysis", "theory"},
-    {"assess"},
-    {"notebook"},
-    {"cli"},
-]
-HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
+HEIGHT = {"core": 0, "experiments": 1, "applied": 2, "notebook": 3, "cli": 4}
+MODULES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts): file
+    for part in HEIGHT
+    for file in (PACKAGE / part).rglob("*.py")
+}
 
 
-def imported_parts(file):
-    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-        if isinstance(node, ast.ImportFrom | ast.Import):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names:
-                package, *rest = f"{prefix}{alias.name}".split(".")
-                yield from rest[:1] if package == "mbdg_repro" else []
+def imported_by(module, statements=ast.walk):
+    """The package's modules that it names, or the part if it names a package's own file."""
+    for node in statements(ast.parse(MODULES[module].read_text("utf-8"))):
+        if not isinstance(node, ast.ImportFrom):
+            continue
+        base = [*module.split(".")[: -node.level], *filter(None, [node.module])]
+        base = ".".join(base) if node.level else node.module
+        for alias in node.names:
+            names = (f"{base}.{alias.name}", base, f"{base}.__init__")
+            yield from [name for name in names if name in MODULES][:1]
 
 
-def test_imports_point_downwards():
-    upwards = [
-        (str(file.relative_to(PACKAGE)), other)
-        for file in FILES
-        if not (own := file.relative_to(PACKAGE).parts[0].removesuffix(".py")).startswith("__")
-        for other in imported_parts(file)
-        if other != own and HEIGHT[other] >= HEIGHT[own]
-    ]
-    assert not upwards
+def at_the_top(tree):
+    """Those under `if TYPE_CHECKING` too."""
+    tops = [node for node in tree.body if isinstance(node, ast.ImportFrom | ast.If)]
+    return [inner for node in tops for inner in ast.walk(node)]
 
 
-@pytest.mark.parametrize("module", ["cli", "report.reading"])
+def height(module):
+    return HEIGHT[module.split(".")[1]]
+
+
+def test_imports_point_downwards_and_form_no_circle():
+    graph = {module: set(imported_by(module, at_the_top)) for module in MODULES}
+    assert not [(a, b) for a in graph for b in graph[a] if height(b) > height(a)]
+    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_a_higher_part_is_reached_at_one_place():
+    upwards = [(b, a) for a in MODULES for b in set(imported_by(a)) if height(b) > height(a)]
+    assert upwards and len(dict(upwards)) == len(upwards)
+    assert all(a.startswith("mbdg_repro.experiments.") for _, a in upwards)
+
+
+@pytest.mark.parametrize("module", ["cli", "experiments.tables.reading"])
 def test_tables_and_the_command_line_start_without_torch(module):
     child = python("-c", f"import sys, mbdg_repro.{module}; print('torch' in sys.modules)")
     assert child.stdout == "False\n", child.stderr
 
 
-def test_the_constraint_needs_only_torch():
-    code = "import sys, torch; before = set(sys.modules); from mbdg_repro import Constraint; "
-    code += "print(*{name.split('.')[0] for name in set(sys.modules) - before})"
+def test_a_run_on_digits_loads_nothing_applied():
+    code = """
+import sys, mbdg_repro
+run = mbdg_repro.fit("colored-mnist-5k", "mbdg", "-90%", profile="smoke", progress=False)
+run.transformation(), run.model()
+print([name for name in sys.modules if name.startswith(("mbdg_repro.applied", "bs4"))])
+"""
     child = python("-c", code)
-    assert set(child.stdout.split()) - set(sys.stdlib_module_names) == {"mbdg_repro"}, child.stderr
+    assert child.stdout == "[]\n", child.stderr
+
+
+def test_the_core_works_in_another_project(tmp_path):
+    shutil.copytree(PACKAGE / "core", tmp_path / "borrowed")
+    code = """
+import sys, torch
+from borrowed.batch import Batch
+from borrowed.loop import train
+from borrowed.methods.base import Task, build_algorithm
+from borrowed.settings import Setup
+
+labels = torch.arange(8) % 2
+images = labels[:, None, None, None] * torch.rand(8, 1, 8, 8)
+setup = Setup(pixels=8, steps=30, batch_size=4, hyperparameters={"width": 8})
+learner = build_algorithm("coral", setup, Task(1, ("dark", "light"), ("a", "b")))
+batches = (Batch(images, labels, torch.arange(8) // 4, step) for step in range(30))
+first, *_, last = train(learner, batches)
+print(bool(last["risk"] < first["risk"] / 2), "mbdg_repro" in sys.modules)
+"""
+    child = python("-c", code, cwd=tmp_path)
+    assert child.stdout == "True False\n", child.stderr

@@ -13,11 +13,8 @@ from image_sets import write_folder
 from test_readers import Reader, prose
 
 from mbdg_repro import InputError
-from mbdg_repro.experiments.runs.plan import plan
-from mbdg_repro.notebook import Layout, Table, beside_paper, frames, parameters, plots
-from mbdg_repro.notebook.beside import same_row
+from mbdg_repro.notebook import Layout, beside_paper, frames, parameters, plots
 from mbdg_repro.notebook.folder import ResultsFolder
-from mbdg_repro.notebook.footnotes import with_short_labels
 from mbdg_repro.notebook.parameters import declared_parameters, find_notebooks
 from mbdg_repro.notebook.study import Study
 
@@ -57,23 +54,6 @@ def test_a_path_may_start_from_the_clone_and_a_wrong_one_says_where_it_looked(
     assert study.locate("photos") == str(tmp_path / "clone/photos")
     with pytest.raises(InputError, match=r"no \S+notebooks/fotos and no \S+clone/fotos"):
         study.locate("fotos")
-
-
-def test_a_run_stands_beside_its_own_row_or_none(colored, rotated):
-    recorded = ResultsFolder(ROOT / "figures/20_dual_ascent").read_runs("classifiers")
-
-    def beside(edited=(), data=colored, **settings):
-        spec = plan(data, "mbdg", data.domains[-1], profile="smoke", settings=settings)
-        rows = same_row(spec, recorded, edited)
-        return {
-            (r.spec.hyperparameters["margin"], r.spec.hyperparameters["dual_step"]) for r in rows
-        }
-
-    row = {"margin": 0.001, "dual_step": 2.0}
-    assert beside(**row) == beside(["learning_rate"], learning_rate=0.1, **row) == {(0.001, 2.0)}
-    assert (
-        not beside(margin=0.002, dual_step=2.0) and not beside() and not beside(data=rotated, **row)
-    )
 
 
 def test_a_margin_and_an_edited_toy_change_the_result_of_03(monkeypatch, capsys):
@@ -147,15 +127,6 @@ def test_gains_are_compared_between_the_same_trials():
         ("trial 0", "thrice"): 10,
         ("trial 0", "once"): 15,
     }
-
-
-def test_our_departures_move_from_a_label_to_a_note():
-    names = ["ERM", "DDG-Aug (with our additions, detail kept)", "DDG-Aug (with our additions)"]
-    cells = pd.DataFrame({"x": ["1", "2", "3"]}, names)
-    table = with_short_labels(Table(cells, cells, "", best={(names[1], "x")}))
-    assert list(table.cells.index) == ["ERM", "DDG-Aug (ours) †", "DDG-Aug (ours) ‡"]
-    assert table.notes[0].endswith("not the paper's method; detail kept.")
-    assert table.best == {("DDG-Aug (ours) †", "x")} and list(table.numbers.index) == names
 
 
 def test_a_papers_own_row_stands_whether_or_not_we_ran_it():

@@ -13,7 +13,8 @@ import mbdg_repro
 from mbdg_repro import InputError
 from mbdg_repro.experiments.store.record import Evaluation
 from mbdg_repro.experiments.tables.accuracy import tabulate
-from mbdg_repro.experiments.tables.selection import RULES, Experiment, Method, Outcome
+from mbdg_repro.experiments.tables.labels import Row
+from mbdg_repro.experiments.tables.selection import RULES, Experiment, Outcome
 
 
 def outcome(held_out, evaluations, draw=0, trial=0, domains="abc", dataset="toy"):
@@ -22,7 +23,7 @@ def outcome(held_out, evaluations, draw=0, trial=0, domains="abc", dataset="toy"
         for step, scores in enumerate(evaluations, start=1)
     ]
     identity = (f"{''.join(held_out)}-{trial}-{draw}", Experiment(dataset, "laptop"))
-    method = Method("erm", "ERM")
+    method = Row("erm", "ERM")
     return Outcome(*identity, method, tuple(domains), frozenset(held_out), trial, draw, steps)
 
 

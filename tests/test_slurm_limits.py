@@ -10,7 +10,7 @@ import pytest
 from helpers import small
 
 from mbdg_repro import InputError, RunError
-from mbdg_repro.core.errors import parse_flags
+from mbdg_repro.experiments.assignments import parse_flags
 from mbdg_repro.experiments.sweeps import slurm
 from mbdg_repro.notebook.parameters import Parameters
 from mbdg_repro.notebook.runner import Runner

@@ -5,10 +5,10 @@ from helpers import learner_and_batch, small, train
 
 import mbdg_repro
 from mbdg_repro import InputError
+from mbdg_repro.core.batch import Batch
 from mbdg_repro.core.methods import ALGORITHMS, Task
 from mbdg_repro.core.networks.layers import adaptive_instance_norm
 from mbdg_repro.core.transformations.known import Recolouring, Rotation
-from mbdg_repro.experiments.datasets import Batch
 
 
 def test_recolouring_moves_the_digit_and_keeps_its_shape():

@@ -27,7 +27,7 @@ from mbdg_repro.cli.options import (
     reads_data,
     require_a_file_name,
 )
-from mbdg_repro.core.errors import parse_flags, parse_pairs
+from mbdg_repro.experiments.assignments import parse_flags, parse_pairs
 
 if TYPE_CHECKING:
     from mbdg_repro.applied.assess.comparison import Comparison

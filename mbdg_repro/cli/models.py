@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 
 
 def checked_white(text: str | None) -> "decoding.White":
+    from mbdg_repro.core.settings import validate
     from mbdg_repro.experiments.datasets.decoding import Scale
-    from mbdg_repro.experiments.spec import validate
 
     return validate(Scale, {"white": text}).white
 
@@ -63,11 +63,13 @@ def predict(
 
 def export(
     run: RunName,
-    file: Annotated[Path, Argument(help="Ending in .onnx, or in .pt2 for plain PyTorch.")],
+    file: Annotated[
+        Path, Argument(help="Ending in .onnx, in .pt2 for plain PyTorch, or in .safetensors for G.")
+    ],
     selection: Selection = None,
     plugin: Plugins = None,
 ) -> None:
-    """Write a run's classifier as one file, with its classes and its preprocessing."""
+    """Write a run's classifier as one file, with its classes and preprocessing. Or write its G."""
     require_a_file_name(file)
     load_plugins(plugin)
     mbdg_repro.open_run(run).export(file, selection=selection)

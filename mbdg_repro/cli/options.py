@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import mbdg_repro
-from mbdg_repro.core.errors import InputError, parse_pairs
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.experiments.assignments import parse_pairs
 
 if TYPE_CHECKING:
     from mbdg_repro.experiments.datasets import Benchmark

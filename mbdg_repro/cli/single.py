@@ -19,7 +19,7 @@ from mbdg_repro.cli.options import (
     load_plugins,
     reads_data,
 )
-from mbdg_repro.core.errors import parse_pairs
+from mbdg_repro.experiments.assignments import parse_pairs
 
 
 @reads_data

@@ -22,7 +22,8 @@ from mbdg_repro.cli.options import (
     names_in,
     reads_data,
 )
-from mbdg_repro.core.errors import InputError, RunError, parse_flags, parse_pairs, require_choice
+from mbdg_repro.core.errors import InputError, RunError, require_choice
+from mbdg_repro.experiments.assignments import parse_flags, parse_pairs
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -14,9 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mbdg_repro.core import operations as op
-from mbdg_repro.experiments.datasets.benchmark import from_rgb, to_rgb
-from mbdg_repro.experiments.devices import send
+from . import operations as op
+from .tensors import from_rgb, send, to_rgb
 
 JITTERS = (op.brightness, op.contrast, op.saturation, op.hue)
 CROP_ATTEMPTS = 10

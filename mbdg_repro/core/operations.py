@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms.v2.functional import equalize as equalize_channels
 
-from mbdg_repro.experiments.devices import send
+from .tensors import send
 
 Step = tuple[float, ...]
 """The number of an operation in `OPERATIONS`, and then its parameters."""

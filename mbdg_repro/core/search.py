@@ -5,7 +5,7 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
-from mbdg_repro.experiments.spec import Settings, Value
+from .settings import Settings, Value
 
 
 class Range(Settings):

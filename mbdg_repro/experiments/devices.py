@@ -10,13 +10,10 @@ from typing import Any
 
 import torch
 from joblib import cpu_count
-from torch import Tensor
 
 from mbdg_repro.core.errors import InputError, require_choice
 
 log = logging.getLogger(__name__)
-
-CPU = torch.device("cpu")
 
 
 def usable_cards() -> list[str]:
@@ -59,16 +56,6 @@ def _fit_threads_to_the_quota() -> None:
     """torch starts a thread for each of the host's cores, even in a container that may use two."""
     if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > cpu_count():
         torch.set_num_threads(cpu_count())
-
-
-def move(tensor: Tensor, device: torch.device) -> Tensor:
-    """From the CPU to `device`, without waiting for the work queued there. MPS has to wait."""
-    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
-
-
-def send(tensor: Tensor, beside: Tensor) -> Tensor:
-    """`move` to the device of `beside`. Floating-point numbers also take its type."""
-    return move(tensor.to(beside.dtype) if tensor.is_floating_point() else tensor, beside.device)
 
 
 @cache

@@ -8,15 +8,16 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module, invalidate_caches, util
 from pathlib import Path
 from typing import Any
 
+from mbdg_repro.core import BUILT_IN
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.experiments.spec import RunSpec, Settings
+from mbdg_repro.core.settings import Settings
+from mbdg_repro.experiments.spec import RunSpec
 
 PACKAGE = __name__.partition(".")[0]
 INSTALLED = {Path(sysconfig.get_path(name)).resolve() for name in ("purelib", "platlib")}
@@ -36,8 +37,6 @@ class Code:
 
 CODE: dict[tuple[str, str], Code] = {}
 """By kind and name, as it was when it was defined."""
-BUILT_IN: dict[str, set[str]] = defaultdict(set)
-"""The names that the package itself registers, by kind."""
 FOLDERS: set[Path] = set()
 """Of the files that were loaded."""
 
@@ -90,12 +89,9 @@ def _run_file(file: Path) -> None:
 
 
 def note_code(kind: str, name: str, definition: Any) -> None:
-    """Call it where a class or a function is registered."""
+    """Call it as soon as a class or a function is registered, before its file can be edited."""
     definition = definition if hasattr(definition, "__qualname__") else type(definition)
     module = definition.__module__ or "__main__"
-    if module.partition(".")[0] == PACKAGE:
-        BUILT_IN[kind].add(name)
-        return
     location = getattr(sys.modules.get(module), "__file__", None)
     if not location or module == "__main__":
         methods = _methods_of(definition)

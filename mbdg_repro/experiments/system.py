@@ -18,7 +18,8 @@ from platformdirs import user_data_path
 from tqdm import tqdm
 
 from mbdg_repro import __version__
-from mbdg_repro.core.errors import RunError, unreadable
+from mbdg_repro.core.errors import RunError
+from mbdg_repro.experiments.failures import unreadable
 
 NAME = "mbdg-repro"
 PACKAGE = Path(__file__).resolve().parents[1]

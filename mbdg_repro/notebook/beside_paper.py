@@ -8,9 +8,10 @@ from typing import Any
 import pandas as pd
 
 from mbdg_repro.core.methods.base import ALGORITHMS
+from mbdg_repro.core.transformations.registry import TRANSFORMATIONS
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.tables.accuracy import tabulate
-from mbdg_repro.experiments.tables.labels import title_of
+from mbdg_repro.experiments.tables.labels import Row
 from mbdg_repro.experiments.tables.outcomes import outcome_of
 from mbdg_repro.experiments.tables.published import published_row, row_number
 from mbdg_repro.experiments.tables.selection import LAST_STEP, RULES, Rule
@@ -59,17 +60,17 @@ def compare(records: Sequence[Record], rule: Rule, layout: Layout) -> Table:
         ours = tabulate(outcomes, rule, domains)
         rows = ours.numbers.query("kind != 'worst'").to_dict("records")
     present = {row[key] for row in rows for key in ("algorithm", "label")}
+    wanted = {name: _row_called(name) for name in layout.rows}
     rows += [
-        {"dataset": dataset, "algorithm": _algorithm(name), "label": title_of(name)}
+        {"dataset": dataset, "algorithm": row.algorithm, "label": row.label}
         | {"domain": domain, "kind": "domain", "mean": math.nan, "stderr": math.nan, "n": 0}
         | {"missing": "every run"}
-        for name in layout.rows
+        for name, row in wanted.items()
         if name not in present
         for domain in domains
     ]
-    as_published = {o.method.label for o in outcomes if o.method.as_published}
-    as_published |= {title_of(name) for name in layout.rows if name in ALGORITHMS}
-    as_published |= {name for name in layout.rows if name.endswith(" (learned G)")}
+    methods = [*(outcome.method for outcome in outcomes), *wanted.values()]
+    as_published = {row.label for row in methods if row.as_published}
     numbers = _with_published(pd.DataFrame(rows), layout, dataset, as_published)
 
     caption = ours.caption
@@ -96,9 +97,12 @@ def beside_paper(records: Sequence[Record], layout: Layout) -> Table:
     return compare(shown, fitting_rule(shown, layout.selection), layout)
 
 
-def _algorithm(row: str) -> str:
-    names = {algorithm.title: name for name, algorithm in ALGORITHMS.items()}
-    return names.get(row) or names.get(row.split(" (")[0], row)
+def _row_called(name: str) -> Row:
+    """By an algorithm's name, or by the label that it has alone or with one G."""
+    if name in ALGORITHMS:
+        return Row.of(name)
+    usual = (Row.of(algorithm, G) for algorithm in ALGORITHMS for G in (None, *TRANSFORMATIONS))
+    return next((row for row in usual if row.label == name), Row(name, name, as_published=False))
 
 
 def _with_published(

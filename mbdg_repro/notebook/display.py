@@ -3,6 +3,7 @@
 import inspect
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
@@ -16,21 +17,33 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.experiments.system import PACKAGE
+
 
 def show_source(*definitions: Any) -> None:
     """The code that really runs, so that a notebook and the library cannot drift apart.
 
-    A definition may be given by its place in the package, as in "networks.munit:Decoder".
+    A definition may be given by its file and its name, as in "munit:Decoder".
     JupyterLab colours it to suit its theme. As Markdown, a full line would not fit 1280 pixels.
     """
     formatter = HtmlFormatter(prestyles="margin: 0; font-size: 12px; white-space: pre")
     for wanted in definitions:
-        found = resolve_name(f"mbdg_repro.{wanted}") if isinstance(wanted, str) else wanted
+        found = _definition(wanted) if isinstance(wanted, str) else wanted
         file = f"{found.__module__.replace('.', '/')}.py"
         code = textwrap.dedent(inspect.getsource(found))
         title = f'<p><code>{found.__qualname__}</code>, from <a href="../{file}">{file}</a>:</p>'
         html = title + highlight(code, PythonLexer(), formatter)
         display({"text/html": html, "text/plain": code}, raw=True)
+
+
+def _definition(place: str) -> Any:
+    module, _, name = place.partition(":")
+    for file in sorted(PACKAGE.rglob(f"{module.rpartition('.')[2]}.py")):
+        parts = file.relative_to(PACKAGE).with_suffix("").parts
+        with suppress(AttributeError):
+            return resolve_name(f"mbdg_repro.{'.'.join(parts)}:{name}")
+    raise InputError(f"The package has no {place}. Give a file and a name, as in munit:Decoder.")
 
 
 @dataclass(frozen=True)

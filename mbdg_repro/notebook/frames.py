@@ -9,7 +9,7 @@ import pandas as pd
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.tables import acting
-from mbdg_repro.experiments.tables.labels import label
+from mbdg_repro.experiments.tables.labels import label, row_for
 from mbdg_repro.experiments.tables.tables import (
     MISSING,
     Table,
@@ -127,6 +127,29 @@ def gains_by_domain(numbers: pd.DataFrame, over: str = "ERM") -> pd.DataFrame:
     paired = others.merge(baseline, on=["domain", "trial"], suffixes=("", " of the baseline"))
     paired["gain"] = paired["accuracy"] - paired["accuracy of the baseline"]
     return summarise(paired, COLUMNS_OF_A_CELL, "gain")
+
+
+def last_steps(records: Sequence[Record], whose: str) -> Table:
+    """Each row's held-out accuracy and training loss at the end, as means over its trials."""
+    shown = defaults(records) or records
+    runs = pd.DataFrame(
+        {
+            "label": row_for(record.spec, record.title).label,
+            "held out": ", ".join(record.spec.held_out),
+            "data": f"{record.spec.dataset}, {record.spec.profile} profile",
+            "steps": record.spec.steps,
+            "accuracy": record.target_accuracy,
+            "loss": at_the_end(record, "loss") if "loss" in record.curves else None,
+        }
+        for record in shown
+    )
+    runs = runs.astype({"accuracy": float, "loss": float})
+    numbers = runs.groupby(["label", "held out", "data", "steps"], sort=False).mean().reset_index()
+    cells = numbers.set_index("label")
+    cells["accuracy"] = [estimate(100 * accuracy, np.nan) for accuracy in cells["accuracy"]]
+    cells["loss"] = cells["loss"].map("{:.4g}".format, na_action="ignore")
+    caption = f"{whose}. Held-out accuracy (%) and training loss at the last step."
+    return Table(cells, numbers, caption)
 
 
 def endings(records: Sequence[Record]) -> pd.DataFrame:

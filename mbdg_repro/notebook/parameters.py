@@ -11,8 +11,9 @@ from typing import Annotated, Any, Literal
 from IPython.core.getipython import get_ipython
 from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from mbdg_repro.core.errors import InputError, parse_pairs, require_choice
-from mbdg_repro.experiments.spec import Settings, validate
+from mbdg_repro.core.errors import InputError, require_choice
+from mbdg_repro.core.settings import Settings, validate
+from mbdg_repro.experiments.assignments import parse_pairs
 from mbdg_repro.experiments.system import bundled
 
 INJECTED = "# Parameters\n"

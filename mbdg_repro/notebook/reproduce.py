@@ -15,7 +15,7 @@ import papermill
 from nbclient.exceptions import DeadKernelError
 
 from mbdg_repro.core.errors import InputError, RunError, require_choice
-from mbdg_repro.experiments.spec import validate
+from mbdg_repro.core.settings import validate
 from mbdg_repro.experiments.system import (
     bundled,
     capacity,
@@ -54,7 +54,7 @@ class Stop:
 
 
 @dataclass(frozen=True)
-class Batch:
+class Reproduction:
     """Some notebooks, their parameters, and where their results go."""
 
     notebooks: dict[Path, dict[str, Any]]
@@ -114,7 +114,7 @@ def plan_all(
 
     if tflops is not None and not 0 < tflops < math.inf:
         raise InputError(f"--speed must be a number of TFLOP/s above 0, and not {tflops}.")
-    batch = Batch.of(names, parameters, output)
+    batch = Reproduction.of(names, parameters, output)
     plans, estimator = batch.plans(retrain, tflops)
     return summary_of(plans, batch.checked.profile, estimator)
 
@@ -127,7 +127,7 @@ def reproduce_all(
     Cheap notebooks come first, and those that only read others' records last. One that lacks its
     data is reported as skipped and the others go on, unless it was named.
     """
-    batch = Batch.of(names, parameters, output)
+    batch = Reproduction.of(names, parameters, output)
     if batch.checked.dry_run:
         print(plan_all(names, parameters, output, retrain))
         return True

@@ -16,7 +16,6 @@ from mbdg_repro.experiments.system import bundled
 from mbdg_repro.experiments.tables.tables import Table
 from mbdg_repro.notebook.display import Slider, has_a_reader, show_sliders
 from mbdg_repro.notebook.folder import Images, ResultsFolder
-from mbdg_repro.notebook.footnotes import with_short_labels
 from mbdg_repro.notebook.parameters import find_notebooks
 from mbdg_repro.notebook.plots import plain
 from mbdg_repro.notebook.samples import Captioned
@@ -72,7 +71,7 @@ class Page:
         return self.keep_table(name, Table(cells, numbers, caption))
 
     def keep_table(self, name: str, table: Table) -> Table:
-        table = with_short_labels(replace(table, caption=self._labelled(table.caption)))
+        table = replace(table, caption=self._labelled(table.caption))
         if self._destination is not None:
             self._destination.write_table(name, table)
         recorded = self._to_compare(f"{name}.md")

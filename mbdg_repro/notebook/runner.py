@@ -4,15 +4,16 @@ import shlex
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from mbdg_repro.core.errors import InputError, MissingDataError, RunError, parse_flags
+from mbdg_repro.core.errors import InputError, MissingDataError, RunError
 from mbdg_repro.core.methods import ALGORITHMS
-from mbdg_repro.core.transformations.registry import learning
+from mbdg_repro.experiments.assignments import parse_flags
 from mbdg_repro.experiments.datasets import Benchmark, load
 from mbdg_repro.experiments.datasets.catalog import BLOOD_CELLS, DIGITS, INSTALLED, PUBLISHED
 from mbdg_repro.experiments.datasets.outlines import OUTLINES
@@ -20,8 +21,9 @@ from mbdg_repro.experiments.devices import choose_device
 from mbdg_repro.experiments.profiles import is_full_size, profile_settings
 from mbdg_repro.experiments.runs.plan import plan
 from mbdg_repro.experiments.runs.run import Run
-from mbdg_repro.experiments.runs.settings import OF_GENERATOR, setting_names
+from mbdg_repro.experiments.runs.settings import share_of
 from mbdg_repro.experiments.runs.trainer import Trainer
+from mbdg_repro.experiments.runs.transformations import learning
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.store.record import Record
@@ -131,17 +133,11 @@ class Runner:
     def settings(self, *algorithms: str, **fixed: Any) -> dict[str, Any]:
         """The notebook's `fixed` settings, under those of the reader that the algorithms have."""
         require_unchanged(self._values)
-        classes = [ALGORITHMS[name] for name in algorithms if name in ALGORITHMS]
-        names = {name for algorithm in classes for name in setting_names(algorithm)}
         wanted = fixed | self.parameters.run_settings
-        learns = "transformation" in names and bool(
-            learning(wanted.get("transformation", "learned"), 0)
-        )
-        return {
-            name: value
-            for name, value in wanted.items()
-            if name in fixed or name in names or (learns and name.startswith(OF_GENERATOR))
-        }
+        taken = set(fixed)
+        for name in set(algorithms) & set(ALGORITHMS):
+            taken.update(share_of(name, wanted, partial(_learns_g, name)))
+        return {name: value for name, value in wanted.items() if name in taken}
 
     def plan(
         self,
@@ -260,3 +256,8 @@ class Runner:
             if not self.parameters.dry_run or name not in OUTLINES:
                 raise
             return OUTLINES[name]
+
+
+def _learns_g(algorithm: str, settings: Mapping[str, Any]) -> bool:
+    G = settings.get("transformation", "learned")
+    return ALGORITHMS[algorithm].uses_transformation and bool(learning(G, 0))

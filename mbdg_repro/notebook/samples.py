@@ -8,14 +8,15 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from mbdg_repro.core.augmentation import augmix
+from mbdg_repro.core.batch import Batch
 from mbdg_repro.core.methods import Algorithm
-from mbdg_repro.core.methods.ddg import DDG
+from mbdg_repro.core.methods.ddg_algorithms import DDG
 from mbdg_repro.core.methods.ddg_first_stage import FirstStage
 from mbdg_repro.core.methods.munit import MUNIT
 from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.tensors import resize
 from mbdg_repro.core.transformations.registry import fixed_transformations
-from mbdg_repro.experiments.datasets import Batch, Benchmark, Split
-from mbdg_repro.experiments.datasets.benchmark import resize
+from mbdg_repro.experiments.datasets import Benchmark, Split
 from mbdg_repro.experiments.datasets.digits import DigitBenchmark, installed_digits
 from mbdg_repro.experiments.runs.trainer import train
 from mbdg_repro.experiments.spec import RunSpec

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from mbdg_repro.core.batch import Batch
 from mbdg_repro.core.methods import Algorithm
 from mbdg_repro.core.seeding import seeded
-from mbdg_repro.experiments.datasets import Batch, Sources, load
-from mbdg_repro.experiments.devices import CPU
+from mbdg_repro.core.tensors import CPU
+from mbdg_repro.experiments.datasets import Sources, load
+from mbdg_repro.experiments.runs.inputs import inputs_of
 from mbdg_repro.experiments.runs.plan import plan
 from mbdg_repro.experiments.runs.trainer import Trainer
 
@@ -22,9 +24,11 @@ def untrained(dataset: str, algorithm: str, **settings: Any) -> tuple[Algorithm,
     data = load(dataset)
     spec = plan(data, algorithm, data.domains[-1], profile="smoke", settings=settings)
     trainer = Trainer(data, CPU)
-    learner = trainer.untrained(spec).double().train()
+    learner = trainer.untrained(inputs_of(spec)).double().train()
     if spec.generator is not None:
-        learner.transformation = trainer.untrained(spec.generator).double().as_transformation()
+        learner.transformation = (
+            trainer.untrained(inputs_of(spec.generator)).double().as_transformation()
+        )
     domains = [data.domain(name, 0, spec.pixels) for name in learner.task.sources]
     batches = (Sources(domains, 0, partners=True).batch(step, 4) for step in (1, 2, 3))
     return learner, [b._map(lambda t: t.double() if t.is_floating_point() else t) for b in batches]

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,8 @@ from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.system import committed_figures, default_figures
 from mbdg_repro.experiments.tables.tables import counted
-from mbdg_repro.notebook.beside import is_an_edit, side_by_side
 from mbdg_repro.notebook.folder import ResultsFolder
+from mbdg_repro.notebook.frames import last_steps
 from mbdg_repro.notebook.parameters import (
     FOLDED,
     RETRAIN,
@@ -36,6 +37,7 @@ from mbdg_repro.notebook.runner import Runner
 
 SAME_RESULTS = ("profile", "device", "output", "executor", "slurm", "dry_run")
 """The parameters that leave the experiment as it is."""
+TOO_SHORT = 'At the smoke profile a run is too short to learn. To compare, set profile = "laptop".'
 
 
 class Study(Runner, Page):
@@ -107,9 +109,14 @@ class Study(Runner, Page):
         """
         if not self.is_smoke or self.changed:
             return False
-        recorded = self._recorded_runs.all_runs()
-        specs = [r.spec for r in _records(runs) if r.spec.algorithm not in self._lacking]
-        return not any(is_an_edit(spec, recorded) for spec in specs)
+        recorded = [_settings(record.spec) for record in self._recorded_runs.all_runs()]
+        for record in _records(runs) if recorded else []:
+            spec = record.spec
+            asked = {"algorithm": spec.algorithm, **spec.changed}.items()
+            is_recorded = any(asked <= settings.items() for settings in recorded)
+            if record.evaluations and not is_recorded and spec.algorithm not in self._lacking:
+                return False
+        return True
 
     def keep_runs(self, name: str, runs: Sequence[Run | Record]) -> None:
         records = _records(runs)
@@ -150,18 +157,31 @@ class Study(Runner, Page):
         self.keep_frame(name, frame)
 
     def show_yours(self, records: Sequence[Record]) -> None:
-        """Their scores beside the recorded ones. If they are only a check, it starts folded."""
+        """Their last step, and that of the recorded runs. A mere check is folded away."""
         if not records or self.yours.is_recorded:
             return
-        folded = self.is_only_a_check(records)
-        recorded = self._recorded_runs.all_runs()
-        edited = self.parameters.run_settings
-        table = side_by_side(records, recorded, edited, "smoke" if folded else "your")
-        html = table._repr_html_()
-        if folded:
+        if self.is_only_a_check(records):
+            table = last_steps(records, "Smoke")
             title = f"A check of the code in {counted(len(records), 'run')}, too short to learn."
-            html = f"<details><summary>{title}</summary>{html}</details>"
-        display({"text/html": html, "text/plain": repr(table)}, raw=True, metadata={FOLDED: folded})
+            html = f"<details><summary>{title}</summary>{table._repr_html_()}</details>"
+            display(
+                {"text/html": html, "text/plain": repr(table)}, raw=True, metadata={FOLDED: True}
+            )
+            return
+        yours = last_steps(records, YOURS)
+        if self.is_smoke:
+            yours = replace(yours, notes=[TOO_SHORT])
+        algorithms = {record.spec.algorithm for record in records}
+        recorded = [r for r in self._recorded_runs.all_runs() if r.spec.algorithm in algorithms]
+        display(yours)
+        if recorded:
+            display(last_steps(recorded, RECORDED))
+
+
+def _settings(spec: RunSpec) -> dict[str, Any]:
+    values = dict(spec) | spec.hyperparameters | spec.changed
+    of_generator = _settings(spec.generator) if spec.generator else {}
+    return values | {OF_GENERATOR + name: value for name, value in of_generator.items()}
 
 
 def _records(runs: Sequence[Run | Record]) -> list[Record]:

@@ -18,24 +18,26 @@ from mbdg_repro.applied.assess.subject import Subject, subject_of
 from mbdg_repro.applied.images.unlabelled import Unlabelled, is_flat
 from mbdg_repro.applied.shipping.metrics import effective_images
 from mbdg_repro.applied.shipping.recommendation import beyond_luck
-from mbdg_repro.applied.shipping.scores import Part, describe_left_out, score_parts, unseen_parts
+from mbdg_repro.applied.shipping.scores import (
+    Part,
+    describe_left_out,
+    score_parts,
+    unseen_by,
+    unseen_parts,
+)
 from mbdg_repro.core.primal_dual import prediction_distance
 from mbdg_repro.core.seeding import seeded, stream
+from mbdg_repro.core.settings import Settings, validate
 from mbdg_repro.core.transformations import Transformation
+from mbdg_repro.core.transformations.files import is_a_path, load_transformation
 from mbdg_repro.core.transformations.function import ImageFunction, OwnTransformation
-from mbdg_repro.core.transformations.registry import (
-    fitting,
-    in_words,
-    learning,
-    make_transformation,
-    require_fitting,
-)
+from mbdg_repro.core.transformations.registry import OWN, in_words, make_transformation
 from mbdg_repro.experiments.datasets import Benchmark, Split
 from mbdg_repro.experiments.datasets.catalog import opened
 from mbdg_repro.experiments.runs.fit import fit
 from mbdg_repro.experiments.runs.predictor import OfImages, Predictor
 from mbdg_repro.experiments.runs.run import Run
-from mbdg_repro.experiments.spec import OWN, Settings, validate
+from mbdg_repro.experiments.runs.transformations import fitting, learning, require_fitting
 from mbdg_repro.experiments.system import PathLike
 
 USUAL = ("hue", "colour", "stain", "b+c", "ra-geom")
@@ -125,7 +127,8 @@ def audit(
 
 
 def _in_words(name: str, asked: Asked) -> str:
-    return f"The G called {name} is your own." if isinstance(asked, Mapping) else in_words(name)
+    is_own = isinstance(asked, Mapping) or is_a_path(name)
+    return f"The G called {name} is your own." if is_own else in_words(name)
 
 
 def _parts(subject: Subject, data: Benchmark) -> tuple[list[Part], list[str]]:
@@ -134,7 +137,7 @@ def _parts(subject: Subject, data: Benchmark) -> tuple[list[Part], list[str]]:
     everything = unseen_parts(data, pixels, traces=None)
     if subject.run is None:
         return everything, ["Its training images are unknown. Any among these flatter it."]
-    parts = subject.run.unseen_parts(data)
+    parts = unseen_by(subject.run, data)
     if any(len(part.images) for part in parts):
         return parts, describe_left_out(parts)
     warning = (
@@ -222,6 +225,8 @@ def _name_of_its_g(run: Run | None) -> str | None:
 
 def _made(name: str, data: Benchmark, pixels: int, device: str) -> Transformation:
     """A G that is learned is learned from the audited images."""
+    if is_a_path(name):
+        return load_transformation(name)
     require_fitting(name, 1, data.families)
     learned = {
         link: fit(data, algorithm, settings=settings, device=device, progress=not settings)

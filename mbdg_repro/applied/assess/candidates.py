@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, product
+from itertools import product
 from typing import Any
 
 from mbdg_repro.applied.images.evidence import Evidence
@@ -11,8 +11,11 @@ from mbdg_repro.core.errors import InputError, require_choice
 from mbdg_repro.core.methods import ALGORITHMS
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.profiles import require_fit
-from mbdg_repro.experiments.runs.plan import draft, plan
-from mbdg_repro.experiments.runs.settings import OF_GENERATOR, setting_names
+from mbdg_repro.experiments.runs.plan import draft, learns_a_generator, plan
+from mbdg_repro.experiments.runs.settings import (
+    require_taken,
+    share_of,
+)
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.tables.labels import label
 
@@ -61,23 +64,12 @@ def plan_candidates(
         if "transformation" in own and "transformation" not in settings:
             evidence = Evidence(data, draft(data, name, held_out, profile, trial, own))
             own["transformation"] = evidence.transformation(own["transformation"])
-        own |= _of_its_generator(data, name, profile, own, settings)
         final = planned(held_out, settings=own)
         # The folds score the recipe that is shipped, whatever their own images would support.
         own["augmentation"] = final.augmentation
         inner = [planned([*held_out, *fold], settings=own) for fold in folds]
         candidates[final.key] = Candidate(_title(final), inner, final)
-    nested = [name for name in settings if name.startswith(OF_GENERATOR)]
-    if nested and not any(candidate.final.generator for candidate in candidates.values()):
-        raise InputError(f"No candidate learns a generator, so leave out {nested[0]}.")
     return list(candidates.values())
-
-
-def _of_its_generator(
-    data: Benchmark, name: str, profile: str, own: Mapping[str, Any], asked: Mapping[str, Any]
-) -> dict[str, Any]:
-    nested = {key: value for key, value in asked.items() if key.startswith(OF_GENERATOR)}
-    return nested if draft(data, name, (), profile, 0, own).generator else {}
 
 
 def _requests(
@@ -94,18 +86,16 @@ def _requests(
         pairs = SHORT_LIST
     elif not profiles:
         pairs = [(n, p) for n, p in pairs if not (ALGORITHMS[n].needs_pixels and p == "foundation")]
-    known = {name: setting_names(ALGORITHMS[name]) for name in names}
-    for setting in (key for key in asked if not key.startswith(OF_GENERATOR)):
-        choices = dict.fromkeys(chain.from_iterable(known.values()))
-        require_choice(f"setting of {', '.join(names)}", setting, choices)
     requests = []
     for name, profile in pairs:
         usual: dict[str, Any] = dict(FOR_ALL)
         if images:
             usual |= {"balance_classes": True, "transformation": FOR_PROFILE.get(profile, USUAL_G)}
-        taken = {key: value for key, value in (usual | dict(asked)).items() if key in known[name]}
-        taken.pop("select_by", None)  # It scores the candidates, and changes no run.
-        requests.append((name, profile, taken))
+        learns = partial(learns_a_generator, data, name, profile)
+        requests.append((name, profile, share_of(name, usual | dict(asked), learns)))
+    require_taken(asked, [share for _, _, share in requests], names)
+    for _, _, share in requests:
+        share.pop("select_by", None)  # It scores the candidates, and changes no run.
     return requests
 
 

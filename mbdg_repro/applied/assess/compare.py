@@ -10,15 +10,14 @@ from mbdg_repro.applied.assess.comparison import Comparison
 from mbdg_repro.applied.assess.contenders import METRICS, Folds, Goal, assemble
 from mbdg_repro.applied.shipping.metrics import positive_class
 from mbdg_repro.core.errors import InputError, RunError, require_choice
-from mbdg_repro.experiments.backbones.by_name import fetch_pretrained
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.datasets.catalog import opened
 from mbdg_repro.experiments.devices import choose_device
 from mbdg_repro.experiments.runs.plan import held_out_of
 from mbdg_repro.experiments.runs.trainer import Trainer
-from mbdg_repro.experiments.spec import BACKBONE, RunSpec
+from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.sweeps.jobs import unfinished
-from mbdg_repro.experiments.sweeps.launch import Execution
+from mbdg_repro.experiments.sweeps.launch import Execution, fetch_for
 from mbdg_repro.experiments.sweeps.local import slots
 from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables.tables import duration
@@ -116,9 +115,7 @@ def _goal(data: Benchmark, metric: str, positive: str | None, sensitivity: float
 
 def _lacks_weights(candidate: Candidate) -> str | None:
     try:
-        missing = unfinished([*candidate.folds, candidate.final])
-        for spec in {s.backbone: s for s in missing if BACKBONE not in s.needs}.values():
-            fetch_pretrained(spec)
+        fetch_for(unfinished([*candidate.folds, candidate.final]))
     except InputError as error:
         return str(error)
     return None

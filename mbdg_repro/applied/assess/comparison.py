@@ -1,48 +1,24 @@
-"""What `compare` found."""
+"""What `compare` found, as a table, a summary and a report."""
 
-from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from mbdg_repro.applied.assess import pages, verdict
-from mbdg_repro.applied.assess.candidates import Candidate
-from mbdg_repro.applied.assess.contenders import METRICS, Folds
-from mbdg_repro.applied.images.inspection import inspect
-from mbdg_repro.applied.shipping.combined import open_run
-from mbdg_repro.applied.shipping.recommendation import recommend
-from mbdg_repro.applied.shipping.scores import describe_missed, score_parts
+from mbdg_repro.applied.assess.contenders import METRICS
+from mbdg_repro.applied.assess.standing import Standing
+from mbdg_repro.applied.shipping.scores import describe_missed, score_parts, unseen_by
 from mbdg_repro.core.errors import RunError
-from mbdg_repro.experiments.runs.run import Run
+from mbdg_repro.experiments.runs.run import Run, open_run
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables.tables import Table, percent
 from mbdg_repro.experiments.tables.warnings import SIGNS_OF_TRAINING, describe_repeats
 
 
-class Comparison:
+class Comparison(Standing):
     """Its public parts are `run`, `candidates`, `expected`, `warnings`, `summary` and `report`."""
-
-    def __init__(
-        self, shortlist: Sequence[Candidate], folds: Folds, left_out: Mapping[str, str]
-    ) -> None:
-        self.shortlist = shortlist
-        self.folds = folds
-        self.data = folds.data
-        self.metric = folds.goal.metric
-        self.left_out = dict(left_out)
-        self.held_out = shortlist[0].final.held_out
-        self.contents = inspect(self.data)
-        self.contenders = folds.contenders(shortlist)
-        scores = np.array([contender.scores[self.metric] for contender in self.contenders])
-        self.chance = folds.chance()
-        favourite = int(np.argmax([len(contender.members) for contender in self.contenders]))
-        self.choice = recommend(scores, folds.sizes(), self.chance, favourite)
-        chosen = self.choice.chosen
-        self.winner = None if chosen is None else self.contenders[chosen]
-        self.leader = self.winner or self.contenders[self.choice.best]
 
     @property
     def run(self) -> Run:
@@ -51,36 +27,16 @@ class Comparison:
             raise RunError(" ".join(verdict.finding(self)))
         return open_run(self.winner.spec.key)
 
-    @property
-    def expected(self) -> dict[str, dict[str, float]]:
-        """At a new domain: the mean, lowest and highest of the winner's scores, at its threshold.
-
-        With a positive class, they include the sensitivity and the specificity.
-        """
-        scores = self._by_domain.filter([*METRICS, "sensitivity", "specificity"])
-        return {
-            str(name): {
-                "mean": float(own.mean()),
-                "low": float(own.min()),
-                "high": float(own.max()),
-            }
-            for name, own in scores.dropna(axis=1, how="all").items()
-        }
-
-    @cached_property
-    def _by_domain(self) -> pd.DataFrame:
-        return self.folds.evaluate(self.leader)
-
     @cached_property
     def _missed(self) -> list[str]:
         """The classes that the winner mostly misses at a domain that it did not train on."""
         if self.winner is None:
             return []
-        frames = [self._by_domain]
+        frames = [self.by_domain]
         if self.held_out:
             run = self.run
             predictor = run.predictor(self.folds.device)
-            parts = [part for part in run.unseen_parts(self.data) if part.name == "held out"]
+            parts = [part for part in unseen_by(run, self.data) if part.name == "held out"]
             logits_of = partial(run.outputs, predictor, self.data)
             frames.append(score_parts(predictor, parts, self.data, logits_of))
         return describe_missed(pd.concat([frame[["domain", "confusion"]] for frame in frames]))
@@ -127,7 +83,7 @@ class Comparison:
             pages.Section("Finding", finding, command=verdict.next_command(self, "DATA")),
             pages.Section("Candidates", details, [table], warnings=self.warnings),
             pages.of_data(self.contents | {"warnings": []}),
-            pages.of_scores(self._by_domain, self._about_the_errors()),
+            pages.of_scores(self.by_domain, self._about_the_errors()),
             pages.of_curves(open_run(self.leader.members[0].folds[0].key).record),
         ]
         with_g = {c.final.transformation: c.folds[0] for c in self.shortlist}

@@ -18,7 +18,6 @@ from mbdg_repro.applied.shipping.combined import (
     CombinedRun,
     combined_spec,
     heads_of,
-    open_run,
     save,
     unsaved,
 )
@@ -27,10 +26,12 @@ from mbdg_repro.applied.shipping.metrics import all_scores, effective_images
 from mbdg_repro.applied.shipping.recommendation import ensemble_shares
 from mbdg_repro.applied.shipping.thresholds import choose_threshold
 from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.settings import Value
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.runs.predictor import Predictor, predictor_of
+from mbdg_repro.experiments.runs.run import open_run
 from mbdg_repro.experiments.runs.scoring import balanced_accuracy
-from mbdg_repro.experiments.spec import RunSpec, Value
+from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.store.record import Balanced, Evaluation
 
@@ -130,7 +131,7 @@ class Folds:
         for spec in candidate.folds:
             run = open_run(spec.key)
             model = run.model(self.device)
-            predictor = predictor_of(model)
+            predictor = predictor_of(model, run.record.spec.key)
             for domain in self.data.domains_for(spec):
                 if domain.name in spec.held_out and domain.name in self.sources:
                     logits = run.outputs(predictor, self.data, domain.train)

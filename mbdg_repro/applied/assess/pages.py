@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
@@ -17,9 +18,9 @@ from mbdg_repro import __version__
 from mbdg_repro.applied.images.inspection import class_counts
 from mbdg_repro.applied.shipping.scores import scores_table
 from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.tensors import to_rgb
 from mbdg_repro.core.transformations.registry import in_words
 from mbdg_repro.experiments.datasets import Benchmark
-from mbdg_repro.experiments.datasets.benchmark import to_rgb
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.system import PathLike, write_atomically
@@ -67,7 +68,8 @@ class Section:
 
 
 def write(path: PathLike, title: str, sections: Sequence[Section]) -> None:
-    page = templates().get_template("report.html")
+    ours = templates().overlay(loader=jinja2.PackageLoader("mbdg_repro.applied.assess"))
+    page = ours.get_template("report.html")
     text = page.render(title=title, sections=sections, version=__version__)
     write_atomically(Path(path).expanduser(), text.encode())
 

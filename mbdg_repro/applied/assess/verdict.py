@@ -1,15 +1,12 @@
 """A comparison in words: its finding, the command to run next, and the reasons."""
 
 import shlex
-from typing import TYPE_CHECKING
 
+from mbdg_repro.applied.assess.standing import Standing
 from mbdg_repro.core.transformations.registry import in_words
 
-if TYPE_CHECKING:
-    from mbdg_repro.applied.assess.comparison import Comparison
 
-
-def finding(result: "Comparison") -> list[str]:
+def finding(result: Standing) -> list[str]:
     """The choice, and what to expect of it."""
     metric = result.metric.replace("_", " ")
     span = result.expected[result.metric]
@@ -29,7 +26,7 @@ def finding(result: "Comparison") -> list[str]:
     ]
 
 
-def _sensitivity(result: "Comparison") -> list[str]:
+def _sensitivity(result: Standing) -> list[str]:
     positive = result.folds.goal.positive
     if positive is None:
         return []
@@ -41,7 +38,7 @@ def _sensitivity(result: "Comparison") -> list[str]:
     return [f"For {result.data.classes[positive]}, your domains gave {' and '.join(scores)}."]
 
 
-def next_command(result: "Comparison", data: str) -> str:
+def next_command(result: Standing, data: str) -> str:
     """`data` stands for the dataset."""
     if result.winner is None:
         is_smoke = all(candidate.final.profile == "smoke" for candidate in result.shortlist)
@@ -51,7 +48,7 @@ def next_command(result: "Comparison", data: str) -> str:
     return f"mbdg-repro adapt {result.winner.spec.key} FOLDER_OF_THE_NEW_SITE"
 
 
-def details(result: "Comparison") -> list[str]:
+def details(result: Standing) -> list[str]:
     finals = [candidate.final for candidate in result.shortlist]
     names = dict.fromkeys(filter(None, (spec.transformation for spec in finals)))
     lines = [in_words(name) for name in names]
@@ -76,7 +73,7 @@ def details(result: "Comparison") -> list[str]:
     return lines
 
 
-def _about_the_winner(result: "Comparison") -> list[str]:
+def _about_the_winner(result: Standing) -> list[str]:
     winner = result.leader
     best = result.contenders[result.choice.best]
     lines = []

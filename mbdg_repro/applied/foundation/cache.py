@@ -11,8 +11,8 @@ import torch
 from filelock import BaseFileLock, FileLock
 from torch import Tensor
 
-from mbdg_repro.core.errors import unwritable_home
 from mbdg_repro.core.seeding import seed_of
+from mbdg_repro.experiments.failures import unwritable_home
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.store.access import CACHE, store_folder
 from mbdg_repro.experiments.system import home_folder

@@ -15,10 +15,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from mbdg_repro.core.errors import InputError, weights_not_loaded
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.tensors import to_rgb
 from mbdg_repro.experiments.backbones import timm_models
 from mbdg_repro.experiments.backbones.sources import CONFIGURATION, WEIGHTS, folder_of, is_of_timm
-from mbdg_repro.experiments.datasets.benchmark import to_rgb
+from mbdg_repro.experiments.failures import weights_not_loaded
 from mbdg_repro.experiments.spec import RunSpec
 
 WITH_A_CLASS_TOKEN = (
@@ -111,7 +112,7 @@ def _normalisation(processor: Any, name: str) -> dict[str, Any]:
     raise InputError(f"The image processor of {name} does more than scale and shift each channel.")
 
 
-class HubNetwork(nn.Module):
+class HubNetwork(timm_models.Pretrained):
     """(N, C, H, W) in [0, 1] → features, or maps of them."""
 
     mean: Tensor

@@ -12,18 +12,18 @@ from typing import Any
 
 import torch
 from filelock import Timeout
-from torch import Tensor, nn
+from torch import Tensor
 
-from mbdg_repro.applied.foundation.adapter import Adapter, as_stored
+from mbdg_repro.applied.foundation.adapter import as_stored
 from mbdg_repro.applied.foundation.cache import FeatureCache
 from mbdg_repro.core.errors import DivergedError
 from mbdg_repro.core.networks.classifiers import Featurizer
 from mbdg_repro.core.seeding import seed_of, seeded
 from mbdg_repro.core.transformations import Transformation
-from mbdg_repro.core.transformations.registry import roles_of_g
 from mbdg_repro.experiments.datasets import Benchmark, Domain, Split
 from mbdg_repro.experiments.devices import in_precision
 from mbdg_repro.experiments.runs.speed import speed_up, takes_bfloat16, takes_channels_last
+from mbdg_repro.experiments.runs.transformations import roles_of_g
 from mbdg_repro.experiments.spec import BACKBONE, RunSpec
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.system import progress_bar
@@ -189,13 +189,3 @@ class Stem:
             positions = places[torch.searchsorted(rows, split.rows)]
             parts[part] = replace(split, array=features.numpy(), rows=positions, pixels=None)
         return replace(domain, **parts)
-
-
-def attach(backbone: Featurizer | None, networks: nn.Module) -> None:
-    """With a backbone in front, an adapter reads images. Without one, it reads their features."""
-    for adapter in [module for module in networks.modules() if isinstance(module, Adapter)]:
-        adapter.backbone = backbone
-
-
-def attached_to(networks: nn.Module) -> Featurizer | None:
-    return next((m.backbone for m in networks.modules() if isinstance(m, Adapter)), None)

@@ -3,9 +3,7 @@
 A profile names an augmentation and a G. What those images do not support is taken out of them.
 """
 
-from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
 
 import pandas as pd
 import torch
@@ -14,15 +12,14 @@ from torch import Tensor
 from mbdg_repro.applied.images.cues import colour_tells, size_tells
 from mbdg_repro.applied.images.own_images import OwnImages
 from mbdg_repro.applied.images.upright import EVERY_WAY, LEFT_RIGHT, is_symmetric
-from mbdg_repro.core.networks.classifiers import centre_of
 from mbdg_repro.core.seeding import stream
+from mbdg_repro.core.tensors import CPU, resize
 from mbdg_repro.core.transformations.registry import links_of
+from mbdg_repro.experiments.backbones.by_name import centre_of
 from mbdg_repro.experiments.datasets import Benchmark, Split
-from mbdg_repro.experiments.datasets.benchmark import resize
 from mbdg_repro.experiments.datasets.images import ImageBenchmark
-from mbdg_repro.experiments.devices import CPU
 from mbdg_repro.experiments.runs.predictor import apply_to
-from mbdg_repro.experiments.spec import GENERATOR, RunSpec
+from mbdg_repro.experiments.spec import RunSpec
 
 PIXELS = 32
 FEWEST_IMAGES, MOST_IMAGES = 40, 1000
@@ -79,9 +76,7 @@ class Evidence:
     def _sample(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Images, labels, domains and units, spread evenly over the classes of the domains."""
         spec = self.spec
-        names = self.data.sources(spec.held_out)
-        split = (spec.trial, spec.pixels, spec.validation_share)
-        splits = [self.data.domain(name, *split).train for name in names]
+        splits = [domain.train for domain in self.data.sources_for(spec)]
         images = Split.joined(splits)
         domains = torch.repeat_interleave(torch.tensor([len(own) for own in splits]))
         order = torch.randperm(len(images), generator=stream("evidence"))
@@ -93,20 +88,3 @@ class Evidence:
         labels = sample.labels.unique(return_inverse=True)[1]
         units = torch.tensor(pd.factorize(self.data.units(sample))[0])
         return small, labels, domains[chosen], units
-
-
-def unsupported(data: Benchmark, spec: RunSpec, asked: Mapping[str, Any]) -> dict[str, str]:
-    """The profile's settings in a draft that its images do not support, each with its stand-in.
-
-    The smoke profile only checks the code, and is left as it is.
-    """
-    if spec.profile == "smoke":
-        return {}
-    evidence = Evidence(data, spec)
-    found = {}
-    if "augmentation" not in spec.changed:
-        found["augmentation"] = evidence.augmentation(spec.augmentation)
-    names_g = any(name.startswith(("transformation", GENERATOR)) for name in asked)
-    if spec.transformation and not names_g:
-        found["transformation"] = evidence.transformation(spec.transformation)
-    return {name: value for name, value in found.items() if value != getattr(spec, name)}

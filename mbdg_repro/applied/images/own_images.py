@@ -19,8 +19,10 @@ from mbdg_repro.applied.images import copies
 from mbdg_repro.applied.images.splitting import draw_validation
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.seeding import seed_of
-from mbdg_repro.experiments.datasets.benchmark import Domain, Origin, Split, split_domain
+from mbdg_repro.experiments.datasets.benchmark import Benchmark, Domain, Origin, Split, split_domain
 from mbdg_repro.experiments.datasets.cache import ImageCache
+from mbdg_repro.experiments.datasets.catalog import reopened
+from mbdg_repro.experiments.datasets.decoding import White
 from mbdg_repro.experiments.datasets.images import ImageBenchmark
 from mbdg_repro.experiments.datasets.table import (
     ONLY_DOMAIN,
@@ -52,6 +54,9 @@ class OwnImages(ImageBenchmark):
         rows = table.rows
         self._splits = set(rows["split"].unique()) - {""}
         self._trainable = set(rows["domain"][rows["split"].isin(["", TRAIN])])
+
+    def with_white(self, white: White) -> Benchmark:
+        return reopened(self.origin.model_copy(update={"white": white}))
 
     def sources(self, held_out: Sequence[str]) -> tuple[str, ...]:
         return tuple(name for name in super().sources(held_out) if name in self._trainable)

@@ -13,9 +13,10 @@ from PIL import Image
 from torch.utils.data import IterableDataset, Subset
 from torchvision.transforms.functional import to_pil_image
 
-from mbdg_repro.core.errors import InputError, unwritable_home
+from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.seeding import seeded
 from mbdg_repro.experiments.datasets.decoding import as_rgb
+from mbdg_repro.experiments.failures import unwritable_home
 from mbdg_repro.experiments.store.access import DATASETS, store_folder
 from mbdg_repro.experiments.system import PARTIAL
 

@@ -20,6 +20,7 @@ from mbdg_repro.applied.shipping.combined import (
     CombinedRun,
     combined_spec,
     member_features,
+    predictor_for,
     save,
     unsaved,
 )
@@ -28,12 +29,12 @@ from mbdg_repro.applied.shipping.gathering import gather
 from mbdg_repro.applied.shipping.labelled import Examples, objection
 from mbdg_repro.applied.shipping.metrics import all_scores
 from mbdg_repro.applied.shipping.refitting import refitted, rescaled
+from mbdg_repro.applied.shipping.traces import training_traces
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.seeding import stream
 from mbdg_repro.experiments.datasets import Benchmark, Split
 from mbdg_repro.experiments.datasets.catalog import opened
 from mbdg_repro.experiments.devices import choose_device
-from mbdg_repro.experiments.runs.predictor import predictor_of
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store import checkpoints
@@ -61,8 +62,7 @@ class Adaptation:
         self.ensemble = Ensemble(self.spec({}), models).eval().requires_grad_(False)
         chosen = choose_device(device)
         self.ensemble.featurizers.to(chosen)
-        predictor = predictor_of(self.ensemble, run.record.white)
-        self.predictor = replace(predictor, name=run.record.spec.key, device=chosen)
+        self.predictor = replace(predictor_for(run.record, self.ensemble), device=chosen)
 
     def spec(self, settings: dict[str, Any]) -> RunSpec:
         shares = shares_of(self.run.record.spec) or [1.0]
@@ -99,7 +99,7 @@ class Adaptation:
             raise InputError(
                 f"{data.name} has only test images, and adapt never learns from those."
             )
-        trained = self.run.training_traces()
+        trained = training_traces(self.run)
         new = images if trained is None else images[~data.repeats(images, trained)]
         if not len(new):
             raise InputError(

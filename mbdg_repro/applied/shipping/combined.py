@@ -5,21 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from mbdg_repro.applied.shipping.ensemble import Ensemble
-from mbdg_repro.applied.shipping.scores import Part, without_known
-from mbdg_repro.applied.shipping.traces import traces_of
 from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.networks.backbone import device_of
 from mbdg_repro.core.seeding import seed_of
+from mbdg_repro.core.settings import Value
 from mbdg_repro.core.transformations import Transformation
 from mbdg_repro.experiments.datasets import Benchmark, Split
 from mbdg_repro.experiments.devices import choose_device
-from mbdg_repro.experiments.runs.predictor import Predictor, Threshold
+from mbdg_repro.experiments.runs.predictor import Predictor, Preprocessing, Threshold
 from mbdg_repro.experiments.runs.run import Run
-from mbdg_repro.experiments.spec import MEMBER, RunSpec, Value
+from mbdg_repro.experiments.spec import MEMBER, RunSpec
 from mbdg_repro.experiments.store import checkpoints
-from mbdg_repro.experiments.store.folder import RunFolder, open_record
+from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.store.record import Record
 
 ENSEMBLE, THRESHOLDED, ADAPTED = "ensemble", "thresholded", "adapted"
@@ -37,7 +37,7 @@ class CombinedRun(Run):
         of_members = [text for member in self.members for text in member.warnings]
         return list(dict.fromkeys([*self.record.cautions, *of_members]))
 
-    def model(self, device: str = "cpu", *, selection: str | None = None) -> Ensemble:
+    def model(self, device: str = "cpu", *, selection: str | None = None) -> Ensemble:  # type: ignore[override]
         if selection is not None:
             raise InputError(f"{self} has its members' last steps alone. Leave out the selection.")
         members = self.members
@@ -51,7 +51,7 @@ class CombinedRun(Run):
         return ensemble.to(choose_device(device)).eval().requires_grad_(False)
 
     def predictor(self, device: str = "cpu", selection: str | None = None) -> Predictor:
-        predictor = super().predictor(device, selection)
+        predictor = predictor_for(self.record, self.model(device, selection=selection))
         settings = self.record.spec.hyperparameters
         if "threshold" not in settings:
             return predictor
@@ -71,18 +71,13 @@ class CombinedRun(Run):
         features = member_features(self.members, predictor, data, images)
         return ensemble.from_features([own.to(predictor.device) for own in features]).cpu()
 
-    def unseen_parts(self, data: Benchmark) -> list[Part]:
-        """Also without the labelled images that it was adapted on."""
-        parts = super().unseen_parts(data)
-        if not self.record.spec.hyperparameters.get("labelled"):
-            return parts
-        traces = traces_of(RunFolder(self.path), "labelled images")
-        if traces is None:
-            return parts
-        return [without_known(part, data, traces) for part in parts]
-
     def training_folder(self) -> RunFolder:
         return self.members[0].training_folder()
+
+
+def predictor_for(record: Record, ensemble: Ensemble) -> Predictor:
+    how = Preprocessing(record.spec.pixels, record.channels, record.white)
+    return Predictor(record.spec.key, ensemble, record.classes, how, device_of(ensemble))
 
 
 def member_features(
@@ -154,15 +149,3 @@ def save(
 
 def _digest_of(members: Sequence[Run]) -> str:
     return f"{seed_of(*(member.record.weights_sha256 for member in members)):x}"
-
-
-def run_at(record: Record, path: Path, backbone: nn.Module | None = None) -> Run:
-    return (CombinedRun if record.spec.members else Run)(record, path, backbone)
-
-
-def open_run(run: str | Path, *, backbone: nn.Module | None = None) -> Run:
-    """A finished run, by its name in the store or the path of its folder.
-
-    A run with your own backbone needs a module of the same architecture. Its weights are ignored.
-    """
-    return run_at(open_record(run), RunFolder.find(run).path, backbone)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from mbdg_repro.core.methods import Algorithm
 from mbdg_repro.core.networks.classifiers import Classifier
-from mbdg_repro.experiments.spec import RunSpec, Value
+from mbdg_repro.core.settings import Value
+from mbdg_repro.experiments.spec import RunSpec
 
 
 def can_join(model: Algorithm) -> bool:
@@ -42,7 +43,7 @@ def _resizing(before: int, after: int) -> Tensor:
     return F.interpolate(identity, (after, before), mode="bilinear", antialias=True)[0, 0]
 
 
-class Ensemble(Algorithm):
+class Ensemble(nn.Module):
     """The weighted mean of its members' probabilities. Each member has a head of its own here.
 
     With a threshold, the positive class's logit is shifted, so that the largest is the answer.
@@ -52,9 +53,7 @@ class Ensemble(Algorithm):
     log_shares: Tensor
 
     def __init__(self, spec: RunSpec, members: Sequence[Algorithm]) -> None:
-        nn.Module.__init__(self)
-        self.spec = spec
-        self.task = members[0].task
+        super().__init__()
         self.featurizers = nn.ModuleList()
         self.heads = nn.ModuleList()
         for member in members:
@@ -66,14 +65,13 @@ class Ensemble(Algorithm):
             self.heads.append(copy.deepcopy(classifier.head))
         shares = torch.tensor(shares_of(spec))
         self.register_buffer("log_shares", (shares / shares.sum()).log()[:, None, None])
-        self.register_buffer("shifts", shifts_of(spec.hyperparameters, self.task.classes))
-
-    @property
-    def deployed(self) -> nn.Module:
-        return self
+        self.register_buffer("shifts", shifts_of(spec.hyperparameters, members[0].task.classes))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.from_features([featurizer(images) for featurizer in self.featurizers])
+
+    def predict(self, images: Tensor) -> Tensor:
+        return self(images)
 
     def from_features(self, features: Sequence[Tensor]) -> Tensor:
         pairs = zip(self.heads, features, strict=True)

@@ -22,8 +22,10 @@ from torch import Tensor, nn
 
 from mbdg_repro.applied.shipping.portable import follow_the_input
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.experiments.devices import CPU, in_precision
+from mbdg_repro.core.tensors import CPU
+from mbdg_repro.experiments.devices import in_precision
 from mbdg_repro.experiments.runs.predictor import OfImages, Predictor, Preprocessing, Threshold
+from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.store.formats import FORMAT, require_known_format
 from mbdg_repro.experiments.system import write_atomically, writing_atomically
 
@@ -48,21 +50,22 @@ class WithProbabilities(nn.Module):
         return logits, self.probabilities(logits)
 
 
-def export(predictor: Predictor, step: int, path: Path) -> None:
+def export(run: Run, selection: str | None, path: Path) -> None:
     """As ONNX if `path` ends in .onnx, and otherwise for `torch.export.load`."""
+    predictor = run.predictor("cpu", selection)
     how = predictor.preprocessing
     module = predictor.network
     assert isinstance(module, nn.Module)
     about = {
         "format": FORMAT,
         "run": predictor.name,
-        "step": step,
+        "step": run.step(selection),
         "classes": predictor.classes,
         "channels": how.channels,
         "pixels": how.pixels,
         "white": how.white,
         "context_size": predictor.context_size,
-        "crop": predictor.crop,
+        "crop": run.record.spec.crop,
         "threshold": predictor.threshold and asdict(predictor.threshold),
         "preprocessing": how.recipe,
     }
@@ -169,8 +172,7 @@ def open_exported(path: Path) -> tuple[Predictor, str]:
     context_size = about.get("context_size")
     threshold = Threshold(**about["threshold"]) if about.get("threshold") else None
     classes = tuple(about["classes"])
-    crop = about.get("crop", 1.0)
-    predictor = Predictor(path.name, network, classes, how, CPU, context_size, threshold, crop)
+    predictor = Predictor(path.name, network, classes, how, CPU, context_size, threshold)
     return predictor, about.get("run", "")
 
 

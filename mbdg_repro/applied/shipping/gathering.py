@@ -44,4 +44,10 @@ def _copy(source: RunFolder, record: Record) -> None:
 
 def _files(folder: RunFolder, record: Record) -> list[Path]:
     kept = map(folder.kept_file, record.kept)
-    return [folder.weights_file, folder.site_file, folder.images_file, *kept]
+    return [
+        folder.weights_file,
+        folder.site_file,
+        folder.images_file,
+        folder.transformation_file,
+        *kept,
+    ]

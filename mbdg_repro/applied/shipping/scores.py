@@ -1,18 +1,25 @@
 """A finished classifier's scores on a dataset, from the images that it never trained on."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pandas as pd
 from torch import Tensor
 
 from mbdg_repro.applied.shipping.metrics import INTERVALS, all_scores, positive_class
 from mbdg_repro.applied.shipping.recall import COLUMNS
+from mbdg_repro.applied.shipping.traces import traces_of, training_traces
 from mbdg_repro.experiments.datasets import Benchmark, Domain, Split
 from mbdg_repro.experiments.runs.predictor import Predictor
+from mbdg_repro.experiments.runs.run import Run
+from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.tables.tables import MISSING, Table, percent, with_interval
 from mbdg_repro.experiments.tables.warnings import describe_repeats
+
+log = logging.getLogger(__name__)
 
 FEWEST_TO_NAME, MOST_NAMED = 3, 8
 """Of a class's images, and of the classes that are named as missed."""
@@ -27,6 +34,32 @@ class Part:
     images: Split
     left_out: int = 0
     """How many more it had: training images, their copies, and the rest of their groups."""
+
+
+def evaluate(run: Run, predictor: Predictor, data: Benchmark, positive: str | None) -> pd.DataFrame:
+    data = predictor.preprocessing.applied_to(data)
+    predictor.class_positions(data)
+    parts = unseen_by(run, data)
+    for text in describe_left_out(parts):
+        log.warning("%s", text)
+    return score_parts(predictor, parts, data, partial(run.outputs, predictor, data), positive)
+
+
+def unseen_by(run: Run, data: Benchmark) -> list[Part]:
+    """Of the run's own data, or of any other. There, its training images are known by sight.
+
+    The labelled images that it was adapted on are left out too.
+    """
+    spec = run.record.spec
+    if data.fingerprint == spec.fingerprint:
+        parts = own_parts(data.domains_for(spec), spec.held_out)
+    else:
+        trained = training_traces(run) if data.families[0] == "images" else None
+        parts = unseen_parts(data, spec.pixels, trained)
+    if not (spec.members and spec.hyperparameters.get("labelled")):
+        return parts
+    labelled = traces_of(RunFolder(run.path), "labelled images")
+    return parts if labelled is None else [without_known(part, data, labelled) for part in parts]
 
 
 def own_parts(domains: Iterable[Domain], held_out: Sequence[str]) -> list[Part]:

@@ -6,6 +6,7 @@ import os
 from torch import Tensor
 
 from mbdg_repro.core.errors import InputError
+from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.store.folder import RunFolder
 
@@ -35,3 +36,7 @@ def traces_of(folder: RunFolder, images: str) -> dict[str, Tensor] | None:
     if traces is None:
         raise InputError(f"{file}, the list of the {images} of {key}, is damaged. {REMEDY}")
     return traces
+
+
+def training_traces(run: Run) -> dict[str, Tensor] | None:
+    return traces_of(run.training_folder(), "training images")

@@ -3,7 +3,7 @@
 from importlib import import_module
 from pkgutil import iter_modules
 
-from mbdg_repro.core.methods.base import ALGORITHMS, Algorithm, Task
+from .base import ALGORITHMS, Algorithm, Task
 
 __all__ = ["ALGORITHMS", "Algorithm", "Task"]
 

@@ -8,14 +8,12 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.methods.base import Algorithm, Task, Terms
-from mbdg_repro.core.methods.risks import domain_risks
-from mbdg_repro.core.networks.classifiers import Featurizer
-from mbdg_repro.core.search import choice
-from mbdg_repro.experiments.backbones.by_name import kind_of
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.spec import RunSpec
+from ..batch import Batch
+from ..networks.classifiers import Featurizer
+from ..search import choice
+from ..settings import Setup
+from .base import Algorithm, Task, Terms
+from .risks import domain_risks
 
 
 class WithMean(Featurizer):
@@ -43,7 +41,7 @@ class MTL(Algorithm, name="mtl", title="MTL"):
     search = {"embedding_rate": choice(0.5, 0.9, 0.99, 1.0)}
     embeddings: Tensor
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
+    def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
         self.context_size = 64
         size = self.classifier.head.in_features // 2
@@ -52,7 +50,7 @@ class MTL(Algorithm, name="mtl", title="MTL"):
     def worth_compiling(self) -> list[tuple[nn.Module, str]]:
         return [(self.get_submodule("classifier.featurizer.inner"), "forward")]
 
-    def make_featurizer(self, extra_channels: int = 0) -> Featurizer:
+    def make_featurizer(self) -> Featurizer:
         return WithMean(super().make_featurizer())
 
     def loss(self, batch: Batch) -> Terms:
@@ -90,24 +88,15 @@ class ARM(Algorithm, name="arm", title="ARM"):
     """Adaptive risk minimisation (Zhang et al., 2021): ERM, with each domain's batch as context."""
 
     needs_pixels = True
+    extra_channels = 1
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
+    def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
         self.context_size = spec.batch_size
 
-    @classmethod
-    def check(cls, spec: RunSpec) -> None:
-        if kind_of(spec.backbone) in ("own", "hub"):
-            raise InputError(
-                "arm adds an input channel, which your own backbone, or one from the Hub or a "
-                "folder, cannot take. Give convnet, or a name from timm."
-            )
-
-    def make_featurizer(self, extra_channels: int = 0) -> Featurizer:
+    def make_featurizer(self) -> Featurizer:
         return WithContext(
-            super().make_featurizer(extra_channels=1),
-            self.task.channels,
-            self.hyperparameters.width,
+            super().make_featurizer(), self.task.channels, self.hyperparameters.width
         )
 
     def loss(self, batch: Batch) -> Terms:

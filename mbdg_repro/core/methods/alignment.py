@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from mbdg_repro.core.methods.base import Algorithm, Task, Terms
-from mbdg_repro.core.search import choice, power
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.spec import RunSpec
+from ..batch import Batch
+from ..search import choice, power
+from ..settings import Setup
+from .base import Algorithm, Task, Terms
 
 KERNEL_RATES = (0.001, 0.01, 0.1, 1, 10, 100, 1000)
 
@@ -116,7 +116,7 @@ class DANN(Algorithm, name="dann", title="DANN"):
     }
     conditional = False
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
+    def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
         settings = self.hyperparameters
         hidden = [settings.discriminator_width] * (settings.discriminator_layers - 1)

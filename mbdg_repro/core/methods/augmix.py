@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from mbdg_repro.core.augmentation import augmix
-from mbdg_repro.core.methods.base import Algorithm, Terms
-from mbdg_repro.experiments.datasets import Batch
+from ..augmentation import augmix
+from ..batch import Batch
+from .base import Algorithm, Terms
 
 
 class AugMix(Algorithm, name="augmix", title="AugMix"):

@@ -2,50 +2,52 @@
 
 import copy
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 
-from mbdg_repro.applied.foundation.adapter import Adapter
-from mbdg_repro.core.errors import InputError, require_choice
-from mbdg_repro.core.networks.classifiers import NORM_GROUPS, Classifier, Featurizer
-from mbdg_repro.core.primal_dual import Constraint
-from mbdg_repro.core.search import Range
-from mbdg_repro.core.seeding import seeded
-from mbdg_repro.core.transformations import Transformation
-from mbdg_repro.experiments.backbones.by_name import featurizer_for
-from mbdg_repro.experiments.datasets.batches import Batch, Partners
-from mbdg_repro.experiments.plugins import note_code
-from mbdg_repro.experiments.spec import RunSpec, Settings
+from .. import announce
+from ..batch import Batch, Partners
+from ..errors import InputError, require_choice
+from ..networks.backbone import device_of
+from ..networks.classifiers import NORM_GROUPS, Classifier, ConvNet, Featurizer
+from ..networks.ddg import Generator
+from ..primal_dual import Constraint
+from ..search import Range
+from ..seeding import seeded
+from ..settings import Settings, Setup
+from ..transformations import Transformation
 
 Terms = dict[str, Tensor]
 """Named scalars of one step, which become the run's curves. Causes come before their sums."""
 Needs = dict[str, tuple[str, dict[str, Any]]]
-"""For each role, such as "generator": the algorithm of a run, and its settings."""
+"""For each role, such as "generator": the algorithm that has it, and its settings."""
 
 ALGORITHMS: dict[str, type["Algorithm"]] = {}
+WIDTH = 64
 WARM_SHARE = 0.1
 """Of the steps: those over which the learning rate rises, under "warm-cosine"."""
 
 
+def convnet(setup: Setup, channels: int) -> Featurizer:
+    return ConvNet(channels, int(setup.hyperparameters.get("width") or WIDTH), setup.dropout)
+
+
 @dataclass(frozen=True)
 class Task:
-    """The facts about the data that size an algorithm's networks."""
+    """The facts about the data that size an algorithm's networks, and what builds those."""
 
     channels: int
     classes: tuple[str, ...]
     sources: tuple[str, ...]
-    backbone: nn.Module | None = None
-    """The user's own module, if the spec names one."""
-    architecture: Mapping[str, Any] | None = None
-    """For a backbone from the Hub or a folder: what it is built from."""
-    feature_size: int = 0
-    """If its inputs are features that something frozen has computed, and no images: their size."""
+    make_featurizer: Callable[[Any, int], Featurizer] = convnet
+    """From an algorithm's setup, and the channels of its input."""
+    make_generator: Callable[[int, int], Generator] | None = None
+    """If the inputs are no images: DDG's v and D, from the sizes of s and of v."""
 
 
 class Algorithm(nn.Module):
@@ -59,7 +61,7 @@ class Algorithm(nn.Module):
         learning_rate: PositiveFloat = 1e-3
         weight_decay: NonNegativeFloat = 0.0
         schedule: Literal["constant", "cosine", "warm-cosine"] = "constant"
-        width: int = Field(default=64, gt=0, multiple_of=NORM_GROUPS)
+        width: int = Field(default=WIDTH, gt=0, multiple_of=NORM_GROUPS)
         """Channels of a small network's first layer, of the adapter, and of ARM's context."""
 
     name: ClassVar[str]
@@ -67,8 +69,6 @@ class Algorithm(nn.Module):
     classifies: ClassVar[bool] = True
     """Whether it has a classifier, which the loop scores. MUNIT, for one, has none."""
     uses_transformation: ClassVar[bool] = False
-    profile_sections: ClassVar[tuple[str, ...]] = ("classifier",)
-    """Sections of a profile that apply before the one with this algorithm's name."""
     search: Mapping[str, Range | str] = {}
     """The ranges of its own settings in a random search. A name borrows that setting's range."""
     without_additions: ClassVar[Mapping[str, Any]] = {}
@@ -77,8 +77,10 @@ class Algorithm(nn.Module):
     """The fewest images of each domain that its loss is defined for."""
     needs_pixels: ClassVar[bool] = False
     """Whether it works on the images themselves, so that features cannot serve it."""
-    network_settings: ClassVar[tuple[str, ...]] = ()
-    """If it trains no classifier: the settings of a classifier's run that it has all the same."""
+    shares_the_featurizer: ClassVar[bool] = False
+    """Whether it is trained for another algorithm, whose kind of featurizer it must have."""
+    extra_channels: ClassVar[int] = 0
+    """How many its featurizer reads after the colours."""
     needs_partners: Partners = False
     """Whether its batches must carry `partners`, and which."""
     probed: Terms | None = None
@@ -95,9 +97,9 @@ class Algorithm(nn.Module):
             cls.name = name
             cls.title = title or name
             ALGORITHMS[name] = cls
-            note_code("algorithm", name, cls)
+            announce("algorithm", name, cls)
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
+    def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__()
         self.spec = spec
         self.task = task
@@ -109,6 +111,12 @@ class Algorithm(nn.Module):
             for weights in self.classifier.head.parameters():
                 weights.data *= spec.head_scale
             self.add_optimizer("classifier", self.classifier.parameters())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Transformation):  # It is frozen, so it is no part of the state.
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
 
     # What a subclass may write.
 
@@ -131,32 +139,25 @@ class Algorithm(nn.Module):
         """(N, C, H, W) in [0, 1] → (N, classes) logits."""
         return self.deployed(images)
 
-    def make_featurizer(self, extra_channels: int = 0) -> Featurizer:
-        spec = self.spec
-        task = self.task
-        if task.feature_size:
-            return Adapter(task.feature_size, self.hyperparameters.width, spec.dropout)
-        return featurizer_for(spec, task.channels, extra_channels, task.backbone, task.architecture)
+    def make_featurizer(self) -> Featurizer:
+        return self.task.make_featurizer(self.spec, self.task.channels + self.extra_channels)
 
     @classmethod
-    def check(cls, spec: RunSpec) -> None:
+    def check(cls, spec: Setup) -> None:
         """Raise `InputError` if the settings, each valid alone, do not fit together."""
 
     @classmethod
-    def check_without_pixels(cls, spec: RunSpec) -> None:
-        """In place of `check`, where its inputs are features."""
-        cls.check(spec)
-
-    @classmethod
-    def needs(cls, spec: RunSpec) -> Needs:
-        """The runs that are trained, or taken from the store, before this one. G's come unasked."""
+    def needs(cls, spec: Setup) -> Needs:
+        """The algorithms that are trained before this one. Those that learn G come unasked."""
         return {}
 
     def use(self, role: str, trained: "Algorithm") -> None:
-        """Take what is wanted from the finished, frozen run that `needs` named for `role`."""
+        """Take what is wanted from the trained, frozen algorithm that `needs` named for `role`."""
 
     def as_transformation(self) -> Transformation:
-        raise InputError(f"{self.spec.key} learned no G. Only a run of munit or colour does.")
+        raise InputError(
+            f"{self.title} has no G. Choose a run that learns one, or trains with one."
+        )
 
     def worth_compiling(self) -> list[tuple[nn.Module, str]]:
         """The methods that do a step's arithmetic, each after its owner. None draws on the CPU."""
@@ -180,7 +181,7 @@ class Algorithm(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(chain(self.parameters(), self.buffers())).device
+        return device_of(self)
 
     def make_constraint(self, count: int | None = None) -> Constraint:
         """From the hyperparameters of `Constrained`."""
@@ -268,11 +269,11 @@ def _gradient_norm(loss: Tensor, weights: list[nn.Parameter]) -> Tensor:
     return nn.utils.get_total_norm(gradients)
 
 
-def build_algorithm(spec: RunSpec, task: Task) -> Algorithm:
-    """Untrained, with the first weights of the spec's trial."""
-    require_choice("algorithm", spec.algorithm, ALGORITHMS)
+def build_algorithm(name: str, spec: Setup, task: Task) -> Algorithm:
+    """Untrained, with the first weights of its trial."""
+    require_choice("algorithm", name, ALGORITHMS)
     with seeded(spec.trial, "initial weights"):
-        algorithm = ALGORITHMS[spec.algorithm](spec, task)
+        algorithm = ALGORITHMS[name](spec, task)
     if spec.weight_averaging:
         algorithm.start_average()
     return algorithm

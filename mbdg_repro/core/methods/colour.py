@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from mbdg_repro.core.methods.base import Algorithm, Task, Terms
-from mbdg_repro.core.transformations.colour import STATISTICS, ColourShift, colour_statistics
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.spec import RunSpec, Settings
+from ..batch import Batch
+from ..settings import Settings, Setup
+from ..transformations.colour import STATISTICS, ColourShift, colour_statistics
+from .base import Algorithm, Task, Terms
 
 
 class Colour(Algorithm, name="colour", title="Colour G"):
@@ -14,10 +14,9 @@ class Colour(Algorithm, name="colour", title="Colour G"):
 
     Hyperparameters = Settings  # type: ignore[assignment]
     classifies = False
-    profile_sections = ()
     moments: Tensor
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
+    def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
         self.register_buffer("moments", torch.zeros(2, STATISTICS))
 

@@ -1,228 +1,126 @@
-"""Disentanglement-constrained Domain Generalization (Zhang et al., 2022).
+"""Disentanglement-constrained Domain Generalization (Zhang et al., 2022), as its paper prints it.
 
 s is the classifier's featurizer, v the variation encoder and D the decoder. x̃ is another image of
-the batch, and x⁺ another training image of x's class. |·| is the mean absolute error of a pixel.
+the batch, and |·| is the mean absolute error of a pixel.
 
-What is not in the paper is in ddg_additions.py, and is reached only through `additions.`. The
-authors' code, which differs from their paper, is followed in ddg_released.py.
+Nothing of ours is in this file. The authors' code, which differs, is followed in ddg_released.py.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from mbdg_repro.applied.foundation.adapter import FeatureGenerator
-from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.methods import ddg_additions as additions
-from mbdg_repro.core.methods.base import Algorithm, Needs, Task, Terms
-from mbdg_repro.core.methods.ddg_settings import AugmentedSettings, DDGSettings, JointSettings
-from mbdg_repro.core.networks.ddg import AdaINGenerator, ConcatGenerator, Generator
-from mbdg_repro.core.networks.layers import centre
-from mbdg_repro.core.networks.munit import Discriminator, gradient_penalty, least_squares
-from mbdg_repro.core.search import choice
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.devices import send
-from mbdg_repro.experiments.spec import GENERATOR, NETWORK_SETTINGS, WITHOUT_ADDITIONS, RunSpec
+from ..errors import InputError
+from ..networks.backbone import device_of, feature_size
+from ..networks.ddg import ConcatGenerator, Generator
+from ..networks.ddg_released import ReleasedGenerator
+from ..primal_dual import Constraint
+from ..tensors import require_images, send
+from .objective import Objective
+
+ON_DIGITS = {"margin": 0.025, "dual_step": 0.01, "multiplier": 0.5}
+ON_PHOTOGRAPHS = {"margin": 0.056, "dual_step": 0.2, "multiplier": 2.2}
+"""The authors' values. They measure a photograph's error after ImageNet's normalisation, where it
+is 4.42 times as large, so these are converted to [0, 1]."""
 
 
-class DDG(Algorithm, name="ddg", title="DDG"):
-    """Algorithm 1, under either reading of its constraint:
+def derangement(batch: Tensor) -> Tensor:
+    """Positions for which x̃ is x[positions]. Each moves, if there are two or more."""
+    order = torch.randperm(len(batch))
+    return send(order.roll(1)[order.argsort()], batch)
 
-        printed   d = mean max(|D(s(x), v(x̃)) − x| − γ, 0)    so γ is subtracted twice
-        partner   d = mean |D(s(x⁺), v(x)) − x|                our reading
+
+def rebuilding_errors(
+    generator: Generator | ReleasedGenerator, x: Tensor, s: Tensor, v: Tensor
+) -> Tensor:
+    """D(s, v) − x."""
+    return generator.decode(s, v) - x
+
+
+def excess(errors: Tensor, margin: float) -> Tensor:
+    """mean max(|errors| − γ, 0)."""
+    return (errors.abs().flatten(1).mean(dim=1) - margin).relu().mean()
+
+
+class DDGObjective(Objective):
+    """Algorithm 1 around your own classifier. It brings v and D, which are among its parameters.
+
+        d = mean max(|D(s(x), v(x̃)) − x| − γ, 0)
 
     The classifier descends ℓ(x) + λ (d − γ), v and D descend d, and λ ← max(0, λ + η (d − γ)).
 
-    With `pretrained`, v and D are frozen. The constraint then asks the classifier for features that
-    D can decode. Swaps use the featurizer that D was trained with, so they are good from the start.
+    Args:
+        featurizer: from (N, channels, pixels, pixels) in [0, 1] to (N, features).
+        head: from those to logits.
+        swap_weight: above 0, the risk gains that times ℓ(x*), for x* = D(s(x), v(x̃)): DDG-Aug.
+        width, variation_size: of D's narrowest layer, and of v.
+        constraint: arguments of `Constraint`. By default, the authors' values for photographs
+            if there are three channels, and otherwise those for digits.
     """
 
-    Hyperparameters: type[JointSettings] = DDGSettings
-    profile_sections = ("classifier", "ddg")
-    without_additions = WITHOUT_ADDITIONS
-    augments = False
+    started: Tensor
 
-    def update(self, batch: Batch) -> Terms:
-        settings = self.hyperparameters
-        x = batch.images
-        D = self.generator.decode
-        if batch.step == 0 and self.trains_generator:
-            self.generator.start_at_mean_colour(x)
-        partners = [batch.partners] if self.needs_partners and batch.partners is not None else []
-        s, *s_of_partners = self.through(self.classifier.featurizer, x, *partners)
-        code = self.generator.encode(x)
-        v = additions.with_noise(code, self.generator, settings)
-        others = send(derangement(len(x)), code)  # x̃ is x[others].
-
-        if settings.reading == "printed":
-            errors = D(s, v[others]) - x
-            distance = (errors.abs().flatten(1).mean(dim=1) - settings.margin).relu().mean()
-        else:
-            errors = D(s_of_partners[0], v) - x
-            distance = errors.abs().mean()
-        on_swaps = self.risk_of_swaps(batch, s, code[others]) if self.augments else 0
-        risk = F.cross_entropy(self.classifier.head(s), batch.labels) + on_swaps
-
-        terms = {"risk": risk, "distance": distance}
-        if self.trains_generator:
-            terms |= additions.penalties(code, errors, batch.labels, self.generator)
-            terms |= self.swap_terms(batch, s.detach(), v, others)
-            weights = settings.generator_weights(batch.step)
-            terms["generator"] = distance + sum(w * terms[n] for n, w in weights.items() if w)
-        penalty = self.constraint.penalty(distance)
-        self.probe(risk, penalty, error=errors.abs().mean())
-        terms["loss"] = risk + penalty
-        losses = {name: terms["loss" if name == "classifier" else name] for name in self.optimizers}
-        self.descend_together(losses, batch.step)  # The primal step.
-        self.constraint.step(distance)  # The dual step.
-        return terms | {"multiplier": self.constraint.multiplier.clone()}
-
-    def risk_of_swaps(self, batch: Batch, semantics: Tensor, other_variation: Tensor) -> Tensor:
-        """ℓ(x*), with its weight. The swap x* = D(s(x), v(x̃)) has the label of x."""
-        with torch.no_grad():
-            donated = semantics if self.trains_generator else self.semantics(batch.images)
-            swaps = self.augment(batch.images, donated, other_variation)
-        weight = self.hyperparameters.swap_weight
-        return weight * F.cross_entropy(self.classifier(swaps), batch.labels)
-
-    def augment(self, images: Tensor, semantics: Tensor, other_variation: Tensor) -> Tensor:
-        """The x* that DDG-Aug trains on."""
-        settings = self.hyperparameters
-        return additions.training_swaps(
-            images, semantics, other_variation, self.generator, settings
+    def __init__(
+        self,
+        featurizer: nn.Module,
+        head: nn.Module,
+        channels: int = 3,
+        pixels: int = 32,
+        *,
+        swap_weight: float = 0.0,
+        width: int = 16,
+        variation_size: int = 8,
+        **constraint: Any,
+    ) -> None:
+        usual: dict[str, Any] = ON_PHOTOGRAPHS if channels == 3 else ON_DIGITS
+        super().__init__(Constraint(**usual | constraint))
+        self.featurizer = featurizer
+        self.head = head
+        self.swap_weight = swap_weight
+        self.shape = (channels, pixels, pixels)
+        features = feature_size(featurizer, channels, pixels)
+        halvings = max(1, (pixels // 7).bit_length() - 1)  # Down to a map of 7 to 14 pixels.
+        self.generator = ConcatGenerator(
+            (channels, pixels), features, width, halvings, variation_size, halvings
         )
+        self.register_buffer("started", torch.tensor(False))
+        self.to(device_of(featurizer))
 
-    def swap_terms(self, batch: Batch, s: Tensor, v: Tensor, others: Tensor) -> Terms:
-        """For the AdaIN decoder of the paper's appendix. x̃* is the swap with x's variation.
-
-        adversarial  (Dis(x*) − 1)²     cycle  |D(s(x*), v(x̃*)) − x|
-        """
-        settings = self.hyperparameters
-        generator = self.generator
-        terms: Terms = {}
-        if not (settings.class_weight or settings.cycle_weight or settings.adversarial_weight):
-            return terms
-        swaps = generator.decode(s, v[others])
-        if settings.class_weight or settings.cycle_weight:
-            reread = self.classifier.featurizer(swaps)
-            cycled = generator.decode(reread, generator.encode(swaps)[others.argsort()])
-            terms |= additions.class_term(self.classifier.head(reread), batch.labels)
-            terms["cycle"] = F.l1_loss(cycled, batch.images)
-        if settings.adversarial_weight:
-            real = centre(batch.images).requires_grad_()
-            real_scores = self.discriminator(real)
-            swap_scores = self.discriminator(centre(swaps))
-            terms["adversarial"] = least_squares(swap_scores, 1)
-            terms["discriminator"] = (
-                least_squares(real_scores, 1)
-                + least_squares(swap_scores, 0)
-                + settings.gradient_penalty * gradient_penalty(real_scores, real)
-            )
-        return terms
-
-    def semantics(self, images: Tensor) -> Tensor:
-        """s(x), as the decoder was trained to read it."""
-        if self.trains_generator:
-            return self.classifier.featurizer(images)
-        return self.frozen_featurizer.eval()(images)
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        self._prepare(images)
+        s = self.featurizer(images)
+        v = self.generator.encode(images)
+        other_v = v[derangement(images)]
+        errors = rebuilding_errors(self.generator, images, self._weighted(s), other_v)
+        distance = excess(errors, self.constraint.margin)
+        risk = F.cross_entropy(self.head(s), labels)
+        if self.swap_weight:
+            swaps = (images + errors).detach()
+            logits = self.head(self.featurizer(swaps))
+            risk = risk + self.swap_weight * F.cross_entropy(logits, labels)
+        # The last term is zero. It gives v and D the gradient of d, and s that times λ.
+        return self.lagrangian(risk, distance.detach()) + (distance - distance.detach())
 
     def swap(self, semantic_donors: Tensor, variation_donors: Tensor) -> Tensor:
         """D(s(a), v(b)) for each pair of images a and b."""
-        if self.task.feature_size:
-            raise InputError(f"{self.spec.key} decodes stored features, so it draws no images.")
+        for images in (semantic_donors, variation_donors):
+            require_images(images)
         variation = self.generator.encode(variation_donors)
-        return self.generator.decode(self.semantics(semantic_donors), variation)
+        return self.generator.decode(self.featurizer(semantic_donors), variation)
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
-        super().__init__(spec, task)
-        settings = self.hyperparameters
-        self.constraint = self.make_constraint()
-        self.needs_partners = settings.reading == "partner"
-        self.trains_generator = spec.generator is None
-        if spec.generator is None:
-            self._add_generator()
-        else:  # An untrained one, for stored weights to be loaded into.
-            self.use(GENERATOR, DDGGenerator(spec.generator, task))
+    def _weighted(self, s: Tensor) -> Tensor:
+        """The same values, through which λ times the gradient flows back."""
+        return s.detach() + self.constraint.multiplier.clone() * (s - s.detach())
 
-    def _add_generator(self) -> None:
-        settings = self.hyperparameters
-        channels = self.task.channels
-        shape = (channels, self.spec.pixels)
-        features = self.classifier.head.in_features
-        sizes = (
-            shape,
-            features,
-            settings.decoder_width,
-            settings.downsamplings,
-            settings.variation_size,
-        )
-        self.generator: Generator
-        if self.task.feature_size:
-            self.generator = FeatureGenerator(features, settings.variation_size)
-        elif settings.decoder == "concat":
-            self.generator = ConcatGenerator(
-                *sizes, settings.upsamplings, settings.warp, settings.tint
+    def _prepare(self, images: Tensor) -> None:
+        require_images(images)
+        if images.shape[1:] != self.shape:
+            raise InputError(
+                f"This objective decodes images of shape {self.shape}, and these have "
+                f"{tuple(images.shape[1:])}. Resize them, or give it other channels and pixels."
             )
-        else:
-            self.generator = AdaINGenerator(*sizes, settings.residual_blocks)
-        self.add_optimizer("generator", self.generator.parameters(), settings.decoder_rate)
-        if settings.adversarial_weight:
-            depth = (settings.discriminator_layers, settings.discriminator_scales)
-            self.discriminator = Discriminator(channels, settings.decoder_width, *depth)
-            parameters = self.discriminator.parameters()
-            self.add_optimizer(
-                "discriminator", parameters, settings.decoder_rate, betas=(0.5, 0.999)
-            )
-
-    @classmethod
-    def needs(cls, spec: RunSpec) -> Needs:
-        if not spec.hyperparameters.get("pretrained"):
-            return {}
-        shared = {name: spec.hyperparameters[name] for name in JointSettings.model_fields}
-        shared |= {
-            n: getattr(spec, n) for n in ("pixels", "steps", "batch_size", *NETWORK_SETTINGS)
-        }
-        shared["backbone"] = spec.backbone_folder or spec.backbone
-        return {GENERATOR: (DDGGenerator.name, shared)}
-
-    @classmethod
-    def check_without_pixels(cls, spec: RunSpec) -> None:
-        cls.Hyperparameters.model_validate(spec.hyperparameters).require_no_pixels()
-
-    def use(self, role: str, trained: Algorithm) -> None:
-        assert isinstance(trained, DDGGenerator)
-        self.generator = trained.generator.requires_grad_(False)
-        self.frozen_featurizer = trained.classifier.featurizer.requires_grad_(False)
-
-    @classmethod
-    def check(cls, spec: RunSpec) -> None:
-        settings = cls.Hyperparameters.model_validate(spec.hyperparameters)
-        if spec.generator is None:
-            return settings.require_fit(spec.pixels)
-        ours, frozen = (s.hyperparameters | dict(s) for s in (spec, spec.generator))
-        for name in ("pixels", "width", "backbone"):
-            if ours[name] != frozen[name]:
-                raise InputError(
-                    f"The generator has {name}={frozen[name]}, so it cannot decode the features "
-                    f"of a classifier with {name}={ours[name]}. Give both the same."
-                )
-
-
-class DDGAug(DDG, name="ddg-aug", title="DDG-Aug"):
-    """Algorithm 1 with its data augmentation: the risk is ℓ(x) + ℓ(x*)."""
-
-    Hyperparameters = AugmentedSettings
-    search = {"swap_weight": choice(0.1, 0.2, 0.5, 1.0)}
-    augments = True
-
-
-class DDGGenerator(DDG, name="ddg-generator", title="DDG generator"):
-    """A run of DDG that is made for its v and D, which a run with `pretrained` freezes."""
-
-    Hyperparameters = JointSettings
-
-
-def derangement(count: int) -> Tensor:
-    """A random permutation that moves every position, if there are two or more."""
-    order = torch.randperm(count)
-    return order.roll(1)[order.argsort()]
+        if not self.started:
+            self.generator.start_at_mean_colour(images)
+            self.started.fill_(True)

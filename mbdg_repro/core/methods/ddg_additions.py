@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mbdg_repro.core.methods.base import Terms
-from mbdg_repro.core.methods.ddg_settings import AugmentedSettings, JointSettings
-from mbdg_repro.core.networks.ddg import Generator, strain
-from mbdg_repro.experiments.devices import send
+from ..networks.ddg import Generator, strain
+from ..tensors import send
+from .base import Terms
+from .ddg_settings import AugmentedSettings, JointSettings
 
 
 def with_noise(code: Tensor, generator: Generator, settings: JointSettings) -> Tensor:

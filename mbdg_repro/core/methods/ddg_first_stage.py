@@ -10,20 +10,19 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.methods.base import Algorithm, Task, Terms
-from mbdg_repro.core.methods.ddg import derangement
-from mbdg_repro.core.networks.classifiers import Classifier
-from mbdg_repro.core.networks.ddg_released import (
+from ..batch import Batch
+from ..errors import InputError
+from ..networks.classifiers import Classifier
+from ..networks.ddg_released import (
     MapGenerator,
     ReleasedDiscriminator,
     ReleasedGenerator,
     VectorGenerator,
 )
-from mbdg_repro.core.networks.munit import least_squares
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.devices import send
-from mbdg_repro.experiments.spec import RunSpec
+from ..networks.munit import least_squares
+from ..settings import Setup
+from .base import Algorithm, Task, Terms
+from .ddg import derangement
 
 CYCLE_START = 0.2
 """The share of the steps that have no cycle term."""
@@ -59,17 +58,7 @@ class FirstStage(Algorithm, name="ddg-first-stage", title="DDG's first stage"):
         """Those over which the cycle's weight rises from 0."""
 
     classifies = False
-    profile_sections = ()
-    network_settings = (
-        "backbone",
-        "backbone_weights",
-        "freeze_batch_norm",
-        "frozen_stages",
-        "dropped_stages",
-        "crop",
-        "augmentation",
-        "balance_classes",
-    )
+    shares_the_featurizer = True
 
     def update(self, batch: Batch) -> Terms:
         settings = self.hyperparameters
@@ -77,7 +66,7 @@ class FirstStage(Algorithm, name="ddg-first-stage", title="DDG's first stage"):
         D = self.generator.decode
         s = self.semantics(x)
         v = self.generator.encode(x)
-        others = send(derangement(len(x)), x)  # x̃ is x[others].
+        others = derangement(x)  # x̃ is x[others].
         swaps = D(s[others], v)
 
         discriminator = self.discriminator_loss(x, swaps.detach())
@@ -136,7 +125,7 @@ class FirstStage(Algorithm, name="ddg-first-stage", title="DDG's first stage"):
     def deployed(self) -> ReleasedGenerator:
         return self.generator
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
+    def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
         settings = self.hyperparameters
         featurizer = self.make_featurizer()
@@ -158,7 +147,7 @@ class FirstStage(Algorithm, name="ddg-first-stage", title="DDG's first stage"):
         return [(self.generator, "decode")]
 
     @classmethod
-    def check(cls, spec: RunSpec) -> None:
+    def check(cls, spec: Setup) -> None:
         settings = cls.Hyperparameters.model_validate(spec.hyperparameters)
         of_discriminator = settings.discriminator_layers + settings.discriminator_scales - 1
         smallest = 2 ** max(settings.downsamplings, of_discriminator) + 1
@@ -169,7 +158,7 @@ class FirstStage(Algorithm, name="ddg-first-stage", title="DDG's first stage"):
             )
 
 
-def generator_of(first_stage: RunSpec, channels: int, features: int) -> ReleasedGenerator:
+def generator_of(first_stage: Setup, channels: int, features: int) -> ReleasedGenerator:
     """Untrained, with the sizes of that run."""
     settings = FirstStage.Hyperparameters.model_validate(first_stage.hyperparameters)
     kind = VectorGenerator if settings.decoder == "vector" else MapGenerator

@@ -5,28 +5,25 @@ on RotatedMNIST the same digit at another training angle, and elsewhere an image
 domain. x̃ is another image of the batch, and |·| is the mean absolute error of a pixel.
 """
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.methods.base import Algorithm, Constrained, Needs, Task, Terms
-from mbdg_repro.core.methods.ddg import derangement
-from mbdg_repro.core.methods.ddg_first_stage import FirstStage, generator_of
-from mbdg_repro.core.search import choice, power
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.datasets.benchmark import resize
-from mbdg_repro.experiments.devices import send
-from mbdg_repro.experiments.spec import GENERATOR, RunSpec
+from ..batch import Batch
+from ..search import choice, power
+from ..settings import GENERATOR, Setup
+from ..tensors import resize
+from .base import Algorithm, Constrained, Needs, Task, Terms
+from .ddg import derangement, excess, rebuilding_errors
+from .ddg_first_stage import FirstStage, generator_of
 
 
 class PairedERM(Algorithm, name="erm-paired", title="ERM (DDG's control)"):
     """Minimise ℓ(x) + ℓ(x⁺): the images and settings of DDG as released, without its generator."""
 
-    profile_sections: ClassVar[tuple[str, ...]] = ("classifier", "released-protocol")
     needs_partners = "fixed"
     needs_pixels = True
 
@@ -63,7 +60,6 @@ class ReleasedDDG(PairedERM, name="ddg-released", title="DDG (as released)"):
     """
 
     Hyperparameters: type[ReleasedSettings] = ReleasedSettings
-    profile_sections = (*PairedERM.profile_sections, "ddg-released")
     search = {
         "multiplier": choice(1.0),
         "dual_step": choice(0.05),
@@ -77,22 +73,22 @@ class ReleasedDDG(PairedERM, name="ddg-released", title="DDG (as released)"):
         risk, s_of_partners = self.paired_risk(batch)
         risk = risk + self.risk_of_swaps(batch)
         x = resize(batch.images, self.generator.pixels)
-        rebuilt = self.generator.decode(s_of_partners, self.generator.encode(x))
-        errors = (rebuilt - x).abs().flatten(1).mean(dim=1)
+        errors = rebuilding_errors(self.generator, x, s_of_partners, self.generator.encode(x))
+        distance = errors.abs().flatten(1).mean(dim=1).mean()
 
-        self.constraint.step(errors.mean())  # The dual step.
+        self.constraint.step(distance)  # The dual step.
         multiplier.clamp_(max=settings.largest_multiplier)
-        penalty = multiplier * (errors - settings.margin).relu().mean()
+        penalty = multiplier * excess(errors, settings.margin)
         self.probe(risk, penalty)
         loss = risk + penalty
         self.descend("classifier", loss, batch.step)  # The primal step, of v and D too.
-        terms = {"risk": risk, "distance": errors.mean(), "loss": loss}
+        terms = {"risk": risk, "distance": distance, "loss": loss}
         return terms | {"multiplier": multiplier.clone()}
 
     def risk_of_swaps(self, batch: Batch) -> Tensor | float:
         return 0.0
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
+    def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
         assert spec.generator is not None
         settings = self.hyperparameters
@@ -109,29 +105,13 @@ class ReleasedDDG(PairedERM, name="ddg-released", title="DDG (as released)"):
         )
 
     @classmethod
-    def needs(cls, spec: RunSpec) -> Needs:
-        shared = {name: getattr(spec, name) for name in FirstStage.network_settings}
-        shared["backbone"] = spec.backbone_folder or spec.backbone
-        shared["width"] = spec.hyperparameters["width"]
-        return {GENERATOR: (FirstStage.name, shared)}
+    def needs(cls, spec: Setup) -> Needs:
+        return {GENERATOR: (FirstStage.name, {"width": spec.hyperparameters["width"]})}
 
     def use(self, role: str, trained: Algorithm) -> None:
         assert isinstance(trained, FirstStage)
         self.generator.load_state_dict(trained.generator.state_dict())
-        if self.spec.backbone_weights == "random":  # Pretrained weights are the same already.
-            self.classifier.featurizer.load_state_dict(trained.classifier.featurizer.state_dict())
-
-    @classmethod
-    def check(cls, spec: RunSpec) -> None:
-        if spec.generator is None:
-            return
-        ours, theirs = (run.hyperparameters | dict(run) for run in (spec, spec.generator))
-        for name in ("backbone", "backbone_weights", "dropped_stages", "width"):
-            if ours[name] != theirs[name]:
-                raise InputError(
-                    f"The first stage has {name}={theirs[name]}, so it cannot decode the features "
-                    f"of a classifier with {name}={ours[name]}. Give both the same."
-                )
+        self.classifier.featurizer.load_state_dict(trained.classifier.featurizer.state_dict())
 
 
 class ReleasedAugmentedSettings(ReleasedSettings):
@@ -148,7 +128,7 @@ class ReleasedDDGAug(ReleasedDDG, name="ddg-aug-released", title="DDG-Aug (as re
 
     def risk_of_swaps(self, batch: Batch) -> Tensor:
         settings = self.hyperparameters
-        donors = batch[send(derangement(len(batch.labels)), batch.labels)]
+        donors = batch[derangement(batch.labels)]
         swaps = self.swap(donors.images, batch.images)
         labels = donors.labels if settings.swap_label == "semantics" else batch.labels
         return settings.swap_weight * F.cross_entropy(self.classifier(swaps), labels)
@@ -162,7 +142,7 @@ class ReleasedDDGAug(ReleasedDDG, name="ddg-aug-released", title="DDG-Aug (as re
         change = self.first_stage.eval().swap(a, b) - b
         return (variation_donors + resize(change, size)).clamp(0, 1)
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
+    def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
         assert spec.generator is not None
         self.first_stage = FirstStage(spec.generator, task).requires_grad_(False)

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.methods.base import Constrained
-from mbdg_repro.core.networks.munit import Discriminator
+from ..errors import InputError
+from ..networks.munit import Discriminator
+from .base import Constrained
 
 AGAINST_LEAKS = {
     "variation_noise": 1.0,
@@ -18,7 +18,6 @@ AGAINST_LEAKS = {
 """Our additions that the partner reading has by default. The printed one starts without them."""
 WITH_ADAIN = {"adversarial_weight": 0.01, "cycle_weight": 0.1}
 """The defaults of the AdaIN decoder. They are zero for the simple autoencoder."""
-OF_PIXELS = ("warp", "tint", "blurred_weight", "adversarial_weight", "pretrained")
 
 
 class JointSettings(Constrained):
@@ -91,15 +90,6 @@ class JointSettings(Constrained):
         for name in ("warp", "tint"):
             if getattr(self, name) and self.decoder != "concat":
                 raise InputError(f"Only decoder=concat can {name}. Set {name}=false.")
-
-    def require_no_pixels(self) -> None:
-        """Stored features have a decoder of their own, and no second network to train it with."""
-        on = [name for name in OF_PIXELS if getattr(self, name, False)]
-        unfit = ["decoder=adain"] if self.decoder == "adain" else on
-        if unfit:
-            raise InputError(
-                f"{unfit[0]} needs images. Leave it out, or set stored_features=false."
-            )
 
 
 class DDGSettings(JointSettings):

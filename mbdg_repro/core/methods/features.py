@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
-from mbdg_repro.core.methods.base import Algorithm, Task, Terms
-from mbdg_repro.core.search import power, uniform
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.devices import send
-from mbdg_repro.experiments.spec import RunSpec
+from ..batch import Batch
+from ..search import power, uniform
+from ..settings import Setup
+from ..tensors import send
+from .base import Algorithm, Task, Terms
 
 EPSILON = 1e-5
 
@@ -50,7 +50,7 @@ class SagNet(Algorithm, name="sagnet", title="SagNet"):
 
     search = {"weight": power(10, -2, 1)}
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
+    def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
         self.style_head = nn.Linear(self.classifier.head.in_features, len(task.classes))
         del self.optimizers["classifier"]

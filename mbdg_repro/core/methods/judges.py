@@ -4,11 +4,11 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from mbdg_repro.core.methods.base import Algorithm, Task, Terms
-from mbdg_repro.core.networks.layers import centre
-from mbdg_repro.core.seeding import seeded
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.spec import RunSpec
+from ..batch import Batch
+from ..networks.layers import centre
+from ..seeding import seeded
+from ..settings import Setup
+from .base import Algorithm, Task, Terms
 
 
 class Judges(Algorithm, name="judges", title="Judges"):
@@ -21,9 +21,8 @@ class Judges(Algorithm, name="judges", title="Judges"):
         width: PositiveInt = 16
 
     classifies = False
-    profile_sections = ()
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
+    def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
         with seeded(spec.trial, "judges"):
             self.of_class = self._network(len(task.classes))

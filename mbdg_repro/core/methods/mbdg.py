@@ -9,15 +9,55 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat
-from torch import Tensor
+from torch import Tensor, nn
 
-from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.methods.base import Algorithm, Constrained, Task, Terms
-from mbdg_repro.core.primal_dual import prediction_distance
-from mbdg_repro.core.search import uniform
-from mbdg_repro.core.transformations.registry import can_aim
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.spec import RunSpec
+from ..batch import Batch
+from ..errors import InputError
+from ..primal_dual import Constraint, prediction_distance
+from ..search import uniform
+from ..settings import Setup
+from ..tensors import require_images
+from ..transformations.base import Transformation
+from ..transformations.function import BatchFunction, ImageFunction
+from .base import Algorithm, Constrained, Task, Terms
+from .objective import Objective
+
+
+def risk_and_distances(
+    labels: Tensor, logits: Tensor, transformed_logits: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Of Algorithm 1: ℓ(x), and each image's KL(f(x) ‖ f(x̃))."""
+    return F.cross_entropy(logits, labels), prediction_distance(logits, transformed_logits)
+
+
+class MBDGObjective(Objective):
+    """Algorithm 1 around your own model. The other arguments are those of `Constraint`.
+
+    Args:
+        model: from (N, C, H, W) in [0, 1] to logits.
+        G: a `Transformation`, or any function from a batch of such images to another.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        G: Transformation | ImageFunction,
+        margin: float = 0.025,
+        dual_step: float | Literal["auto"] = 0.05,
+        multiplier: float = 1.0,
+        steps: int = 1000,
+    ) -> None:
+        super().__init__(Constraint(margin, dual_step, multiplier, steps=steps))
+        if not callable(G):
+            raise InputError(f"G must be a function, or come from load_transformation, not {G!r}.")
+        self.model = model
+        self.G = G if isinstance(G, Transformation) else BatchFunction(G)
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        require_images(images)
+        transformed = self.G.sample(images)  # x̃ = G(x, e)
+        risk, distances = risk_and_distances(labels, self.model(images), self.model(transformed))
+        return self.lagrangian(risk, distances.mean())
 
 
 class MBDG(Algorithm, name="mbdg", title="MBDG"):
@@ -31,19 +71,18 @@ class MBDG(Algorithm, name="mbdg", title="MBDG"):
         constraint: Literal["pooled", "per-domain"] = "pooled"
 
     uses_transformation = True
-    profile_sections = ("classifier", "mbdg")
     search = {"margin": uniform(0.0001, 0.01), "dual_step": uniform(0.001, 0.1)}
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
+    def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
         self.pooled = self.hyperparameters.constraint == "pooled"
         self.constraint = self.make_constraint(None if self.pooled else len(task.sources))
 
     def update(self, batch: Batch) -> Terms:
         batch, transformed = self.draw(batch)  # x̃ = G(x, e)
-        logits, transformed_logits = self.through(self.classifier, batch.images, transformed)
-        risk = F.cross_entropy(logits, batch.labels)
-        distance = self.average(prediction_distance(logits, transformed_logits))
+        logits = self.through(self.classifier, batch.images, transformed)
+        risk, distances = risk_and_distances(batch.labels, *logits)
+        distance = self.average(distances)
         penalty = self.constraint.penalty(distance)
         self.probe(risk, penalty)
         loss = risk + penalty
@@ -62,7 +101,8 @@ class MBDG(Algorithm, name="mbdg", title="MBDG"):
         if self.pooled:
             return batch, G.sample(batch.images)
         shuffled = batch[torch.randperm(len(batch.labels))]
-        return shuffled, G(shuffled.images, G.codes_towards(shuffled, batch))
+        with torch.no_grad():
+            return shuffled, G(shuffled.images, G.codes_towards(shuffled, batch))
 
     def average(self, distances: Tensor) -> Tensor:
         """Over the batch, or for per-domain constraints over each block of it."""
@@ -77,15 +117,6 @@ class MBDG(Algorithm, name="mbdg", title="MBDG"):
                 terms |= {f"{name} {domain}": value for domain, value in pairs}
                 terms[name] = terms[name].mean()
         return terms
-
-    @classmethod
-    def check(cls, spec: RunSpec) -> None:
-        if spec.hyperparameters["constraint"] == "per-domain" and not can_aim(spec):
-            raise InputError(
-                "constraint=per-domain needs a G that can send an image to a given domain: "
-                "learned, colour or known, alone and without stored features. Use "
-                "constraint=pooled."
-            )
 
 
 class MBDGDA(MBDG, name="mbdg-da", title="MBDG-DA"):

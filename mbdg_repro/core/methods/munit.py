@@ -5,14 +5,14 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.methods.base import Algorithm, Task, Terms
-from mbdg_repro.core.networks.layers import centre, start_at_mean_colour
-from mbdg_repro.core.networks.munit import Autoencoder, Discriminator, least_squares
-from mbdg_repro.core.transformations.learned import Restyling
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.devices import send
-from mbdg_repro.experiments.spec import RunSpec
+from ..batch import Batch
+from ..errors import InputError
+from ..networks.layers import centre, start_at_mean_colour
+from ..networks.munit import Autoencoder, Discriminator, least_squares
+from ..settings import Setup
+from ..tensors import send
+from ..transformations.learned import Restyling
+from .base import Algorithm, Task, Terms
 
 
 class MUNIT(Algorithm, name="munit", title="MUNIT"):
@@ -49,9 +49,8 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
         cycle_weight: NonNegativeFloat = 0.0
 
     classifies = False
-    profile_sections = ()
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
+    def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
         settings = self.hyperparameters
         sides = range(1 if settings.shared else 2)
@@ -86,7 +85,7 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
         self.add_optimizer("discriminators", self.discriminators.parameters(), betas=(0.5, 0.999))
 
     @classmethod
-    def check(cls, spec: RunSpec) -> None:
+    def check(cls, spec: Setup) -> None:
         settings = cls.Hyperparameters.model_validate(spec.hyperparameters)
         multiple = 2**settings.downsamplings
         smallest = max(
@@ -164,5 +163,4 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
     def as_transformation(self) -> Restyling:
         """The learned G, from side A to side B."""
         side_a, side_b, _ = self.directions[0]
-        style_size = self.hyperparameters.style_size
-        return Restyling(side_a, side_b, style_size, self.spec.pixels, seen=self.task.sources)
+        return Restyling(side_a, side_b, self.spec.pixels, seen=self.task.sources)

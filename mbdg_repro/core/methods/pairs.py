@@ -7,9 +7,9 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.func import functional_call
 
-from mbdg_repro.core.methods.base import Algorithm, Terms
-from mbdg_repro.core.search import power
-from mbdg_repro.experiments.datasets import Batch
+from ..batch import Batch
+from ..search import power
+from .base import Algorithm, Terms
 
 ADAM_EPSILON = 1e-8
 

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 
-from mbdg_repro.core.methods.base import Algorithm, Task, Terms
-from mbdg_repro.core.search import power
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.spec import RunSpec
+from ..batch import Batch
+from ..search import power
+from ..settings import Setup
+from .base import Algorithm, Task, Terms
 
 
 class ERM(Algorithm, name="erm", title="ERM"):
@@ -87,7 +87,7 @@ class GroupDRO(Algorithm, name="groupdro", title="GroupDRO"):
     search = {"group_step": power(10, -3, -1)}
     log_shares: Tensor
 
-    def __init__(self, spec: RunSpec, task: Task) -> None:
+    def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
         # As logarithms, a share that has become tiny can still recover.
         self.register_buffer("log_shares", torch.zeros(len(task.sources)))

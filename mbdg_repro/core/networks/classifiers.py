@@ -11,19 +11,10 @@ LAYOUTS = {
 """Each layer's channels, in widths, and its stride. "convnet" is DomainBed's digit network."""
 
 
-def centre_of(images: Tensor, share: float) -> Tensor:
-    """Of square images."""
-    side = max(1, round(images.shape[2] * share))
-    start = (images.shape[2] - side) // 2
-    return images[:, :, start : start + side, start : start + side]
-
-
 class Featurizer(nn.Module):
     """(N, C, H, W) in [0, 1] → (N, size)."""
 
     size: int
-    crop = 1.0
-    """The share of each side, about the centre, that it looks at."""
     channels_last = False
     in_bfloat16 = False
     """Nothing else is. So logits, losses and multipliers stay in float32."""
@@ -32,8 +23,6 @@ class Featurizer(nn.Module):
         raise NotImplementedError
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.crop < 1:
-            images = centre_of(images, self.crop)
         if self.channels_last:
             images = images.contiguous(memory_format=torch.channels_last)
         if not self.in_bfloat16:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mbdg_repro.core.networks.layers import (
+from .layers import (
     AdaptiveResidualBlock,
     ResidualBlock,
     centre,
@@ -106,8 +106,8 @@ class ConcatGenerator(Generator):
         downsamplings: int,
         variation_size: int,
         upsamplings: int,
-        warps: bool,
-        tints: bool,
+        warps: bool = False,
+        tints: bool = False,
     ) -> None:
         super().__init__(shape, width)
         self.pose_size = POSE if warps else 0

@@ -11,15 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mbdg_repro.core.networks.ddg import SLOPE
-from mbdg_repro.core.networks.layers import (
+from .ddg import SLOPE
+from .layers import (
     adaptive_instance_norm,
     convolution,
     initialise,
     instance_norm,
     layer_norm,
 )
-from mbdg_repro.core.networks.munit import at_each_scale
+from .munit import at_each_scale
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_DEVIATION = (0.229, 0.224, 0.225)

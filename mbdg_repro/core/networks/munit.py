@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mbdg_repro.core.networks.layers import (
+from .layers import (
     AdaptiveResidualBlock,
     ResidualBlock,
     convolution,
@@ -80,6 +80,14 @@ class Autoencoder(nn.Module):
         style_downsamplings: int,
     ) -> None:
         super().__init__()
+        self.sizes = {
+            "channels": channels,
+            "width": width,
+            "downsamplings": downsamplings,
+            "residual_blocks": residual_blocks,
+            "style_size": style_size,
+            "style_downsamplings": style_downsamplings,
+        }
         self.content_encoder = ContentEncoder(channels, width, downsamplings, residual_blocks)
         self.style_encoder = StyleEncoder(channels, width, style_downsamplings, style_size)
         self.decoder = Decoder(channels, width, downsamplings, residual_blocks, style_size)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from pkgutil import iter_modules
 
-from mbdg_repro.core.transformations.base import Transformation
+from .base import Transformation
 
 __all__ = ["Transformation"]
 

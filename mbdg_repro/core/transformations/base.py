@@ -1,24 +1,40 @@
 """What every G has: a way to draw codes, and to redraw images by them."""
 
+import os
 from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mbdg_repro.core.errors import InputError
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.devices import send
+from ..batch import Batch
+from ..errors import InputError
+from ..tensors import require_images, send
 
 
-class Transformation(ABC):
-    """G(x, e): the image x as it would look in the domain with code e. Never trained further."""
+class Transformation(nn.Module, ABC):
+    """G(x, e): the image x as it would look in the domain with code e. It is frozen.
 
-    seen: tuple[str, ...] = ()
-    """The domains whose images G was learned from."""
+    A subclass writes `draw_codes` and `forward`. It need not call this class's `__init__`.
+    """
 
-    @abstractmethod
+    seen: tuple[str, ...] | None = ()
+    """The domains whose images G was learned from, or None if nobody knows."""
+    origin = ""
+    """A name for those very images, if the caller that learned G had one."""
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        # A dataclass calls no inherited __init__, and drops the hash that torch needs.
+        cls.__hash__ = object.__hash__  # type: ignore[method-assign]
+        G = super().__new__(cls)
+        nn.Module.__init__(G)
+        return G
+
     def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
         """(N, C, H, W) in [0, 1] and N codes → (N, C, H, W) in [0, 1]."""
+        require_images(images)
+        return super().__call__(images, codes)
 
     @abstractmethod
     def draw_codes(self, count: int) -> Tensor:
@@ -32,6 +48,7 @@ class Transformation(ABC):
         """A milder G under 1, and a stronger one above."""
         raise InputError(f"{type(self).__name__} has no strength.")
 
+    @torch.no_grad()
     def sample(self, images: Tensor) -> Tensor:
         """GenerateImage of MBDG's Algorithm 1: each image under a fresh random code."""
         return self.with_drawn(images, self.draw_codes(len(images)))
@@ -39,6 +56,24 @@ class Transformation(ABC):
     def with_drawn(self, images: Tensor, codes: Tensor) -> Tensor:
         """The call, for codes that are still on the CPU."""
         return self(images, send(codes, images))
+
+    def train(self, mode: bool = True) -> Self:
+        """It stays as it is when a module that holds it changes its mode."""
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, which `load_transformation` reads."""
+        from .files import save  # That file knows every subclass.
+
+        save(self, Path(path).expanduser())
+
+    def sizes(self) -> dict[str, Any]:
+        """All that `from_sizes` needs to build it again, but for its weights."""
+        return {}
+
+    @classmethod
+    def from_sizes(cls, **sizes: Any) -> Self:
+        return cls(**sizes)
 
 
 class Seeded(Transformation):

@@ -1,14 +1,14 @@
 """Our G for sites whose images differ in sharpness."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from mbdg_repro.core.transformations.base import Transformation
-from mbdg_repro.core.transformations.registry import register_transformation
-from mbdg_repro.experiments.devices import send
+from ..tensors import send
+from .base import Transformation
+from .registry import register_transformation
 
 WIDEST = 0.02
 """The largest standard deviation, as a share of the image's side."""
@@ -23,13 +23,15 @@ class Blur(Transformation):
 
     strength: float = 1.0
 
-    @torch.no_grad()
-    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+    def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         shares = WIDEST * self.strength * send(codes, images)
         return blurred(images, shares).clamp(0, 1)
 
     def draw_codes(self, count: int) -> Tensor:
         return torch.rand(count)
+
+    def sizes(self) -> dict[str, Any]:
+        return {"strength": self.strength}
 
     def at_strength(self, strength: float) -> Self:
         return replace(self, strength=strength)

@@ -1,17 +1,16 @@
 """Our Gs of colour. The learned one is in the manner of Reinhard et al.'s transfer (2001)."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+import copy
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mbdg_repro.core.transformations.base import Transformation
-from mbdg_repro.core.transformations.registry import register_transformation
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.datasets.benchmark import from_rgb, to_rgb
-from mbdg_repro.experiments.devices import send
+from ..batch import Batch
+from ..tensors import from_rgb, send, to_rgb
+from .base import Transformation
+from .registry import register_transformation
 
 OPPONENTS = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
 """Orthonormal rows: brightness, red against blue, and purple against green."""
@@ -38,7 +37,6 @@ def colour_statistics(images: Tensor) -> Tensor:
     does="gives an image the overall colour and contrast of another",
     strength="under 1 the share of the way that an image moves, and above 1 a wider spread",
 )
-@dataclass
 class ColourShift(Transformation):
     """G(x, e) gives x the statistics `mean` + e · `deviation`, with e ~ N(0, I).
 
@@ -49,11 +47,16 @@ class ColourShift(Transformation):
 
     mean: Tensor
     deviation: Tensor
-    seen: tuple[str, ...]
-    strength: float = 1.0
 
-    @torch.no_grad()
-    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+    def __init__(
+        self, mean: Tensor, deviation: Tensor, seen: tuple[str, ...] | None, strength: float = 1.0
+    ) -> None:
+        self.register_buffer("mean", mean.clone())
+        self.register_buffer("deviation", deviation.clone())
+        self.seen = seen
+        self.strength = strength
+
+    def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         statistics = colour_statistics(images)
         drawn = self.mean + codes.to(statistics) * self.deviation
         move = min(1, self.strength) * (drawn - statistics)
@@ -70,7 +73,16 @@ class ColourShift(Transformation):
         return (colour_statistics(examples.images) - self.mean) / self.deviation
 
     def at_strength(self, strength: float) -> Self:
-        return replace(self, strength=strength)
+        changed = copy.deepcopy(self)
+        changed.strength = strength
+        return changed
+
+    def sizes(self) -> dict[str, Any]:
+        return {"strength": self.strength}
+
+    @classmethod
+    def from_sizes(cls, **sizes: Any) -> Self:
+        return cls(torch.zeros(STATISTICS), torch.ones(STATISTICS), (), **sizes)
 
 
 @register_transformation("hue", does="turns every colour round the colour wheel")
@@ -80,8 +92,7 @@ class HueTurn(Transformation):
     A colour that would leave the range is made paler, since clamping would change that mean.
     """
 
-    @torch.no_grad()
-    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+    def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         rgb = to_rgb(images)
         angle = send(codes, images)[:, None, None, None]
         grey = rgb.mean(dim=1, keepdim=True)

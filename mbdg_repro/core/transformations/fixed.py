@@ -6,23 +6,24 @@ The appendix names the operations and gives no strengths, so the ranges are ours
 from collections.abc import Callable, Mapping
 from functools import partial
 from random import Random
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mbdg_repro.core import operations as op
-from mbdg_repro.core.transformations.base import Seeded
-from mbdg_repro.core.transformations.registry import register_transformation
-from mbdg_repro.experiments.datasets.benchmark import from_rgb, to_rgb
+from .. import operations as op
+from ..tensors import from_rgb, to_rgb
+from .base import Seeded
+from .registry import register_transformation
 
-Recipe = Callable[["Draws", int, int], list[op.Step]]
+Recipe = Callable[["Amounts", int, int], list[op.Step]]
 """From one image's source of random strengths, its height and its width, to its steps."""
 
 STAIN_JITTER = 0.1
 GREY = 0.5
 
 
-class Draws(Random):
+class Amounts(Random):
     """One image's random amounts, which grow with `strength`."""
 
     def __init__(self, code: int, strength: float = 1.0) -> None:
@@ -43,17 +44,21 @@ class Draws(Random):
 class Batched(Seeded):
     """Each image draws its steps on the host, and the device takes them for the whole batch."""
 
-    def __init__(self, recipe: Recipe, strength: float = 1.0) -> None:
-        self.recipe = recipe
+    def __init__(self, name: str, strength: float = 1.0) -> None:
+        self.name = name
+        self.recipe, _ = RECIPES[name]
         self.strength = strength
 
     def at_strength(self, strength: float) -> "Batched":
-        return Batched(self.recipe, strength)
+        return Batched(self.name, strength)
+
+    def sizes(self) -> dict[str, Any]:
+        return {"name": self.name, "strength": self.strength}
 
     @torch.no_grad()
-    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+    def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         changed = to_rgb(images).clone()
-        drawn = [self.recipe(Draws(c, self.strength), *images.shape[2:]) for c in codes.tolist()]
+        drawn = [self.recipe(Amounts(c, self.strength), *images.shape[2:]) for c in codes.tolist()]
         for steps in zip(*drawn, strict=True):
             op.carry_out(changed, op.plan_of(steps))
         return from_rgb(changed, images.shape[1])
@@ -63,7 +68,7 @@ def _enhance(kind: int, spread: float = 0.9) -> Recipe:
     return lambda draws, h, w: [(kind, draws.factor(spread))]
 
 
-def _cut_out(draws: Draws, height: int, width: int) -> list[op.Step]:
+def _cut_out(draws: Amounts, height: int, width: int) -> list[op.Step]:
     side = min(height, width, max(1, round(draws.amount(0.1, 0.4) * width)))
     top, left = (draws.randint(0, length - side) for length in (height, width))
     return [(op.cut_out, top, left, side, GREY)]
@@ -91,17 +96,17 @@ GEOMETRY: dict[str, Recipe] = {
 }
 
 
-def _rand_augment(recipes: Mapping[str, Recipe], draws: Draws, *size: int) -> list[op.Step]:
+def _rand_augment(recipes: Mapping[str, Recipe], draws: Amounts, *size: int) -> list[op.Step]:
     """Two operations. torchvision's RandAugment has another list of them, and no subsets."""
     chosen = draws.choices(list(recipes.values()), k=2)
     return [step for recipe in chosen for step in recipe(draws, *size)]
 
 
-def _brightness_and_contrast(draws: Draws, height: int, width: int) -> list[op.Step]:
+def _brightness_and_contrast(draws: Amounts, height: int, width: int) -> list[op.Step]:
     return [(kind, draws.factor(0.5)) for kind in (op.brightness, op.contrast)]
 
 
-def _stain(draws: Draws, height: int, width: int) -> list[op.Step]:
+def _stain(draws: Amounts, height: int, width: int) -> list[op.Step]:
     noise = [draws.amount(-STAIN_JITTER, STAIN_JITTER) for _ in range(6)]
     return [(op.stains, *(1 + amount for amount in noise[:3]), *noise[3:])]
 
@@ -115,5 +120,5 @@ RECIPES: dict[str, tuple[Recipe, str]] = {
     "stain": (_stain, "varies the amounts of a tissue slide's dyes"),
 }
 STRENGTH = "a factor on each random amount, and under 1 the chance of an operation without one"
-for name, (recipe, does) in RECIPES.items():
-    register_transformation(name, strength=STRENGTH, does=does)(Batched(recipe))
+for name, (_, does) in RECIPES.items():
+    register_transformation(name, strength=STRENGTH, does=does)(Batched(name))

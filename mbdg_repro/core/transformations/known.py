@@ -1,21 +1,22 @@
 """The transformations that really separate the digit domains. Using one is prior knowledge."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mbdg_repro.core.transformations.base import Transformation
-from mbdg_repro.core.transformations.registry import register_transformation
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.devices import send
+from ..batch import Batch
+from ..tensors import send
+from .base import Transformation
+from .registry import register_transformation
 
 
 class Recolouring(Transformation):
     """Puts the digit in channel e ∈ {0, 1}."""
 
-    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+    def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         return images.amax(dim=1, keepdim=True) * F.one_hot(codes, 2)[:, :, None, None]
 
     def draw_codes(self, count: int) -> Tensor:
@@ -35,9 +36,12 @@ class Rotation(Transformation):
     LIMIT = 75.0
 
     def __init__(self, source_angles: Sequence[float] = ()) -> None:
-        self.source_angles = torch.tensor(source_angles)
+        self.source_angles = list(source_angles)
 
-    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+    def sizes(self) -> dict[str, Any]:
+        return {"source_angles": self.source_angles}
+
+    def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         radians = codes.to(images.dtype).deg2rad()
         cos = radians.cos()
         sin = radians.sin()
@@ -50,7 +54,7 @@ class Rotation(Transformation):
         return torch.empty(count).uniform_(-self.LIMIT, self.LIMIT)
 
     def codes_towards(self, batch: Batch, examples: Batch) -> Tensor:
-        angles = send(self.source_angles, batch.images)
+        angles = send(torch.tensor(self.source_angles), batch.images)
         return angles[examples.domains] - angles[batch.domains]
 
 

@@ -1,16 +1,18 @@
 """G from a trained MUNIT."""
 
-from dataclasses import dataclass
+import copy
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from mbdg_repro.core.networks.layers import centre, uncentre
-from mbdg_repro.core.networks.munit import Autoencoder
-from mbdg_repro.core.transformations.base import Transformation
-from mbdg_repro.core.transformations.registry import register_transformation
-from mbdg_repro.experiments.datasets import Batch
-from mbdg_repro.experiments.datasets.benchmark import resize
+from ..batch import Batch
+from ..errors import InputError
+from ..networks.layers import centre, uncentre
+from ..networks.munit import Autoencoder
+from ..tensors import resize, send
+from .base import Transformation
+from .registry import register_transformation
 
 
 @register_transformation(
@@ -19,34 +21,53 @@ from mbdg_repro.experiments.datasets.benchmark import resize
     aims=True,
     does="redraws an image in a style that a network learned",
 )
-@dataclass
 class Restyling(Transformation):
-    """G(x, e) = Decoder_B(Content_A(x), e), with e ~ N(0, I).
+    """G(x, e) = Decoder_B(Content_A(x), e), with e ~ N(0, I). It holds copies of those networks.
 
     Images of another size than G was learned at are resized on the way in and out. The
     fine detail that shrinking loses is added back, so a small G does not blur large images.
     """
 
-    side_a: Autoencoder
-    side_b: Autoencoder
-    style_size: int
-    pixels: int
-    seen: tuple[str, ...]
+    def __init__(
+        self, side_a: Autoencoder, side_b: Autoencoder, pixels: int, seen: tuple[str, ...] | None
+    ) -> None:
+        self.content_encoder = copy.deepcopy(side_a.content_encoder)
+        self.style_encoder = copy.deepcopy(side_b.style_encoder)
+        self.decoder = copy.deepcopy(side_b.decoder)
+        self.requires_grad_(False)
+        self.of_a_side = side_a.sizes
+        self.pixels = pixels
+        self.seen = seen
 
-    @torch.no_grad()
-    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
-        content = self.side_a.content_encoder(self._prepare(images))
-        restyled = uncentre(self.side_b.decode(content, codes.to(images.dtype)))
-        size = images.shape[-1]
-        detail = images - resize(resize(images, self.pixels), size) if size > self.pixels else 0
+    def forward(self, images: Tensor, codes: Tensor) -> Tensor:
+        content = self.content_encoder(self._prepare(images))
+        restyled = uncentre(self.decoder(content, send(codes, images)).tanh())
+        size = images.shape[-2:]
+        shrinks = max(size) > self.pixels
+        detail = images - resize(resize(images, self.pixels), size) if shrinks else 0
         return (resize(restyled, size) + detail).clamp(0, 1)
 
     def draw_codes(self, count: int) -> Tensor:
-        return torch.randn(count, self.style_size)
+        return torch.randn(count, self.of_a_side["style_size"])
 
     @torch.no_grad()
     def codes_towards(self, batch: Batch, examples: Batch) -> Tensor:
-        return self.side_b.style_encoder(self._prepare(examples.images))
+        return self.style_encoder(self._prepare(examples.images))
+
+    def sizes(self) -> dict[str, Any]:
+        return self.of_a_side | {"pixels": self.pixels}
+
+    @classmethod
+    def from_sizes(cls, **sizes: Any) -> Self:
+        pixels = sizes.pop("pixels")
+        side = Autoencoder(**sizes)
+        return cls(side, side, pixels, ())
 
     def _prepare(self, images: Tensor) -> Tensor:
+        channels = self.of_a_side["channels"]
+        if images.shape[1] != channels:
+            raise InputError(
+                f"This G was learned on images of {channels} channels, and these have "
+                f"{images.shape[1]}. Choose another G."
+            )
         return centre(resize(images, self.pixels))

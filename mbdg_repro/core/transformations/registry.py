@@ -1,16 +1,20 @@
 """Every G by its name, ours and a plug-in's alike. Names that are joined by + form a chain."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from mbdg_repro.core.errors import InputError, require_choice
-from mbdg_repro.core.transformations.base import Transformation
-from mbdg_repro.core.transformations.chain import Chain
-from mbdg_repro.core.transformations.function import ImageFunction, OwnTransformation
-from mbdg_repro.experiments.plugins import note_code
-from mbdg_repro.experiments.spec import GENERATOR, OWN, VALIDATION_GENERATOR, RunSpec
+from .. import BUILT_IN, announce
+from ..errors import InputError, require_choice
+from .base import Transformation
+from .chain import Chain
+from .function import ImageFunction, OwnTransformation
 
+OWN = "own:"
+"""How the name of a user's own G or backbone begins."""
+FILE = "file:"
+"""How the name of a G from a file begins."""
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 
@@ -61,7 +65,7 @@ def register_transformation(
             made = made if isinstance(made, Transformation) else OwnTransformation(made)
         kind = Kind(made, learned_by, learned_at_run_size, aims, strength, benchmarks, does)
         TRANSFORMATIONS[name] = kind
-        note_code("G", name, definition)
+        announce("G", name, definition)
         return definition
 
     return register
@@ -73,6 +77,8 @@ def links_of(name: str | None) -> dict[str, Kind]:
         return {}
     if name.startswith(OWN):
         return {name: Kind()}
+    if name.startswith(FILE):
+        return {name: Kind(does="is from a file")}
     links = {}
     words = name.split("+")
     while words:
@@ -92,49 +98,21 @@ def in_words(name: str) -> str:
     return f"The G called {name} {', then '.join(steps)}."
 
 
-def fitting(families: Sequence[str]) -> list[str]:
-    """The names of the G that were written for this very benchmark."""
-    return [name for name, kind in TRANSFORMATIONS.items() if families[-1] in kind.benchmarks]
-
-
 def fixed_transformations() -> dict[str, Transformation]:
     """Every G that needs no run and fits any data."""
     made = {name: kind.definition for name, kind in TRANSFORMATIONS.items()}
     return {name: G for name, G in made.items() if isinstance(G, Transformation)}
 
 
-def require_fitting(name: str, strength: float, families: Sequence[str]) -> None:
-    links = links_of(name)
-    for link, kind in links.items():
-        if kind.benchmarks and link not in fitting(families):
-            raise InputError(f"The {link} G is only for {' and '.join(kind.benchmarks)}.")
-    if strength != 1 and not any(kind.strength for kind in links.values()):
+def require_strength(name: str, strength: float) -> None:
+    if not 0 < strength < math.inf:
+        raise InputError(f"The strength must be a number above 0, and not {strength}.")
+    if strength != 1 and not any(kind.strength for kind in links_of(name).values()):
         able = ", ".join(sorted(link for link, kind in TRANSFORMATIONS.items() if kind.strength))
         raise InputError(
-            f"The {name.rstrip(':')} G has no strength. Leave that out, or choose from: {able}."
+            f"The {name.partition(':')[0]} G has no strength. Leave that out, or choose from: "
+            f"{able}."
         )
-
-
-def can_aim(spec: RunSpec) -> bool:
-    """Whether its G can send an image to a given domain. Chains and stored draws cannot."""
-    links = links_of(spec.transformation).values()
-    return [kind.aims for kind in links] == [True] and not spec.stored_draws
-
-
-def learning(name: str | None, pixels: int) -> dict[str, tuple[str, dict[str, Any]]]:
-    """For each link that is learned: the algorithm of its run, and that run's settings."""
-    return {
-        link: (kind.learned_by, {"pixels": pixels} if kind.learned_at_run_size else {})
-        for link, kind in links_of(name).items()
-        if kind.learned_by
-    }
-
-
-def roles_of_g(spec: RunSpec) -> dict[str, str]:
-    """For each learned link of a run's G: the role under which the run needs that link's run."""
-    first = GENERATOR if spec.transformation else VALIDATION_GENERATOR
-    links = enumerate(learning(spec.name_of_g, spec.pixels))
-    return {link: f"{first} of {link}" if position else first for position, link in links}
 
 
 def make_transformation(
@@ -159,31 +137,11 @@ def make_transformation(
     return links[0] if len(links) == 1 else Chain(links)
 
 
-def transformation_of(
-    spec: RunSpec,
-    sources: Sequence[str],
-    learned_by: Callable[[RunSpec], Transformation],
-    function: ImageFunction | None,
-) -> Transformation | None:
-    """The G that `spec` trains with or is validated under. `learned_by` opens a run's G."""
-    if spec.name_of_g is None:
-        return None
-    learned = {link: learned_by(spec.needs[role]) for link, role in roles_of_g(spec).items()}
-    return make_transformation(
-        spec.name_of_g,
-        spec.strength,
-        dataset=spec.dataset,
-        sources=sources,
-        learned=learned,
-        function=function,
-    )
-
-
 def _is_reserved(name: str) -> bool:
     """A plug-in may replace a fixed G of ours. Profiles and benchmarks count on the others."""
     kind = TRANSFORMATIONS.get(name, Kind())
     is_fixed = not (kind.learned_by or kind.benchmarks)
-    return not is_fixed and kind.definition.__module__.startswith("mbdg_repro.")
+    return not is_fixed and name in BUILT_IN["G"]
 
 
 def _from_function(name: str, function: ImageFunction | None) -> Transformation:

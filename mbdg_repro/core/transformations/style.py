@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mbdg_repro.core.transformations.base import Seeded
-from mbdg_repro.core.transformations.blur import blurred
-from mbdg_repro.core.transformations.registry import register_transformation
-from mbdg_repro.experiments.datasets.benchmark import from_rgb, to_rgb
-from mbdg_repro.experiments.devices import send
+from ..tensors import from_rgb, send, to_rgb
+from .base import Seeded
+from .blur import blurred
+from .registry import register_transformation
 
 FILTER = (3, 3, 3, 3)
 """The shape of one image's random convolution."""
@@ -93,7 +92,7 @@ class Style(Seeded):
     """A code, divided by the number of manners, leaves its manner. It also seeds the amounts."""
 
     @torch.no_grad()
-    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+    def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         redrawn = to_rgb(images).clone()
         amounts = torch.stack([_amounts_of(code) for code in codes.tolist()])
         manners = codes.cpu() % len(MANNERS)

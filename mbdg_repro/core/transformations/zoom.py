@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mbdg_repro.core.transformations.base import Transformation
-from mbdg_repro.core.transformations.registry import register_transformation
-from mbdg_repro.experiments.devices import send
+from ..tensors import send
+from .base import Transformation
+from .registry import register_transformation
 
 MOST_ZOOM = 1.3
 
@@ -15,8 +15,7 @@ MOST_ZOOM = 1.3
 class Zoom(Transformation):
     """Zooms about the centre by `MOST_ZOOM` to the power of −e, with e uniform in ±1."""
 
-    @torch.no_grad()
-    def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
+    def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         factors = MOST_ZOOM ** send(codes, images)[:, None, None]
         matrices = send(torch.eye(2, 3), images) * factors
         grid = F.affine_grid(matrices, list(images.shape), align_corners=False)

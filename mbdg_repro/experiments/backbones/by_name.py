@@ -2,19 +2,20 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, Self, TypeVar
+from types import ModuleType
+from typing import Any, Literal, TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from mbdg_repro.applied.foundation.hub import HubNetwork, describe
 from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.networks.backbone import Backbone, probe
 from mbdg_repro.core.networks.classifiers import LAYOUTS, ConvNet, Featurizer
-from mbdg_repro.core.seeding import seeded, stream
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.transformations.registry import OWN
 from mbdg_repro.experiments.backbones.sources import folder_of
-from mbdg_repro.experiments.backbones.timm_models import TimmNetwork, weights_on_disk
+from mbdg_repro.experiments.backbones.timm_models import Pretrained, TimmNetwork, weights_on_disk
 from mbdg_repro.experiments.plugins import note_code
-from mbdg_repro.experiments.spec import BACKBONE, FOLDER, OWN, RunSpec
+from mbdg_repro.experiments.spec import FOLDER, RunSpec
 
 Builder = TypeVar("Builder", bound=Callable[[], nn.Module])
 REGISTERED: dict[str, Callable[[], nn.Module]] = {}
@@ -44,8 +45,7 @@ def kind_of(backbone: str) -> Literal["small", "own", "hub", "timm"]:
 
 def architecture_of(spec: RunSpec) -> dict[str, Any] | None:
     """What a record must hold, so that its backbone can be built with no Hub and no folder."""
-    builds_one = kind_of(spec.backbone) == "hub" and BACKBONE not in spec.needs
-    return describe(spec) if builds_one else None
+    return _hub().describe(spec) if kind_of(spec.backbone) == "hub" else None
 
 
 def featurizer_for(
@@ -63,7 +63,8 @@ def featurizer_for(
         network = _network_of(spec, extra, own, architecture)
         shape = (channels + extra, spec.cropped_pixels)
         featurizer = Backbone(network, shape, spec.freeze_batch_norm, spec.dropout)
-    featurizer.crop = spec.crop
+    if spec.crop < 1:
+        featurizer.register_forward_pre_hook(lambda _, inputs: centre_of(inputs[0], spec.crop))
     return featurizer
 
 
@@ -75,7 +76,7 @@ def _network_of(
         pixels = spec.cropped_pixels
         return TimmNetwork(spec.backbone, extra, spec.frozen_stages, pixels, spec.dropped_stages)
     if kind == "hub":
-        return HubNetwork(spec, architecture or describe(spec))
+        return _hub().HubNetwork(spec, architecture or _hub().describe(spec))
     if spec.backbone in REGISTERED:
         return REGISTERED[spec.backbone]()
     if own is None:
@@ -89,7 +90,7 @@ def _network_of(
 def fetch_pretrained(spec: RunSpec) -> None:
     """Bring what the backbone takes from the Hub into the cache."""
     if kind_of(spec.backbone) == "hub":
-        describe(spec)
+        _hub().describe(spec)
     elif spec.backbone_weights == "pretrained":
         TimmNetwork(spec.backbone).load_pretrained()
 
@@ -116,59 +117,18 @@ def own_features(spec: RunSpec, networks: nn.Module) -> list[float] | None:
 def load_pretrained(networks: nn.Module) -> None:
     """Into every backbone by name that `networks` holds."""
     for module in networks.modules():
-        if isinstance(module, Backbone) and type(module.network) in (TimmNetwork, HubNetwork):
-            module.network.load_pretrained()  # type: ignore[operator]
+        if isinstance(module, Pretrained):
+            module.load_pretrained()
 
 
-class Backbone(Featurizer):
-    """(N, C, H, W) in [0, 1] → (N, size). A network that returns maps has them averaged."""
-
-    def __init__(
-        self,
-        network: nn.Module,
-        shape: tuple[int, int],
-        freeze_batch_norm: bool,
-        dropout: float = 0.0,
-    ) -> None:
-        super().__init__()
-        self.network = network
-        self.dropout = nn.Dropout(dropout)
-        self.freeze_batch_norm = freeze_batch_norm
-        self.shape = shape
-        self.size = probe(network, *shape).shape[1]
-        self.train()
-
-    def features(self, images: Tensor) -> Tensor:
-        features = self.network(images)
-        return self.dropout(features if features.ndim == 2 else features.mean(dim=(2, 3)))
-
-    def train(self, mode: bool = True) -> Self:
-        """Frozen BatchNorm keeps its statistics. Its scale and shift are still trained."""
-        super().train(mode)
-        for layer in self.modules():
-            if self.freeze_batch_norm and isinstance(layer, nn.modules.batchnorm._BatchNorm):
-                layer.eval()
-        return self
+def centre_of(images: Tensor, share: float) -> Tensor:
+    """Of square images."""
+    side = max(1, round(images.shape[2] * share))
+    start = (images.shape[2] - side) // 2
+    return images[:, :, start : start + side, start : start + side]
 
 
-def probe(network: nn.Module, channels: int, pixels: int) -> Tensor:
-    """The features of two fixed images, or an error that says why `network` cannot serve."""
-    images = probe_images(channels, pixels)
-    try:
-        with torch.no_grad():
-            features = network.eval()(images)
-    except Exception as error:  # The user's module may raise anything.
-        raise InputError(
-            f"The backbone fails on images of shape {tuple(images.shape)}: {error}. "
-            "If it needs another size, set pixels."
-        ) from error
-    if not isinstance(features, Tensor) or features.ndim not in (2, 4) or len(features) != 2:
-        got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
-        raise InputError(
-            f"For 2 images the backbone must return (2, F) or (2, F, h, w), not {got}."
-        )
-    return features
+def _hub() -> ModuleType:
+    from mbdg_repro.applied.foundation import hub
 
-
-def probe_images(channels: int, pixels: int) -> Tensor:
-    return torch.rand(2, channels, pixels, pixels, generator=stream("probe"))
+    return hub

@@ -11,12 +11,20 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from mbdg_repro.core.errors import InputError, require_choice, weights_not_loaded
+from mbdg_repro.core.errors import InputError, require_choice
+from mbdg_repro.core.tensors import to_rgb
 from mbdg_repro.experiments.backbones.sources import WEIGHTS, on_disk
-from mbdg_repro.experiments.datasets.benchmark import to_rgb
+from mbdg_repro.experiments.failures import weights_not_loaded
 
 
-class TimmNetwork(nn.Module):
+class Pretrained(nn.Module):
+    """A network whose makers publish its weights."""
+
+    def load_pretrained(self) -> None:
+        raise NotImplementedError
+
+
+class TimmNetwork(Pretrained):
     """A timm model without its head, behind the normalisation that its weights expect.
 
     The last `extra_channels` of its input are no colours, and pass as they are.

@@ -1,7 +1,7 @@
 """Benchmarks, their splits, and batches."""
 
-from mbdg_repro.experiments.datasets.batches import Batch, Sources
+from mbdg_repro.experiments.datasets.batches import Sources
 from mbdg_repro.experiments.datasets.benchmark import Benchmark, Domain, Split
 from mbdg_repro.experiments.datasets.catalog import load
 
-__all__ = ["Batch", "Benchmark", "Domain", "Sources", "Split", "load"]
+__all__ = ["Benchmark", "Domain", "Sources", "Split", "load"]

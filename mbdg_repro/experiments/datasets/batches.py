@@ -3,60 +3,16 @@
 import math
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mbdg_repro.core.batch import Batch, Partners
 from mbdg_repro.core.seeding import seeded, stream
+from mbdg_repro.core.tensors import CPU, move
 from mbdg_repro.experiments.datasets.benchmark import Domain, Split
-from mbdg_repro.experiments.devices import CPU, move
-
-Partners = bool | Literal["fixed"]
-"""True: another image of the class, from any domain, drawn at every step. "fixed": one for good,
-as in the DDG authors' code. That is the image's twin if it has one, and else an image of its class
-and domain."""
-
-
-@dataclass(frozen=True)
-class Batch:
-    """B images from each of K domains, one domain after another."""
-
-    images: Tensor
-    """(K·B, C, H, W) in [0, 1]."""
-    labels: Tensor
-    """(K·B,) class indices."""
-    domains: Tensor
-    """(K·B,) positions in the list of source domains."""
-    step: int = 0
-    """How many updates came before this one."""
-    partners: Tensor | None = None
-    """(K·B, C, H, W): for each image, another training image of its class. See `Partners`."""
-
-    @classmethod
-    def of(cls, splits: Sequence[Split], step: int = 0) -> "Batch":
-        """Every image of `splits`, which stand for one domain each."""
-        sizes = torch.tensor([len(split) for split in splits])
-        return cls(
-            images=torch.cat([split.images() for split in splits]),
-            labels=torch.cat([split.labels for split in splits]),
-            domains=torch.arange(len(splits)).repeat_interleave(sizes),
-            step=step,
-        )
-
-    def to(self, device: torch.device) -> "Batch":
-        return self._map(lambda tensor: move(tensor, device))
-
-    def __getitem__(self, positions: Tensor | slice) -> "Batch":
-        rows = move(positions, self.images.device) if torch.is_tensor(positions) else positions
-        return self._map(lambda tensor: tensor[rows])
-
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        fields = vars(self).items()
-        changed: dict[str, Any] = {name: change(v) for name, v in fields if torch.is_tensor(v)}
-        return replace(self, **changed)
 
 
 class Sources:

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from mbdg_repro.core.seeding import stream
-from mbdg_repro.experiments.devices import move
-from mbdg_repro.experiments.spec import OOD_VALIDATION, VALIDATION_SHARE, RunSpec, Settings
+from mbdg_repro.core.settings import Settings
+from mbdg_repro.core.tensors import move, resize
+from mbdg_repro.experiments.spec import OOD_VALIDATION, VALIDATION_SHARE, RunSpec
 
 NO_REGION = -1
 
@@ -149,6 +149,15 @@ class Benchmark(ABC):
         split = (spec.trial, spec.pixels, spec.validation_share)
         return [self.domain(name, *split) for name in self.domains]
 
+    def sources_for(self, spec: RunSpec) -> list[Domain]:
+        """The domains that `spec` trains on, with nothing left out."""
+        split = (spec.trial, spec.pixels, spec.validation_share)
+        return [self.domain(name, *split) for name in self.sources(spec.held_out)]
+
+    def with_white(self, white: int | Literal["own"]) -> "Benchmark":
+        """The same files, with that value as white. Only the user's own have over 8 bits."""
+        return self
+
     def numbers(self, split: Split) -> list[int]:
         """One for each image, from its pixels. Only image files have them."""
         raise NotImplementedError
@@ -179,25 +188,3 @@ def split_domain(name: str, everything: Split, trial: int, share: float) -> Doma
     order = torch.randperm(len(everything), generator=stream(trial, "split", name))
     cut = int(share * len(everything))
     return Domain(name, train=everything[order[cut:]], validation=everything[order[:cut]])
-
-
-def resize(images: Tensor, pixels: int) -> Tensor:
-    """(N, C, H, W) floats → (N, C, pixels, pixels). Shrinking by a whole factor averages blocks."""
-    height, width = images.shape[-2:]
-    if height == width == pixels:
-        return images
-    if height == width and height % pixels == 0:
-        return F.avg_pool2d(images, height // pixels)
-    return F.interpolate(images, (pixels, pixels), mode="bilinear", antialias=pixels < height)
-
-
-def to_rgb(images: Tensor) -> Tensor:
-    """(N, C, H, W) → (N, 3, H, W)."""
-    if images.shape[1] == 2:
-        return F.pad(images, (0, 0, 0, 0, 0, 1))
-    return images.expand(-1, 3, -1, -1)
-
-
-def from_rgb(images: Tensor, channels: int) -> Tensor:
-    """(N, 3, H, W) floats → (N, channels, H, W)."""
-    return images.mean(dim=1, keepdim=True) if channels == 1 else images[:, :channels]

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel
 
-from mbdg_repro.core.errors import RunError, unreadable, unwritable_home
+from mbdg_repro.core.errors import RunError
 from mbdg_repro.experiments.datasets.decoding import (
     UnreadableImageError,
     White,
@@ -27,6 +27,7 @@ from mbdg_repro.experiments.datasets.decoding import (
     truncated_images,
 )
 from mbdg_repro.experiments.datasets.table import locate, tidy
+from mbdg_repro.experiments.failures import unreadable, unwritable_home
 from mbdg_repro.experiments.store.access import CACHE, store_folder
 from mbdg_repro.experiments.store.caches import SOURCE
 from mbdg_repro.experiments.system import (

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from mbdg_repro.core.errors import InputError, MissingDataError
+from mbdg_repro.core.settings import validate
 from mbdg_repro.experiments.datasets import wilds
 from mbdg_repro.experiments.datasets.benchmark import Benchmark, Origin
 from mbdg_repro.experiments.datasets.classes import match_classes
@@ -25,7 +26,6 @@ from mbdg_repro.experiments.datasets.files import find_files
 from mbdg_repro.experiments.datasets.folders import list_folder
 from mbdg_repro.experiments.datasets.published_images import PublishedImages
 from mbdg_repro.experiments.datasets.table import ONLY_DOMAIN
-from mbdg_repro.experiments.spec import validate
 from mbdg_repro.experiments.system import PathLike, data_folder
 
 INSTALLED = "-5k"

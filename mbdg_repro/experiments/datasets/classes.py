@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pandas as pd
 
-from mbdg_repro.core.errors import InputError, each_once, require_choice
+from mbdg_repro.core.errors import InputError, require_choice
+from mbdg_repro.experiments.assignments import each_once
 from mbdg_repro.experiments.datasets.table import (
     UNLABELLED,
     ImageTable,

@@ -15,9 +15,9 @@ from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
 from pydantic import PositiveInt
 
 from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.settings import Settings
 from mbdg_repro.experiments.datasets import bands
 from mbdg_repro.experiments.datasets.colour_profiles import in_srgb
-from mbdg_repro.experiments.spec import Settings
 
 MOST_PIXELS = 250_000_000
 LARGE, SHRINKING = 100_000_000, 8

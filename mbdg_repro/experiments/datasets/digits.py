@@ -20,7 +20,8 @@ from torch import Tensor
 
 from mbdg_repro.core.errors import InputError, MissingDataError, require_choice
 from mbdg_repro.core.seeding import stream
-from mbdg_repro.experiments.datasets.benchmark import Benchmark, Domain, Split, resize, split_domain
+from mbdg_repro.core.tensors import resize
+from mbdg_repro.experiments.datasets.benchmark import Benchmark, Domain, Split, split_domain
 from mbdg_repro.experiments.spec import VALIDATION_SHARE
 
 PARTS = {"train": 60_000, "t10k": 10_000}

@@ -6,6 +6,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mbdg_repro.applied.images.looks import Looks, looks_of
 from mbdg_repro.core.errors import InputError, require_choice
 from mbdg_repro.experiments.datasets.benchmark import Benchmark, Split
 from mbdg_repro.experiments.datasets.cache import ImageCache
@@ -141,12 +141,10 @@ class ImageBenchmark(Benchmark):
     def decoded_bytes(self, pixels: int) -> int:
         return 3 * len(self.table.rows) * min(pixels, self._native_pixels or pixels) ** 2
 
-    def looks(self, domain: str, count: int) -> Looks:
-        """Of `count` of the domain's files, or all if it has fewer."""
+    def some_files(self, domain: str, count: int) -> list[Path]:
+        """`count` of the domain's, or all if it has fewer."""
         rows = self._usable[self._usable["domain"] == domain].sort_values("digest")
-        return looks_of(
-            (locate(self.table.root, path) for path in rows["path"][:count]), self.white
-        )
+        return [locate(self.table.root, path) for path in rows["path"][:count]]
 
     def numbers(self, split: Split) -> list[int]:
         return self._numbers[split.rows.numpy()].tolist()

@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from mbdg_repro.core.methods import ALGORITHMS, Algorithm
+from mbdg_repro.core.networks.backbone import Backbone
 from mbdg_repro.core.networks.classifiers import ConvNet, Featurizer
-from mbdg_repro.experiments.backbones.by_name import Backbone, kind_of
+from mbdg_repro.core.settings import Settings
+from mbdg_repro.experiments.backbones.by_name import kind_of
 from mbdg_repro.experiments.runs.speed import (
     has_bfloat16,
     speed_up,
@@ -17,7 +19,7 @@ from mbdg_repro.experiments.runs.speed import (
     takes_channels_last,
 )
 from mbdg_repro.experiments.runs.winograd import use_winograd
-from mbdg_repro.experiments.spec import RunSpec, Settings
+from mbdg_repro.experiments.spec import RunSpec
 
 WIDE_FOR_WINOGRAD = 64
 PIXELS_FOR_WINOGRAD = (64, 112, 144, 224, 448)

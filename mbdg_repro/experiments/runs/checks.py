@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.methods import ALGORITHMS
-from mbdg_repro.core.transformations.registry import require_fitting
 from mbdg_repro.experiments.backbones.by_name import kind_of
 from mbdg_repro.experiments.backbones.sources import timm_name
 from mbdg_repro.experiments.backbones.timm_models import require_stages, require_timm_model
 from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.runs.inputs import inputs_of
+from mbdg_repro.experiments.runs.transformations import can_aim, require_fitting
 from mbdg_repro.experiments.spec import VALIDATION_SHARE, RunSpec
 
 LIMITS = {"pixels": 4096, "batch_size": 65_536, "stored_draws": 1000}
@@ -36,10 +37,7 @@ def check_settings(data: Benchmark, spec: RunSpec, prefix: str) -> None:
             "Each trial deals the digits to other domains, so another trial's G has seen some "
             "that this one holds out. Leave out shared_generator."
         )
-    if spec.stored_features:
-        _check_stored_features(data, spec)
-    elif spec.stored_draws:
-        raise InputError("stored_draws needs stored_features=true. Set that, or leave it out.")
+    inputs_of(spec).check(data)
     smallest = ALGORITHMS[spec.algorithm].smallest_batch
     if spec.batch_size < smallest:
         raise InputError(
@@ -49,13 +47,36 @@ def check_settings(data: Benchmark, spec: RunSpec, prefix: str) -> None:
 
 
 def check_algorithm(spec: RunSpec) -> None:
-    algorithm = ALGORITHMS[spec.algorithm]
-    check = algorithm.check_without_pixels if spec.stored_features else algorithm.check
-    check(spec)
+    """Once the runs that it needs are known."""
+    inputs_of(spec).check_algorithm()
+    if spec.hyperparameters.get("constraint") == "per-domain" and not can_aim(spec):
+        raise InputError(
+            "constraint=per-domain needs a G that can send an image to a given domain: learned, "
+            "colour or known, alone and without stored features. Use constraint=pooled."
+        )
+    if spec.generator is not None and ALGORITHMS[spec.generator.algorithm].shares_the_featurizer:
+        _check_same_featurizer(spec, spec.generator)
+
+
+def _check_same_featurizer(spec: RunSpec, generator: RunSpec) -> None:
+    """A generator that trained its featurizer brings those weights, for one size of image."""
+    ours, theirs = (run.hyperparameters | dict(run) for run in (spec, generator))
+    also = "pixels" if ALGORITHMS[generator.algorithm].classifies else "backbone_weights"
+    for name in ("backbone", "dropped_stages", "width", also):
+        if ours[name] != theirs[name]:
+            raise InputError(
+                f"The generator has {name}={theirs[name]}, so it cannot decode the features of a "
+                f"classifier with {name}={ours[name]}. Give both the same."
+            )
 
 
 def _check_backbone(spec: RunSpec) -> None:
     kind = kind_of(spec.backbone)
+    if ALGORITHMS[spec.algorithm].extra_channels and kind in ("own", "hub"):
+        raise InputError(
+            f"{spec.algorithm} adds an input channel, which your own backbone, or one from the Hub "
+            "or a folder, cannot take. Give convnet, or a name from timm."
+        )
     if kind == "timm":
         require_timm_model(spec.backbone)
         require_stages(spec.backbone, spec.frozen_stages, spec.dropped_stages)
@@ -72,22 +93,3 @@ def _check_backbone(spec: RunSpec) -> None:
         architecture = copy_of.partition(".")[0]
         require_timm_model(architecture)
         require_stages(architecture, spec.frozen_stages, spec.dropped_stages)
-
-
-def _check_stored_features(data: Benchmark, spec: RunSpec) -> None:
-    otherwise = "or set stored_features=false."
-    if data.families[0] != "images":
-        raise InputError(
-            f"Each trial deals the digits to other domains, so they cannot share features. Choose "
-            f"a dataset of image files, {otherwise}"
-        )
-    if ALGORITHMS[spec.algorithm].needs_pixels:
-        raise InputError(
-            f"{spec.algorithm} works on the images themselves, and this run has only their stored "
-            f"features. Choose another algorithm, {otherwise}"
-        )
-    check_algorithm(spec)
-    if spec.augmentation != "none":
-        raise InputError(f"Stored features cannot be augmented. Set augmentation=none, {otherwise}")
-    if spec.name_of_g is not None and not spec.stored_draws:
-        raise InputError("On stored features, G needs stored_draws=1 or more.")

@@ -12,17 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.networks.backbone import probe, probe_images
 from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.tensors import CPU
+from mbdg_repro.core.transformations.base import Transformation
 from mbdg_repro.core.transformations.function import ImageFunction, OwnTransformation, on_device
-from mbdg_repro.experiments.backbones.by_name import probe, probe_images
+from mbdg_repro.core.transformations.registry import OWN
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.datasets.catalog import opened
-from mbdg_repro.experiments.devices import CPU, choose_device
+from mbdg_repro.experiments.devices import choose_device
 from mbdg_repro.experiments.runs.loop import Callback
 from mbdg_repro.experiments.runs.plan import complete, supported
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.runs.trainer import Trainer
-from mbdg_repro.experiments.spec import OWN
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables.warnings import warn_of
@@ -36,7 +38,7 @@ def fit(
     hold_out: str | Sequence[str] | None = (),
     *,
     backbone: str | os.PathLike[str] | nn.Module | None = None,
-    transformation: str | ImageFunction | None = None,
+    transformation: PathLike | Transformation | ImageFunction | None = None,
     profile: str = "laptop",
     trial: int = 0,
     settings: Mapping[str, Any] | None = None,
@@ -49,14 +51,14 @@ def fit(
     Args:
         backbone: a name, a model's folder, or a module from (N, C, H, W) in [0, 1] to features.
             A copy of the module is trained, starting from its present weights.
-        transformation: G, as a name or as a function from images to images in [0, 1].
+        transformation: G, as a name, a file, a `Transformation`, or a function from images
+            to images in [0, 1].
     """
     data = opened(data)
     arguments = {"backbone": backbone, "transformation": transformation}
     settings = dict(settings or {}) | {name: v for name, v in arguments.items() if v is not None}
-    objects = {
-        n: settings[n] for n in arguments if not isinstance(settings.get(n, ""), str | os.PathLike)
-    }
+    named = (str, os.PathLike, Transformation)
+    objects = {n: settings[n] for n in arguments if not isinstance(settings.get(n, ""), named)}
     settings |= dict.fromkeys(objects, OWN)
     spec = supported(data, algorithm, hold_out, profile, trial, settings)
 

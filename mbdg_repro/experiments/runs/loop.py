@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 
-from mbdg_repro.core.errors import DivergedError, Interrupted
+from mbdg_repro.core.batch import Batch
+from mbdg_repro.core.errors import DivergedError
+from mbdg_repro.core.loop import take_step
 from mbdg_repro.core.methods.base import Algorithm, Terms
-from mbdg_repro.core.seeding import seeded
-from mbdg_repro.experiments.datasets import Batch, Sources
+from mbdg_repro.core.tensors import trusting_images
+from mbdg_repro.experiments.datasets import Sources
 from mbdg_repro.experiments.datasets.batches import feed
 from mbdg_repro.experiments.devices import in_precision
+from mbdg_repro.experiments.failures import Interrupted
 from mbdg_repro.experiments.runs.acceleration import (
     accelerate,
     choose_acceleration,
@@ -24,6 +27,7 @@ from mbdg_repro.experiments.runs.acceleration import (
     room_for_images,
 )
 from mbdg_repro.experiments.runs.scoring import Scorer
+from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.store.record import Environment, History
@@ -48,11 +52,13 @@ class Loop:
     the terms and weights were found finite, so every checkpoint is a good one.
     """
 
-    def __init__(self, algorithm: Algorithm, sources: Sources, scorer: Scorer | None) -> None:
+    def __init__(
+        self, spec: RunSpec, algorithm: Algorithm, sources: Sources, scorer: Scorer | None
+    ) -> None:
         self.algorithm = algorithm
         self.sources = sources
         self.scorer = scorer
-        self.spec = algorithm.spec
+        self.spec = spec
         self.folder = RunFolder.of(self.spec.key)
         self.acceleration = choose_acceleration(self.spec, algorithm.device)
         self.saver = checkpoints.Saver(self.folder, checkpoints.CHECKPOINT_SECONDS)
@@ -154,12 +160,10 @@ class Loop:
         if self.acceleration.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         self.algorithm.probed = {} if self._probe_is_due(batch.step + 1) else None
-        with seeded(self.spec.trial, "update", batch.step, device=self.algorithm.device):
-            terms = self.algorithm.update(batch)
+        with trusting_images():
+            terms = take_step(self.algorithm, batch)
         self._keep_probe(batch.step + 1)
-        if self.spec.weight_averaging:
-            self.algorithm.add_to_average(batch.step)
-        return {name: term.detach() for name, term in terms.items()}
+        return terms
 
     def _probe_is_due(self, step: int) -> bool:
         period = max(STEPS_BETWEEN_PROBES, self.spec.steps // PROBES)

@@ -3,29 +3,23 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mbdg_repro.applied.foundation.stem import CHUNK
-from mbdg_repro.applied.images.evidence import unsupported
-from mbdg_repro.core.errors import InputError, explaining_memory, require_choice
+from mbdg_repro.core.errors import InputError, require_choice
 from mbdg_repro.core.methods import ALGORITHMS, Algorithm
-from mbdg_repro.core.transformations.registry import learning, roles_of_g
-from mbdg_repro.experiments.backbones.by_name import kind_of
+from mbdg_repro.core.settings import GENERATOR, Value, validate
+from mbdg_repro.core.transformations.registry import OWN
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.datasets.catalog import opened
 from mbdg_repro.experiments.datasets.table import tidy
+from mbdg_repro.experiments.failures import explaining_memory
 from mbdg_repro.experiments.plugins import code_fields
 from mbdg_repro.experiments.profiles import require_fit
 from mbdg_repro.experiments.runs.checks import check_algorithm, check_settings
+from mbdg_repro.experiments.runs.inputs import inputs_of
 from mbdg_repro.experiments.runs.revisions import revision_of
-from mbdg_repro.experiments.runs.settings import OF_GENERATOR, resolve_settings
-from mbdg_repro.experiments.spec import (
-    BACKBONE,
-    GENERATOR,
-    OWN,
-    VALIDATION_GENERATOR,
-    RunSpec,
-    Value,
-    validate,
-)
+from mbdg_repro.experiments.runs.saved_g import may_know_the_target
+from mbdg_repro.experiments.runs.settings import OF_GENERATOR, inherited, resolve_settings
+from mbdg_repro.experiments.runs.transformations import learning, roles_of_g
+from mbdg_repro.experiments.spec import VALIDATION_GENERATOR, RunSpec
 from mbdg_repro.experiments.store.folder import open_record
 from mbdg_repro.experiments.store.migrations import with_earlier_name
 from mbdg_repro.experiments.system import PathLike
@@ -72,7 +66,7 @@ def supported(
     """A draft whose default augmentation and G assume only what its training images show."""
     spec = draft(data, algorithm, hold_out, profile, trial, settings)
     with explaining_memory():
-        instead = unsupported(data, spec, settings)
+        instead = _unsupported(data, spec, settings)
     if not instead:
         return spec
     spec = draft(data, algorithm, hold_out, profile, trial, instead | dict(settings))
@@ -80,6 +74,39 @@ def supported(
     changed = {name: value for name, value in spec.changed.items() if name not in instead}
     changed |= {name: getattr(spec, name) for name in instead if name in settings}
     return spec.model_copy(update={"changed": changed})
+
+
+def as_far_as_shown(data: Benchmark, spec: RunSpec, setting: str, wanted: str) -> str:
+    """What the training images of a draft support of an augmentation or a transformation."""
+    if data.families[0] != "images":
+        return wanted
+    from mbdg_repro.applied.images.evidence import Evidence
+
+    return getattr(Evidence(data, spec), setting)(wanted)
+
+
+def _unsupported(data: Benchmark, spec: RunSpec, asked: Mapping[str, Any]) -> dict[str, str]:
+    """The profile's settings in a draft that its images do not support, each with its stand-in.
+
+    The smoke profile only checks the code, and is left as it is.
+    """
+    if spec.profile == "smoke":
+        return {}
+    usual: dict[str, str] = (
+        {} if "augmentation" in spec.changed else {"augmentation": spec.augmentation}
+    )
+    names_g = any(name.startswith(("transformation", GENERATOR)) for name in asked)
+    if spec.transformation and not names_g:
+        usual["transformation"] = spec.transformation
+    found = {name: as_far_as_shown(data, spec, name, value) for name, value in usual.items()}
+    return {name: value for name, value in found.items() if value != usual[name]}
+
+
+def learns_a_generator(
+    data: Benchmark, algorithm: str, profile: str, settings: Mapping[str, Any]
+) -> bool:
+    needs = draft(data, algorithm, (), profile, 0, settings).needs
+    return GENERATOR in needs or VALIDATION_GENERATOR in needs
 
 
 def draft(
@@ -115,6 +142,7 @@ def complete(spec: RunSpec, data: Benchmark, own_names: Mapping[str, str]) -> Ru
         fields["fingerprint"] = data.fingerprint
         fields["needs"] = {role: identified(other) for role, other in run.needs.items()}
         fields["changed"] = run.changed | named
+        fields["g_may_know_the_target"] = may_know_the_target(validate(RunSpec, fields), data)
         return validate(RunSpec, fields)
 
     with explaining_memory():
@@ -200,11 +228,11 @@ def _prerequisites(
         if role == first and chosen is not None:
             runs[role] = _chosen_generator(chosen, algorithm)
             continue
+        settings = inherited(ALGORITHMS[algorithm], parent) | settings
         if role == first:
             settings = settings | {n.removeprefix(OF_GENERATOR): v for n, v in nested.items()}
         runs[role] = _resolve(data, ALGORITHMS[algorithm], shared, settings, OF_GENERATOR)
-    if parent.stored_features:
-        runs[BACKBONE] = _frozen_backbone(data, parent)
+    runs |= inputs_of(parent).needs(data)
     changed = {OF_GENERATOR + n: v for n, v in runs[first].changed.items()} if first else {}
     return runs, {n: v for n, v in changed.items() if chosen is not None or n in nested}
 
@@ -214,15 +242,3 @@ def _chosen_generator(chosen: RunSpec | str, algorithm: str) -> RunSpec:
     if run.algorithm != algorithm:
         raise InputError(f"generator must be a run of {algorithm}, but {run.key} is not.")
     return run
-
-
-def _frozen_backbone(data: Benchmark, parent: RunSpec) -> RunSpec:
-    """The run that keeps its weights, so that the classifier opens without the Hub."""
-    fields = parent.model_dump(include={"revision", "dataset", "fingerprint", "profile", "pixels"})
-    fields |= parent.model_dump(include={"backbone", "backbone_folder", "backbone_weights"})
-    fields |= parent.model_dump(include={"dropped_stages", "crop"})
-    fields |= {"algorithm": BACKBONE, "held_out": (), "trial": 0, "steps": 1, "batch_size": CHUNK}
-    is_small = kind_of(parent.backbone) == "small"
-    width = {"width": parent.hyperparameters["width"]} if is_small else {}
-    spec = RunSpec(**fields, hyperparameters=width)
-    return spec.model_copy(update={"revision": revision_of(spec, data)})

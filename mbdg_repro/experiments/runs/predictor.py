@@ -8,14 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from mbdg_repro.applied.images.own_images import OwnImages
-from mbdg_repro.applied.images.unlabelled import Unlabelled
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.methods import Algorithm
 from mbdg_repro.core.seeding import stream
+from mbdg_repro.core.tensors import CPU, from_rgb
 from mbdg_repro.experiments.datasets import Benchmark, Split
-from mbdg_repro.experiments.datasets.benchmark import from_rgb
-from mbdg_repro.experiments.datasets.catalog import reopened
 from mbdg_repro.experiments.datasets.decoding import (
     DEEP_WHITE,
     Decoded,
@@ -23,7 +20,7 @@ from mbdg_repro.experiments.datasets.decoding import (
     read_image,
     to_square,
 )
-from mbdg_repro.experiments.devices import CPU, in_precision
+from mbdg_repro.experiments.devices import in_precision
 
 PIXELS_AT_ONCE = 2**16
 """Small enough for a digit network's activations to stay in the processor's cache."""
@@ -45,11 +42,8 @@ class Preprocessing:
 
     def applied_to(self, data: Benchmark) -> Benchmark:
         """`data` as `read` would decode it, unless it was loaded with a white of its own."""
-        lacks_white = data.white is None and self.white is not None
-        if lacks_white and isinstance(data, Unlabelled):
+        if data.white is None and self.white is not None:
             data = data.with_white(self.white)
-        elif lacks_white and isinstance(data, OwnImages):
-            data = reopened(data.origin.model_copy(update={"white": self.white}))
         data.prepare(self.pixels)
         return data
 
@@ -92,8 +86,6 @@ class Predictor:
     """If an answer depends on the other images of its batch: how many belong in one."""
     threshold: Threshold | None = None
     """The network's logits already include it, so their largest is always the answer."""
-    crop: float = 1.0
-    """The share of each side, about the centre, that the network looks at."""
     sought: str | None = None
     """Of two classes: the one that the user said they look for."""
 
@@ -162,16 +154,12 @@ class Predicting(nn.Module):
         return self.algorithm.predict(images)
 
 
-def predictor_of(algorithm: Algorithm, white: White = None) -> Predictor:
-    spec = algorithm.spec
+def predictor_of(algorithm: Algorithm, name: str = "", white: White = None) -> Predictor:
     task = algorithm.task
-    how = Preprocessing(spec.pixels, task.channels, white)
+    how = Preprocessing(algorithm.spec.pixels, task.channels, white)
     overridden = type(algorithm).predict is not Algorithm.predict
     network = Predicting(algorithm) if overridden else algorithm.deployed
-    context = algorithm.context_size
-    return Predictor(
-        spec.key, network, task.classes, how, algorithm.device, context, crop=spec.crop
-    )
+    return Predictor(name, network, task.classes, how, algorithm.device, algorithm.context_size)
 
 
 def images_at_once(pixels: int, device: torch.device) -> int:

@@ -1,35 +1,23 @@
 """A finished run, and its use: on image files, on a dataset, and outside this package."""
 
-import logging
 import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
 from torch import Tensor, nn
 
-from mbdg_repro.applied.foundation.stem import Stem, attach, attached_to
-from mbdg_repro.applied.shipping.export import export
-from mbdg_repro.applied.shipping.files import predict_files
-from mbdg_repro.applied.shipping.scores import (
-    Part,
-    describe_left_out,
-    own_parts,
-    score_parts,
-    unseen_parts,
-)
-from mbdg_repro.applied.shipping.traces import traces_of
-from mbdg_repro.core.errors import InputError, RunError
+from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.methods import Algorithm, Task
 from mbdg_repro.core.methods.base import build_algorithm
 from mbdg_repro.core.networks.classifiers import Featurizer
 from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.settings import validate
 from mbdg_repro.core.transformations import Transformation
+from mbdg_repro.core.transformations.files import SUFFIX
 from mbdg_repro.core.transformations.function import ImageFunction, on_device
-from mbdg_repro.core.transformations.registry import transformation_of
 from mbdg_repro.experiments.backbones.by_name import featurizer_for, own_features
 from mbdg_repro.experiments.datasets import Benchmark, Split
 from mbdg_repro.experiments.datasets.catalog import opened
@@ -37,15 +25,16 @@ from mbdg_repro.experiments.datasets.decoding import Scale, White
 from mbdg_repro.experiments.devices import choose_device
 from mbdg_repro.experiments.plugins import require_loaded
 from mbdg_repro.experiments.runs.chosen import kept_weights, step_by
+from mbdg_repro.experiments.runs.inputs import inputs_of
 from mbdg_repro.experiments.runs.predictor import Predictor, predictor_of
-from mbdg_repro.experiments.spec import BACKBONE, RunSpec, validate
+from mbdg_repro.experiments.runs.saved_g import origin_of
+from mbdg_repro.experiments.runs.transformations import transformation_of
+from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store import checkpoints
-from mbdg_repro.experiments.store.folder import RunFolder
+from mbdg_repro.experiments.store.folder import RunFolder, open_record
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables.warnings import warnings_of
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -81,30 +70,34 @@ class Run:
         if not (record.curves or record.title):
             raise InputError(f"{spec.key} trained nothing. Open a run that was built on it.")
         require_loaded(spec)
-        frozen = self._frozen_backbone()
-        size = 0 if frozen is None else frozen.size
-        sources = tuple(record.seen)
-        task = Task(
-            record.channels, record.classes, sources, self.backbone, record.architecture, size
-        )
-        algorithm = build_algorithm(spec, task)
+        inputs = inputs_of(spec)
+        inputs.reopen(record, self._beside)
+        task = Task(record.channels, record.classes, tuple(record.seen))
+        task = inputs.fill_in(task, self.backbone, record.architecture)
+        algorithm = build_algorithm(spec.algorithm, spec, task)
         self._load_into(algorithm)
         step = self.step(selection)
         if step != record.step:
             algorithm.deployed.load_state_dict(kept_weights(record, self.path, step))
-        attach(frozen, algorithm)
+        inputs.attach(algorithm)
         return algorithm.to(choose_device(device)).eval().requires_grad_(False)
 
     def transformation(self, device: str = "cpu") -> Transformation:
         """The G that this run learned, was trained with, or else was validated under."""
-        require_loaded(self.record.spec)
+        spec = self.record.spec
+        place = choose_device(device)
+        require_loaded(spec)
         G = transformation_of(
-            self.record.spec,
+            spec,
             tuple(self.record.seen),
             lambda needed: self._beside(needed).transformation(device),
-            self.function and on_device(self.function, choose_device(device)),
+            self.function and on_device(self.function, place),
+            RunFolder(self.path),
         )
-        return G or self.model(device).as_transformation()
+        if G is None:
+            G = self.model(device).as_transformation()
+            G.origin = origin_of(spec)
+        return G.to(place)
 
     def predict(
         self,
@@ -121,6 +114,9 @@ class Run:
         `probabilities` adds a column for each class. `white` is as in `load`, and by default the
         run's own.
         """
+
+        from mbdg_repro.applied.shipping.files import predict_files
+
         paths = [images] if isinstance(images, str | os.PathLike) else images
         predictor = self._reading(white).predictor(device, selection)
         rows = predict_files(predictor, paths, skip_unreadable)
@@ -138,13 +134,9 @@ class Run:
 
         Of two classes, `positive` is the one whose recall is called the sensitivity.
         """
-        predictor = self.predictor(device, selection)
-        data = predictor.preprocessing.applied_to(opened(data))
-        predictor.class_positions(data)
-        parts = self.unseen_parts(data)
-        for text in describe_left_out(parts):
-            log.warning("%s", text)
-        return score_parts(predictor, parts, data, partial(self.outputs, predictor, data), positive)
+        from mbdg_repro.applied.shipping.scores import evaluate
+
+        return evaluate(self, self.predictor(device, selection), opened(data), positive)
 
     def adapt(
         self,
@@ -156,7 +148,7 @@ class Run:
         white: White = None,
     ) -> "Run":
         """A new run for the site of the images in `folder`. This one stays as it is."""
-        from mbdg_repro.applied.shipping.adapt import adapt  # It builds on this class.
+        from mbdg_repro.applied.shipping.adapt import adapt
 
         return adapt(self._reading(white), folder, labelled, skip_unreadable, device)
 
@@ -166,45 +158,24 @@ class Run:
         return replace(self, record=self.record.model_copy(update={"white": checked}))
 
     def outputs(self, predictor: Predictor, data: Benchmark, images: Split) -> Tensor:
-        """Those of `predictor`, whose network is ours. A frozen backbone's work is cached."""
-        spec = self.record.spec
-        network = predictor.network
-        assert isinstance(network, nn.Module)
-        frozen = attached_to(network)
-        if frozen is None or images.pixels != spec.pixels:
-            return predictor.outputs(images)
-        digests = {BACKBONE: self._beside(spec.needs[BACKBONE]).record.weights_sha256}
-        try:
-            features = Stem(spec, frozen, digests, predictor.device).features_of(data, images)
-        except RunError:  # Where the cache cannot be written, the backbone reads on.
-            return predictor.outputs(images)
-        attach(None, network)
-        try:
-            return predictor.outputs(features)
-        finally:
-            attach(frozen, network)
+        """Those of `predictor`, whose network is ours."""
+        return inputs_of(self.record.spec).outputs(predictor, data, images, self._beside)
 
     def export(self, path: PathLike, *, selection: str | None = None) -> None:
-        """Write the classifier for ONNX Runtime if `path` ends in .onnx, and else for PyTorch."""
-        export(self.predictor("cpu", selection), self.step(selection), Path(path).expanduser())
+        """Write the classifier as .onnx, or under another name for PyTorch. .safetensors is G."""
+        file = Path(path).expanduser()
+        if file.suffix.lower() == SUFFIX:
+            return self.transformation().save(file)
+
+        from mbdg_repro.applied.shipping.export import export
+
+        export(self, selection, file)
 
     def predictor(self, device: str = "cpu", selection: str | None = None) -> Predictor:
         model = self.model(device, selection=selection)
         if not model.classifies:
             raise InputError(f"{self.record.spec.key} trained no classifier.")
-        return predictor_of(model, self.record.white)
-
-    def unseen_parts(self, data: Benchmark) -> list[Part]:
-        """Of the run's own data, or of any other. There, its training images are known by sight."""
-        spec = self.record.spec
-        if data.fingerprint == spec.fingerprint:
-            return own_parts(data.domains_for(spec), spec.held_out)
-        traces = self.training_traces() if data.families[0] == "images" else None
-        return unseen_parts(data, spec.pixels, traces)
-
-    def training_traces(self) -> dict[str, Tensor] | None:
-        """What `Benchmark.repeats` knows its training images by. Without that, it warns."""
-        return traces_of(self.training_folder(), "training images")
+        return predictor_of(model, self.record.spec.key, self.record.white)
 
     def training_folder(self) -> RunFolder:
         """Where the facts about its training images are."""
@@ -220,7 +191,7 @@ class Run:
         return weights
 
     def featurizer(self) -> Featurizer:
-        """Of a run that holds a backbone for stored features."""
+        """Of a run that only keeps a backbone's weights."""
         record = self.record
         with seeded("initial weights"):
             network = featurizer_for(
@@ -228,17 +199,6 @@ class Run:
             )
         self._load_into(network)
         return network
-
-    def _frozen_backbone(self) -> Featurizer | None:
-        if BACKBONE not in self.record.spec.needs:
-            return None
-        frozen = self._beside(self.record.spec.needs[BACKBONE])
-        if self.record.built_on not in (None, frozen.record.weights_sha256):
-            raise InputError(
-                f"{self} was trained on other weights than {frozen} holds now. Remove both "
-                "with `mbdg-repro runs remove`, and train it again."
-            )
-        return frozen.featurizer()
 
     def _load_into(self, network: nn.Module) -> None:
         try:
@@ -268,3 +228,19 @@ class Run:
 def _nearly_equal(found: list[float], expected: list[float]) -> bool:
     """Other hardware rounds differently."""
     return math.dist(found, expected) <= 0.01 * math.hypot(*expected) + 1e-6
+
+
+def run_at(record: Record, path: Path, backbone: nn.Module | None = None) -> Run:
+    if not record.spec.members:
+        return Run(record, path, backbone)
+    from mbdg_repro.applied.shipping.combined import CombinedRun
+
+    return CombinedRun(record, path, backbone)
+
+
+def open_run(run: str | Path, *, backbone: nn.Module | None = None) -> Run:
+    """A finished run, by its name in the store or the path of its folder.
+
+    A run with your own backbone needs a module of the same architecture. Its weights are ignored.
+    """
+    return run_at(open_record(run), RunFolder.find(run).path, backbone)

@@ -12,6 +12,7 @@ from mbdg_repro.experiments.datasets import Domain, Split
 from mbdg_repro.experiments.datasets.benchmark import NO_REGION
 from mbdg_repro.experiments.runs.acceleration import as_shipped
 from mbdg_repro.experiments.runs.predictor import OfImages, predictor_of
+from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.record import Evaluation
 from mbdg_repro.experiments.tables.outcomes import chosen_step
 
@@ -29,10 +30,14 @@ class Scorer:
     """
 
     def __init__(
-        self, algorithm: Algorithm, domains: Sequence[Domain], under: Transformation | None
+        self,
+        spec: RunSpec,
+        algorithm: Algorithm,
+        domains: Sequence[Domain],
+        under: Transformation | None,
     ) -> None:
         self.algorithm = algorithm
-        self.spec = algorithm.spec
+        self.spec = spec
         self.under = under
         self.seen = [domain for domain in domains if domain.name not in self.spec.held_out]
         self.held_out = [domain for domain in domains if domain.name in self.spec.held_out]

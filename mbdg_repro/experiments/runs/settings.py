@@ -2,26 +2,29 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import Field, NonNegativeInt
 
 from mbdg_repro.core.errors import InputError, require_choice
 from mbdg_repro.core.methods import Algorithm
+from mbdg_repro.core.methods.base import ALGORITHMS
 from mbdg_repro.core.search import draw_values, ranges_of
+from mbdg_repro.core.settings import Settings, validate
 from mbdg_repro.core.transformations.registry import links_of
 from mbdg_repro.experiments.backbones.by_name import kind_of
 from mbdg_repro.experiments.backbones.sources import is_the_network, locate
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.profiles import read_profile
-from mbdg_repro.experiments.spec import NETWORK_SETTINGS, RunSpec, Settings, validate
+from mbdg_repro.experiments.runs.saved_g import is_saved, name_and_file
+from mbdg_repro.experiments.spec import Mark, RunSpec, marked
 
-RUN_SETTINGS = ("pixels", "steps", "batch_size", "evaluate_every", "validation_share")
-SPEED_SETTINGS = ("precision", "compile", "cuda_graphs")
-G_SETTINGS = ("strength", "stored_draws")
-SAME_ROW = ("draw", "score_target", "compile", "cuda_graphs", "keep_every_checkpoint")
-"""The settings that do not keep runs apart in a table."""
+KINDS = {Mark.PLANNED, Mark.EVERY_RUN, Mark.FEATURIZER, Mark.WHICH_G, Mark.OF_G}
+OF_A_CLASSIFIER = [
+    name for name in RunSpec.model_fields if not any(name in marked(k) for k in KINDS)
+]
+G_SETTINGS = marked(Mark.OF_G)
 OF_GENERATOR = "generator."
 """How the name of a setting begins if it is for the run that learns G."""
 
@@ -50,11 +53,54 @@ def setting_names(algorithm: type[Algorithm], validates_under_g: bool = False) -
     return names + [name for name, applies in others.items() if applies]
 
 
+def share_of(
+    algorithm: str,
+    settings: Mapping[str, Any],
+    learns_a_generator: Callable[[dict[str, Any]], bool],
+) -> dict[str, Any]:
+    """Of settings that were given to several algorithms: those that this one has."""
+    names = setting_names(ALGORITHMS[algorithm], "validate_under" in settings)
+    own = {name: value for name, value in settings.items() if name in names}
+    nested = {name: value for name, value in settings.items() if name.startswith(OF_GENERATOR)}
+    return own | nested if nested and learns_a_generator(own) else own
+
+
+def require_taken(
+    settings: Iterable[str], shares: Collection[Mapping[str, Any]], algorithms: Sequence[str]
+) -> None:
+    """Refuse a setting that is in none of the shares of `algorithms`."""
+    for name in settings:
+        if any(name in share for share in shares):
+            continue
+        if name.startswith(OF_GENERATOR):
+            raise InputError(f"None of these runs learns a generator, so leave out {name}.")
+        choices = (choice for each in algorithms for choice in setting_names(ALGORITHMS[each]))
+        require_choice(f"setting of {', '.join(algorithms)}", name, dict.fromkeys(choices))
+
+
+def inherited(algorithm: type[Algorithm], parent: RunSpec) -> dict[str, Any]:
+    """The settings that a run takes from the `parent` that needs it."""
+    if not algorithm.shares_the_featurizer:
+        return {}
+    names = marked(Mark.FEATURIZER) + (OF_A_CLASSIFIER if algorithm.classifies else [])
+    values = parent.model_dump(include=set(names) - {"draw", "score_target"})
+    return values | {"backbone": parent.backbone_folder or parent.backbone}
+
+
 def _spec_fields(algorithm: type[Algorithm]) -> list[str]:
-    if not algorithm.classifies:
-        return [*RUN_SETTINGS, *SPEED_SETTINGS, *algorithm.network_settings]
-    which_g = "transformation" if algorithm.uses_transformation else "validate_under"
-    return [*RUN_SETTINGS, *SPEED_SETTINGS, "draw", "score_target", *NETWORK_SETTINGS, which_g]
+    names = marked(Mark.EVERY_RUN)
+    if algorithm.classifies or algorithm.shares_the_featurizer:
+        names += marked(Mark.FEATURIZER)
+    if algorithm.classifies:
+        names += OF_A_CLASSIFIER
+        names.append("transformation" if algorithm.uses_transformation else "validate_under")
+    return names
+
+
+def _sections(algorithm: type[Algorithm]) -> list[str]:
+    """Of a profile, from general to specific."""
+    lineage = [base.name for base in reversed(algorithm.__mro__) if "name" in vars(base)]  # type: ignore[attr-defined]
+    return ["classifier", *lineage] if algorithm.classifies else lineage
 
 
 def resolve_settings(
@@ -82,8 +128,13 @@ def resolve_settings(
         located = locate(os.fspath(asked["backbone"]))
         asked["backbone"] = located["backbone"]
 
-    sections = [*algorithm.profile_sections, algorithm.name]
-    sizes = read_profile(shared["profile"], data.families, sections, ranges_of(algorithm))
+    for name in marked(Mark.WHICH_G):
+        if is_saved(asked.get(name)):
+            asked[name], located["transformation_file"] = name_and_file(asked[name])
+
+    sizes = read_profile(
+        shared["profile"], data.families, _sections(algorithm), ranges_of(algorithm)
+    )
     domains = len(data.sources(shared["held_out"]))
     defaults = _fitted(sizes.settings, algorithm, domains, asked | located)
     values = defaults | draw_values(sizes.search, steering.draw, steering.trial) | asked
@@ -101,7 +152,8 @@ def resolve_settings(
     changed = {
         name: final[name]
         for name in sorted(asked)
-        if name not in SAME_ROW and (name in sizes.search or final[name] != usual[name])
+        if name not in marked(Mark.SAME_ROW)
+        and (name in sizes.search or final[name] != usual[name])
     }
     return spec.model_copy(update={"changed": changed})
 
@@ -111,7 +163,8 @@ def _require_known(algorithm: type[Algorithm], asked: Mapping[str, Any], prefix:
     for name in asked:
         require_choice(f"setting of {algorithm.name}", prefix + name, choices)
     for name in {"backbone", "transformation", "validate_under"} & set(asked):
-        if not isinstance(asked[name], (str, os.PathLike) if name == "backbone" else str):
+        is_a_g = name != "backbone" and is_saved(asked[name])
+        if not (is_a_g or isinstance(asked[name], str | os.PathLike)):
             raise InputError(f"plan takes the name of a {name}. Hand your own to fit.")
 
 

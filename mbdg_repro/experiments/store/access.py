@@ -8,7 +8,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from mbdg_repro.core.errors import unwritable_home
+from mbdg_repro.experiments.failures import unwritable_home
 from mbdg_repro.experiments.system import home_folder
 
 log = logging.getLogger(__name__)

@@ -6,15 +6,18 @@ from pathlib import Path
 
 import pandas as pd
 
-from mbdg_repro.core.errors import InputError, unwritable_home
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.experiments.failures import unwritable_home
 from mbdg_repro.experiments.store.access import CACHE, DATASETS
 from mbdg_repro.experiments.store.folder import stored_runs
 from mbdg_repro.experiments.system import PARTIAL, bytes_in, home_folder
 
 DIGEST = "[0-9a-f]" * 16
+TRANSFORMATIONS_FOLDER = "transformations"
 KINDS = {
     f"{CACHE}/{DIGEST}/": "decoded images",
     f"{CACHE}/features/{DIGEST}/": "features",
+    f"{CACHE}/{TRANSFORMATIONS_FOLDER}/{DIGEST}/": "copy of a G",
     f"{DATASETS}/{DIGEST}/": "copy of torch Datasets",
     f"{DATASETS}/*{PARTIAL}/": "unfinished copy of torch Datasets",
 }

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from mbdg_repro.core.errors import RunError, explaining_memory, unreadable
+from mbdg_repro.core.errors import RunError
+from mbdg_repro.experiments.failures import explaining_memory, unreadable
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.store.formats import FORMAT, require_known_format
 from mbdg_repro.experiments.store.record import Record

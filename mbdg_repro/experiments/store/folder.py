@@ -15,7 +15,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mbdg_repro.core.errors import InputError, RunError, unreadable, unwritable_home
+from mbdg_repro.core.errors import InputError, RunError
+from mbdg_repro.experiments.failures import unreadable, unwritable_home
 from mbdg_repro.experiments.store.access import PRIVATE, RUNS, store_folder
 from mbdg_repro.experiments.store.formats import FORMAT
 from mbdg_repro.experiments.store.record import Record, is_sealed
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 IMAGES, LOG, ERROR = "images.pt", "log.txt", "error.txt"
 """The private files that lay in the run's own folder before format 3."""
+G_FILE = "G.safetensors"
 KEY = re.compile(r".+-[0-9a-f]{16}")
 
 
@@ -36,6 +38,7 @@ class RunFolder:
         self.record_file = path / "record.json"
         self.weights_file = path / "weights.pt"
         self.site_file = path / "site.pt"
+        self.transformation_file = path / G_FILE
         self.job_file = path / "slurm.json"
         store = path.parent.parent if path.parent.name == RUNS else home_folder()
         self.private = store / PRIVATE / path.name

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from mbdg_repro.core.errors import InputError, RunError, unwritable_home
+from mbdg_repro.core.errors import InputError, RunError
+from mbdg_repro.experiments.failures import unwritable_home
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.access import RUNS, store_folder
 from mbdg_repro.experiments.store.folder import RunFolder, stored_runs

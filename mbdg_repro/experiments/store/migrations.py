@@ -9,7 +9,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from mbdg_repro.experiments.spec import BACKBONE, GENERATOR, VALIDATION_GENERATOR, RunSpec
+from mbdg_repro.core.settings import GENERATOR
+from mbdg_repro.experiments.spec import BACKBONE, VALIDATION_GENERATOR, RunSpec
 from mbdg_repro.experiments.store.formats import FORMAT
 from mbdg_repro.experiments.system import home_folder
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mbdg_repro.core.methods import ALGORITHMS
-from mbdg_repro.core.transformations.registry import roles_of_g
+from mbdg_repro.core.tensors import CPU
 from mbdg_repro.experiments.datasets import Benchmark
-from mbdg_repro.experiments.devices import CPU
 from mbdg_repro.experiments.runs.acceleration import choose_acceleration
+from mbdg_repro.experiments.runs.inputs import inputs_of
 from mbdg_repro.experiments.runs.scoring import BYTES_KEPT
-from mbdg_repro.experiments.spec import BACKBONE, RunSpec
+from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.sweeps.counting import Work
 from mbdg_repro.experiments.sweeps.pace import Pace
 from mbdg_repro.experiments.sweeps.rehearsal import Counts, count
@@ -61,14 +61,14 @@ class Estimator:
         return self._sizes[key]
 
     def _training(self, spec: RunSpec, data: Benchmark, counts: Counts) -> float:
-        if spec.algorithm == BACKBONE:
+        if not spec.learns:
             return 0
         images = spec.batch_size * len(data.sources(spec.held_out))
         gain = self.pace.bfloat16_gain if choose_acceleration(spec, CPU).bfloat16 else 1
         return spec.steps * self.pace.seconds(counts.step.for_images(images / gain))
 
     def _scoring(self, spec: RunSpec, data: Benchmark, counts: Counts) -> Work:
-        if spec.algorithm == BACKBONE or not ALGORITHMS[spec.algorithm].classifies:
+        if not (spec.learns and ALGORITHMS[spec.algorithm].classifies):
             return Work()
         sizes = self._sizes_of(spec, data)
         validated = sum(sizes[name][1] for name in sizes if name not in spec.held_out)
@@ -84,21 +84,10 @@ class Estimator:
         return work + counts.redrawing.for_images(redrawn * (1 if are_kept else evaluations))
 
     def _images_to_encode(self, spec: RunSpec, data: Benchmark, encoded: set[object]) -> int:
-        """A finished run of the backbone is taken to have left its features in the cache."""
-        if spec.algorithm == BACKBONE:
-            encoded.add(("to do", spec.key))
-        if BACKBONE not in spec.needs:
-            return 0
-        backbone = spec.needs[BACKBONE].key
         sizes = {name: sum(parts) for name, parts in self._sizes_of(spec, data).items()}
-        pieces: dict[object, int] = {}
-        if ("to do", backbone) in encoded:
-            pieces[backbone] = sum(sizes.values())
-        G = (spec.name_of_g, spec.strength, *(spec.needs[r].key for r in roles_of_g(spec).values()))
-        for name in data.sources(spec.held_out):
-            pieces |= {(backbone, G, name, draw): sizes[name] for draw in range(spec.stored_draws)}
-        new = sum(images for piece, images in pieces.items() if piece not in encoded)
-        encoded.update(pieces)
+        parts = inputs_of(spec).to_compute(sizes, data.sources(spec.held_out))
+        new = sum(images for part, images in parts.items() if part not in encoded)
+        encoded.update(parts)
         return new
 
 

@@ -2,26 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from mbdg_repro.applied.images.evidence import Evidence
 from mbdg_repro.core.errors import InputError, require_choice
 from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.core.settings import Settings, validate
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.profiles import profile_settings
-from mbdg_repro.experiments.runs.plan import draft, held_out_of, plan
-from mbdg_repro.experiments.runs.settings import OF_GENERATOR, setting_names
-from mbdg_repro.experiments.spec import (
-    GENERATOR,
-    OOD_VALIDATION,
-    VALIDATION_GENERATOR,
-    RunSpec,
-    Settings,
-    validate,
+from mbdg_repro.experiments.runs.plan import (
+    as_far_as_shown,
+    draft,
+    held_out_of,
+    learns_a_generator,
+    plan,
 )
+from mbdg_repro.experiments.runs.settings import (
+    require_taken,
+    share_of,
+)
+from mbdg_repro.experiments.spec import OOD_VALIDATION, RunSpec
 from mbdg_repro.experiments.sweeps.jobs import is_finished
 from mbdg_repro.experiments.tables.selection import RULES, Rule
 
@@ -66,7 +69,7 @@ def plan_grid(
     asked = {name: value for name, value in size.items() if value is not None}
     counts = validate(Size, profile_settings(profile, ["all", *data.families], ["sweep"]) | asked)
 
-    shares = _share_out(data, names, rule, targets[0], profile, settings)
+    shares = _share_out(data, names, rule, profile, settings)
     needed = dict.fromkeys(
         domains for target in targets for domains in rule.needs(target, data.domains)
     )
@@ -75,8 +78,10 @@ def plan_grid(
     for trial, draw, name, held_out in product(trials, range(counts.draws), names, needed):
         own = shares[name] | {"draw": draw}
         if "validate_under" in own and not {"validate_under", "transformation"} & set(settings):
-            evidence = Evidence(data, draft(data, name, [*held_out], profile, trial, own))
-            own["validate_under"] = evidence.transformation(own["validate_under"])
+            spec = draft(data, name, [*held_out], profile, trial, own)
+            own["validate_under"] = as_far_as_shown(
+                data, spec, "transformation", own["validate_under"]
+            )
         specs.append(plan(data, name, [*held_out], profile=profile, trial=trial, settings=own))
     _require_one_g(specs)
     return Grid(rule, targets, [_or_fuller(spec) for spec in specs])
@@ -119,32 +124,22 @@ def _share_out(
     data: Benchmark,
     algorithms: Sequence[str],
     rule: Rule,
-    target: str,
     profile: str,
     settings: Mapping[str, Any],
 ) -> dict[str, dict[str, Any]]:
     """Each algorithm gets the settings that it has. One that none of them has is refused."""
     for name in {"draw", "generator"} & set(settings):
         raise InputError(f"{name} differs between the runs of a sweep, so it cannot be set.")
-    shares: dict[str, dict[str, Any]] = {}
-    choices: dict[str, None] = {}
-    for algorithm in algorithms:
-        validates = rule.name == "transformed-validation" or "validate_under" in settings
-        names = setting_names(ALGORITHMS[algorithm], validates)
-        choices |= dict.fromkeys(name for name in names if name not in ("draw", "generator"))
-        taken = {name: value for name, value in settings.items() if name in names}
-        if rule.uses_pairs and taken.setdefault("score_target", "always") != "always":
-            raise InputError(f"{rule.name} reads every checkpoint. Leave out score_target.")
-        if rule.name == "transformed-validation" and "validate_under" in names:
-            usual = profile_settings(profile, data.families, ["classifier"]) | dict(settings)
-            taken.setdefault("validate_under", usual.get("transformation", "learned"))
-            choices["transformation"] = None
-        spec = draft(data, algorithm, target, profile, 0, taken)
-        if {GENERATOR, VALIDATION_GENERATOR} & set(spec.needs):
-            nested = {name: v for name, v in settings.items() if name.startswith(OF_GENERATOR)}
-            taken |= nested
-            choices |= dict.fromkeys(nested)
-        shares[algorithm] = taken
-    for name in settings:
-        require_choice(f"setting of {', '.join(algorithms)}", name, choices)
+    given = dict(settings)
+    if rule.uses_pairs and given.setdefault("score_target", "always") != "always":
+        raise InputError(f"{rule.name} reads every checkpoint. Leave out score_target.")
+    if rule.name == "transformed-validation":
+        usual = profile_settings(profile, data.families, ["classifier"]) | given
+        given.setdefault("validate_under", usual.get("transformation", "learned"))
+    shares = {
+        name: share_of(name, given, partial(learns_a_generator, data, name, profile))
+        for name in algorithms
+    }
+    serves_the_rule = ["transformation"] if rule.name == "transformed-validation" else []
+    require_taken([n for n in settings if n not in serves_the_rule], shares.values(), algorithms)
     return shares

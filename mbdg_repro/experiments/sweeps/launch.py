@@ -9,13 +9,15 @@ from typing import Any, Literal, Self
 import pandas as pd
 from pydantic import Field, PositiveInt
 
-from mbdg_repro.core.errors import InputError, explaining_interrupts
-from mbdg_repro.experiments.backbones.by_name import fetch_pretrained
+from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.settings import Settings, validate
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.datasets.catalog import opened
 from mbdg_repro.experiments.devices import choose_device
+from mbdg_repro.experiments.failures import explaining_interrupts
+from mbdg_repro.experiments.runs.inputs import inputs_of
 from mbdg_repro.experiments.runs.trainer import as_asked
-from mbdg_repro.experiments.spec import BACKBONE, RunSpec, Settings, validate
+from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.folder import RunFolder, require_writable_store
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.sweeps.estimate import Cost, Estimator
@@ -171,9 +173,7 @@ class Execution(Settings):
             for file in RunFolder.of(spec.key).checkpoint_files()[:1]:
                 log.warning("Resuming %s at step %d.", spec.key, int(file.stem.split("-")[1]))
         # Once, here: compute nodes are often offline, and one clear error beats one for each run.
-        loading = {(s.backbone, s.backbone_weights): s for s in missing if BACKBONE not in s.needs}
-        for spec in loading.values():
-            fetch_pretrained(spec)
+        fetch_for(missing)
         with progress_bar("Sweep", len(missing), 0, "run", progress and bool(missing)) as bar:
 
             def report(spec: RunSpec, cause: str | None) -> None:
@@ -188,3 +188,10 @@ class Execution(Settings):
                 with explaining_interrupts():
                     run_locally(missing, data.origin, devices, report)
         return failures
+
+
+def fetch_for(specs: Sequence[RunSpec]) -> None:
+    """What their backbones take from the Hub."""
+    kinds = {(type(inputs_of(s)), s.backbone, s.backbone_weights): s for s in specs}
+    for spec in kinds.values():
+        inputs_of(spec).fetch()

@@ -1,18 +1,21 @@
 """The arithmetic in a run's step, and in scoring one image. No image is read."""
 
+import copy
 from dataclasses import dataclass, field
 
 import torch
 
-from mbdg_repro.applied.foundation.stem import StoredDraws
+from mbdg_repro.core.batch import Batch
 from mbdg_repro.core.methods import Algorithm, Task
 from mbdg_repro.core.methods.base import build_algorithm
 from mbdg_repro.core.networks.classifiers import Featurizer
 from mbdg_repro.core.seeding import seeded
-from mbdg_repro.core.transformations.registry import transformation_of
+from mbdg_repro.core.transformations.base import Transformation
 from mbdg_repro.experiments.backbones.by_name import architecture_of, featurizer_for
-from mbdg_repro.experiments.datasets import Batch, Benchmark
-from mbdg_repro.experiments.spec import BACKBONE, RunSpec
+from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.runs.inputs import Inputs, inputs_of
+from mbdg_repro.experiments.runs.transformations import transformation_of
+from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.sweeps.counting import META, Work, hollow, work_of
 
 COUNTED_STEP = 2
@@ -50,38 +53,27 @@ def count(spec: RunSpec, data: Benchmark) -> Counts:
 
 def _count(spec: RunSpec, data: Benchmark) -> Counts:
     with seeded("counting"):
-        if spec.algorithm == BACKBONE:
-            return Counts(weights_bytes=_bytes_of(_frozen_backbone(spec, data)))
-        if BACKBONE in spec.needs:
-            return _on_features(spec, data)
-        return _on_images(spec, data)
+        if not spec.learns:
+            return Counts(weights_bytes=_bytes_of(hollow_featurizer(spec, data.channels)))
+        inputs = inputs_of(spec)
+        image = torch.empty(1, data.channels, spec.pixels, spec.pixels, device=META)
+        example, G, encoder = inputs.rehearse(image, _hollow_g(spec, data))
+        algorithm = _hollow(inputs, data)
+        for role in algorithm.needs(spec):
+            algorithm.use(role, _frozen(spec.needs[role], data))
+        redrawing = Work()
+        if G is not None:
+            algorithm.transformation = G
+            redrawing = work_of(lambda: G.sample(example))
+        encoding = Work() if encoder is None else work_of(lambda: encoder(image))
+        step = _step_of(algorithm, example)
+        return Counts(step, _reading(algorithm, example), redrawing, encoding, _bytes_of(algorithm))
 
 
-def _on_images(spec: RunSpec, data: Benchmark) -> Counts:
-    algorithm = _hollow(spec, data)
-    for role in algorithm.needs(spec):
-        algorithm.use(role, _frozen(spec.needs[role], data))
-    G = transformation_of(
-        spec, algorithm.task.sources, lambda run: _frozen(run, data).as_transformation(), None
-    )
-    image = torch.empty(1, data.channels, spec.pixels, spec.pixels, device=META)
-    redrawing = Work()
-    if G is not None:
-        algorithm.transformation = G
-        redrawing = work_of(lambda: G.sample(image))
-    step = _step_of(algorithm, image)
-    return Counts(step, _reading(algorithm, image), redrawing, Work(), _bytes_of(algorithm))
-
-
-def _on_features(spec: RunSpec, data: Benchmark) -> Counts:
-    backbone = _frozen_backbone(spec.needs[BACKBONE], data)
-    image = torch.empty(1, data.channels, spec.pixels, spec.pixels, device=META)
-    encoding = work_of(lambda: backbone(image))
-    algorithm = _hollow(spec, data, backbone.size)
-    algorithm.transformation = StoredDraws(spec.stored_draws)
-    features = torch.empty(1, 1 + spec.stored_draws, backbone.size, 1, device=META)
-    step = _step_of(algorithm, features)
-    return Counts(step, _reading(algorithm, features), Work(), encoding, _bytes_of(algorithm))
+def _hollow_g(spec: RunSpec, data: Benchmark) -> Transformation | None:
+    sources = data.sources(spec.held_out)
+    G = transformation_of(spec, sources, lambda run: _frozen(run, data).as_transformation(), None)
+    return G and copy.deepcopy(G).to(META)
 
 
 def _step_of(algorithm: Algorithm, example: torch.Tensor) -> Work:
@@ -102,19 +94,20 @@ def _reading(algorithm: Algorithm, example: torch.Tensor) -> Work:
         return work_of(lambda: algorithm.eval().predict(example))
 
 
-def _hollow(spec: RunSpec, data: Benchmark, feature_size: int = 0) -> Algorithm:
-    sources = data.sources(spec.held_out)
-    task = Task(data.channels, data.classes, sources, None, architecture_of(spec), feature_size)
-    return hollow(lambda: build_algorithm(spec, task))
+def _hollow(inputs: Inputs, data: Benchmark) -> Algorithm:
+    spec = inputs.spec
+    task = Task(data.channels, data.classes, data.sources(spec.held_out))
+    task = inputs.fill_in(task, None, inputs.architecture)
+    return hollow(lambda: build_algorithm(spec.algorithm, spec, task))
 
 
 def _frozen(spec: RunSpec, data: Benchmark) -> Algorithm:
-    return _hollow(spec, data).eval().requires_grad_(False)
+    return _hollow(inputs_of(spec), data).eval().requires_grad_(False)
 
 
-def _frozen_backbone(spec: RunSpec, data: Benchmark) -> Featurizer:
+def hollow_featurizer(spec: RunSpec, channels: int) -> Featurizer:
     architecture = architecture_of(spec)
-    return hollow(lambda: featurizer_for(spec, data.channels, architecture=architecture)).eval()
+    return hollow(lambda: featurizer_for(spec, channels, architecture=architecture)).eval()
 
 
 def _bytes_of(network: torch.nn.Module) -> int:

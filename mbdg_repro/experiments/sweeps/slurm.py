@@ -22,8 +22,9 @@ from filelock import FileLock
 from pydantic import ConfigDict, Field, PositiveInt
 
 from mbdg_repro.core.errors import InputError, RunError
+from mbdg_repro.core.settings import Settings, validate
 from mbdg_repro.experiments.datasets.benchmark import Origin
-from mbdg_repro.experiments.spec import RunSpec, Settings, validate
+from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.access import SLURM, store_folder
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.store.formats import FORMAT, require_known_format
@@ -75,7 +76,7 @@ def check_options(options: Mapping[str, Any]) -> SlurmOptions:
     return validate(SlurmOptions, named, "Slurm's ")
 
 
-class Task:
+class Requeued:
     def checkpoint(self, text: str) -> object:
         """submitit requeues a function that has this method when its time runs out."""
         from submitit.helpers import DelayedSubmission
@@ -201,7 +202,7 @@ class Cluster:
         for spec in specs:
             forget_error(spec)
         try:
-            jobs = executor.map_array(Task(), [job.model_dump_json() for job in work])
+            jobs = executor.map_array(Requeued(), [job.model_dump_json() for job in work])
         except (
             submitit.core.utils.FailedJobError,
             submitit.core.utils.FailedSubmissionError,

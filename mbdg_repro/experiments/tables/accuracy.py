@@ -12,8 +12,9 @@ import pandas as pd
 
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.spec import OOD_VALIDATION
+from mbdg_repro.experiments.tables.labels import Row
 from mbdg_repro.experiments.tables.published import published_row, row_number
-from mbdg_repro.experiments.tables.selection import Experiment, Method, Outcome, Rule, Runs, select
+from mbdg_repro.experiments.tables.selection import Experiment, Outcome, Rule, Runs, select
 from mbdg_repro.experiments.tables.tables import (
     Table,
     count_range,
@@ -170,9 +171,9 @@ def tabulate(
     return _as_table(frame, caption, [note for note in notes if note])
 
 
-def _methods(outcomes: Sequence[Outcome], rule: Rule) -> dict[Method, list[Outcome]]:
+def _methods(outcomes: Sequence[Outcome], rule: Rule) -> dict[Row, list[Outcome]]:
     """The runs of each row, under labels that tell the rows apart."""
-    groups: dict[Method, list[Outcome]] = defaultdict(list)
+    groups: dict[Row, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
         groups[outcome.method].append(outcome)
     if rule.name == "transformed-validation":
@@ -181,20 +182,15 @@ def _methods(outcomes: Sequence[Outcome], rule: Rule) -> dict[Method, list[Outco
             if scored:
                 del groups[method]
             for outcome in scored:
-                label = f"{method.label}, validated under the {outcome.validate_under}"
-                groups[replace(method, label=label)].append(outcome)
+                settings = (*method.settings, f"validated under the {outcome.validate_under}")
+                groups[replace(method, settings=settings)].append(outcome)
     labels = Counter(method.label for method in groups)
     ranked = sorted(groups, key=lambda m: (row_number(m.algorithm), m.label))
-    return {
-        replace(m, label=f"{m.label} [{m.size or 'defaults'}]")
-        if labels[m.label] > 1
-        else m: groups[m]
-        for m in ranked
-    }
+    return {replace(m, shows_size=labels[m.label] > 1): groups[m] for m in ranked}
 
 
 def _numbers(
-    experiment: Experiment, rule: Rule, method: Method, cells: Sequence[Cell]
+    experiment: Experiment, rule: Rule, method: Row, cells: Sequence[Cell]
 ) -> list[dict[str, Any]]:
     source, printed = published_row(experiment.dataset, rule.name, method.algorithm)
     rows = []

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from mbdg_repro.experiments.store.record import Evaluation
-from mbdg_repro.experiments.tables.selection import Experiment, Method, Outcome
+from mbdg_repro.experiments.tables.labels import Row
+from mbdg_repro.experiments.tables.selection import Experiment, Outcome
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +94,7 @@ def _outcome(name: str, steps: dict[int, dict[str, Any]]) -> Outcome:
     return Outcome(
         run=name,
         experiment=Experiment(dataset, PROFILE),
-        method=Method(algorithm.lower().replace("_", "-"), algorithm, ", ".join(changed)),
+        method=Row(algorithm.lower().replace("_", "-"), algorithm, size=", ".join(changed)),
         domains=tuple(domains),
         held_out=held_out,
         trial=int(arguments["trial_seed"]),

@@ -1,6 +1,9 @@
-"""The words for a run in a table or a plot."""
+"""The row that a run belongs to, and the words for it in a table or a plot."""
 
-from mbdg_repro.experiments.spec import WITHOUT_ADDITIONS, RunSpec
+from dataclasses import dataclass
+
+from mbdg_repro.core.settings import WITHOUT_ADDITIONS, Value
+from mbdg_repro.experiments.spec import RunSpec
 
 IN_THE_LABEL = (
     "transformation",
@@ -10,7 +13,39 @@ IN_THE_LABEL = (
     "extrapolation",
     "keep_detail",
 )
-"""The settings that `label` puts into words."""
+"""The settings that a row's notes put into words."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """Runs share a line of a table only if they share this."""
+
+    algorithm: str
+    title: str
+    notes: tuple[str, ...] = ()
+    """The form of the method, such as its G."""
+    settings: tuple[str, ...] = ()
+    """The others that were changed."""
+    size: str = ""
+    """The network and budget, which a later release's profile may set differently."""
+    as_published: bool = True
+    """Whether a published number under the algorithm's name is about this method."""
+    shows_size: bool = False
+
+    @classmethod
+    def of(cls, algorithm: str, G: str | None = None) -> "Row":
+        """With its default settings, and that G."""
+        notes = () if G is None else (_about_g(G),)
+        return cls(algorithm, title_of(algorithm), notes, as_published=G in (None, "learned"))
+
+    @property
+    def name(self) -> str:
+        return f"{self.title} ({', '.join(self.notes)})" if self.notes else self.title
+
+    @property
+    def label(self) -> str:
+        size = f" [{self.size or 'defaults'}]" if self.shows_size else ""
+        return ", ".join([self.name, *self.settings]) + size
 
 
 def title_of(algorithm: str) -> str:
@@ -24,17 +59,52 @@ def has_our_additions(spec: RunSpec) -> bool:
     """Whether it is a DDG with anything turned on that is not in the paper."""
     settings = spec.hyperparameters
     return "reading" in settings and any(
-        settings.get(n, v) != v for n, v in WITHOUT_ADDITIONS.items()
+        settings.get(name, off) != off for name, off in WITHOUT_ADDITIONS.items()
     )
 
 
 def label(spec: RunSpec, title: str = "") -> str:
-    """The name of a run's row in a table, and of its line in a plot."""
+    """The name of a run's method, without its other settings."""
+    return row_for(spec, title).name
+
+
+def row_for(spec: RunSpec, title: str = "") -> Row:
+    ours = has_our_additions(spec)
+    said = {*IN_THE_LABEL, "validate_under"}
+    if "reading" in spec.hyperparameters and not ours:
+        said |= set(WITHOUT_ADDITIONS)
+    said |= set(of_validation(spec))
+    settings = [f"{name}={value}" for name, value in spec.changed.items() if name not in said]
+    if ":" in (spec.transformation or ""):
+        settings.append(f"transformation={spec.transformation}")
+    size = f"{spec.backbone}, {spec.pixels} pixels, {spec.steps} steps, revision {spec.revision}"
+    return Row(
+        spec.algorithm,
+        title or title_of(spec.algorithm),
+        tuple(_notes(spec)),
+        tuple(settings),
+        ", ".join([size, *(f"{kind} code {digest}" for kind, digest in spec.code.items())]),
+        spec.transformation in (None, "learned") and not (ours or spec.stored_features),
+    )
+
+
+def of_validation(spec: RunSpec) -> dict[str, Value]:
+    """The changed settings of a G that the run is only validated under."""
+    changed = {} if spec.generator else spec.changed
+    return {name: value for name, value in changed.items() if name.startswith("generator.")}
+
+
+def _about_g(name: str) -> str:
+    if "known" in name.split("+"):
+        return "known G: prior knowledge"
+    return f"{name.partition(':')[0]} G"
+
+
+def _notes(spec: RunSpec) -> list[str]:
     settings = spec.hyperparameters
-    notes = []
-    if spec.transformation is not None:
-        name = spec.transformation.split(":")[0]
-        notes.append("known G: prior knowledge" if spec.uses_prior_knowledge else f"{name} G")
+    notes = [] if spec.transformation is None else [_about_g(spec.transformation)]
+    if spec.g_may_know_the_target:
+        notes.append("G may have seen the held-out domain")
     if settings.get("constraint") == "per-domain":
         notes.append("per-domain")
     if settings.get("reading") == "printed":
@@ -52,5 +122,4 @@ def label(spec: RunSpec, title: str = "") -> str:
         notes.append(f"swaps ×{stretch}")
     if settings.get("keep_detail"):
         notes.append("detail kept")
-    title = title or title_of(spec.algorithm)
-    return f"{title} ({', '.join(notes)})" if notes else title
+    return notes

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mbdg_repro.experiments.spec import WITHOUT_ADDITIONS, RunSpec
+from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.record import Evaluation, Record
-from mbdg_repro.experiments.tables.labels import IN_THE_LABEL, has_our_additions, label
-from mbdg_repro.experiments.tables.selection import RULES, Experiment, Method, Outcome
+from mbdg_repro.experiments.tables.labels import (
+    of_validation,
+    row_for,
+)
+from mbdg_repro.experiments.tables.selection import RULES, Experiment, Outcome
 
 
 def outcome_of(record: Record) -> Outcome:
@@ -24,28 +27,12 @@ def planned(
     title: str = "",
 ) -> Outcome:
     """The outcome of a run, which may be unfinished."""
-    ours = has_our_additions(spec)
-    said = {*IN_THE_LABEL, "validate_under"}
-    if "reading" in spec.hyperparameters and not ours:
-        said |= set(WITHOUT_ADDITIONS)
-    changed = {name: value for name, value in spec.changed.items() if name not in said}
-    of_validation = [name for name in changed if name.startswith("generator.")]
-    under = [f"{name}={changed.pop(name)}" for name in of_validation if spec.generator is None]
-    settings = [f"{name}={value}" for name, value in changed.items()]
-    if ":" in (spec.transformation or ""):
-        settings.append(f"transformation={spec.transformation}")
-    size = f"{spec.backbone}, {spec.pixels} pixels, {spec.steps} steps, revision {spec.revision}"
-    method = Method(
-        spec.algorithm,
-        ", ".join([label(spec, title), *settings]),
-        ", ".join([size, *(f"{kind} code {digest}" for kind, digest in spec.code.items())]),
-        spec.transformation in (None, "learned") and not (ours or spec.stored_features),
-    )
+    under = [f"{name}={value}" for name, value in of_validation(spec).items()]
     prior = ": prior knowledge" if spec.validate_under == "known" else ""
     return Outcome(
         spec.key,
         Experiment(spec.dataset, spec.profile, spec.fingerprint),
-        method,
+        row_for(spec, title),
         tuple(domains),
         frozenset(spec.held_out),
         spec.trial,

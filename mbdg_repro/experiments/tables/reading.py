@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from mbdg_repro.core.errors import InputError, require_choice, unreadable
+from mbdg_repro.core.errors import InputError, require_choice
+from mbdg_repro.experiments.failures import unreadable
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables import domainbed

@@ -9,6 +9,7 @@ from statistics import fmean
 
 from mbdg_repro.experiments.spec import OOD_VALIDATION
 from mbdg_repro.experiments.store.record import Balanced, Evaluation
+from mbdg_repro.experiments.tables.labels import Row
 
 
 @dataclass(frozen=True, order=True)
@@ -21,22 +22,10 @@ class Experiment:
 
 
 @dataclass(frozen=True)
-class Method:
-    """Runs share a row only if they share this."""
-
-    algorithm: str
-    label: str
-    size: str = ""
-    """The network and budget, which a later release's profile may set differently."""
-    as_published: bool = True
-    """Whether a published number under the algorithm's name is about this method."""
-
-
-@dataclass(frozen=True)
 class Outcome:
     run: str
     experiment: Experiment
-    method: Method
+    method: Row
     domains: tuple[str, ...]
     held_out: frozenset[str]
     trial: int

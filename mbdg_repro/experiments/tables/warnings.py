@@ -73,6 +73,15 @@ def _cautions(record: Record) -> str | None:
     return " ".join(record.cautions) or None
 
 
+def _unknown_g(record: Record) -> str | None:
+    if not (record.spec.g_may_know_the_target and record.spec.held_out):
+        return None
+    return (
+        "Its G is from a file that does not show what it was learned on. If that included the "
+        "held-out domain, the score there is flattered."
+    )
+
+
 def _no_validation(record: Record) -> str | None:
     if not (record.evaluations and record.spec.validation_share):
         return None
@@ -153,5 +162,5 @@ def _destroyed_class(record: Record) -> str | None:
     )
 
 
-SIGNS_OF_TRAINING = (_no_validation, _unmet_margin, _slack_margin, _destroyed_class)
+SIGNS_OF_TRAINING = (_unknown_g, _no_validation, _unmet_margin, _slack_margin, _destroyed_class)
 SIGNS = (_repeated_images, _cautions, *SIGNS_OF_TRAINING)

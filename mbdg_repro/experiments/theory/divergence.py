@@ -13,7 +13,6 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.methods import Algorithm
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.runs.predictor import apply_to
 from mbdg_repro.experiments.runs.run import Run
@@ -65,22 +64,23 @@ def a_distances(runs: Sequence[Run], data: Benchmark, device: str) -> pd.DataFra
     """A row for each run, which holds out one domain: its name and its A-distance."""
     rows = []
     for run in runs:
-        features = source_and_target_features(run.model(device), data)
+        features = source_and_target_features(run, data, device)
         measured = a_distance(*features, seed=run.record.spec.trial)
         rows.append((run.record.spec.key, measured.mean, measured.deviation))
     return pd.DataFrame(rows, columns=["run", "distance", "fold_deviation"])
 
 
 def source_and_target_features(
-    model: Algorithm, data: Benchmark, per_domain: int = 1000
+    run: Run, data: Benchmark, device: str = "cpu", per_domain: int = 1000
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The features of validation images: of the training domains, and of the held-out ones.
 
     Training images would differ from the target merely by having been trained on.
     """
-    spec = model.spec
+    spec = run.record.spec
     if not spec.held_out:
         raise InputError(f"{spec.key} holds out no domain, so it has no target to compare with.")
+    model = run.model(device)
 
     def features(names: tuple[str, ...]) -> torch.Tensor:
         splits = [data.domain(n, spec.trial, spec.pixels).validation[:per_domain] for n in names]

@@ -38,7 +38,7 @@ def change_by(generator: Run, data: Benchmark, pixels: int | None = None) -> Cha
     """On validation images of a domain that G has seen. `pixels` defaults to G's own size."""
     spec = generator.record.spec
     transformation = generator.transformation()
-    domain = data.domain(transformation.seen[0], spec.trial, pixels or spec.pixels)
+    domain = data.domain(next(iter(generator.record.seen)), spec.trial, pixels or spec.pixels)
     real = domain.validation[:IMAGES].images()
     with seeded(spec.trial, "scores"):
         return change_between(real, transformation.sample(real))

@@ -1,0 +1,205 @@
+"""DDG with its networks and optimizers: the paper's lines from ddg.py, or our reading of them.
+
+x⁺ is another training image of x's class. What we add is in ddg_additions.py, and is reached only
+through `additions.`.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..batch import Batch
+from ..errors import InputError
+from ..networks.ddg import AdaINGenerator, ConcatGenerator, Generator
+from ..networks.layers import centre
+from ..networks.munit import Discriminator, gradient_penalty, least_squares
+from ..search import choice
+from ..settings import GENERATOR, WITHOUT_ADDITIONS, Setup
+from . import ddg_additions as additions
+from .base import Algorithm, Needs, Task, Terms
+from .ddg import derangement, excess, rebuilding_errors
+from .ddg_settings import AugmentedSettings, DDGSettings, JointSettings
+
+
+class DDG(Algorithm, name="ddg", title="DDG"):
+    """Algorithm 1, under either reading of its constraint:
+
+        printed   d = mean max(|D(s(x), v(x̃)) − x| − γ, 0)    so γ is subtracted twice
+        partner   d = mean |D(s(x⁺), v(x)) − x|                our reading
+
+    The classifier descends ℓ(x) + λ (d − γ), v and D descend d, and λ ← max(0, λ + η (d − γ)).
+
+    With `pretrained`, v and D are frozen. The constraint then asks the classifier for features that
+    D can decode. Swaps use the featurizer that D was trained with, so they are good from the start.
+    """
+
+    Hyperparameters: type[JointSettings] = DDGSettings
+    without_additions = WITHOUT_ADDITIONS
+    augments = False
+
+    def update(self, batch: Batch) -> Terms:
+        if batch.step == 0 and self.trains_generator:
+            self.generator.start_at_mean_colour(batch.images)
+        terms = self.loss(batch)
+        losses = {name: terms["loss" if name == "classifier" else name] for name in self.optimizers}
+        self.descend_together(losses, batch.step)  # The primal step.
+        self.constraint.step(terms["distance"])  # The dual step.
+        return terms | {"multiplier": self.constraint.multiplier.clone()}
+
+    def loss(self, batch: Batch) -> Terms:
+        settings = self.hyperparameters
+        x = batch.images
+        partners = [batch.partners] if self.needs_partners and batch.partners is not None else []
+        s, *s_of_partners = self.through(self.classifier.featurizer, x, *partners)
+        code = self.generator.encode(x)
+        v = additions.with_noise(code, self.generator, settings)
+        others = derangement(x)
+
+        if settings.reading == "printed":
+            errors = rebuilding_errors(self.generator, x, s, v[others])
+            distance = excess(errors, settings.margin)
+        else:
+            errors = rebuilding_errors(self.generator, x, s_of_partners[0], v)
+            distance = errors.abs().mean()
+        on_swaps = self.risk_of_swaps(batch, s, code[others]) if self.augments else 0
+        risk = F.cross_entropy(self.classifier.head(s), batch.labels) + on_swaps
+
+        terms = {"risk": risk, "distance": distance}
+        if self.trains_generator:
+            terms |= additions.penalties(code, errors, batch.labels, self.generator)
+            terms |= self.swap_terms(batch, s.detach(), v, others)
+            weights = settings.generator_weights(batch.step)
+            terms["generator"] = distance + sum(w * terms[n] for n, w in weights.items() if w)
+        penalty = self.constraint.penalty(distance)
+        self.probe(risk, penalty, error=errors.abs().mean())
+        return terms | {"loss": risk + penalty}
+
+    def risk_of_swaps(self, batch: Batch, semantics: Tensor, other_variation: Tensor) -> Tensor:
+        """ℓ(x*), with its weight. The swap x* = D(s(x), v(x̃)) has the label of x."""
+        with torch.no_grad():
+            donated = semantics if self.trains_generator else self.semantics(batch.images)
+            swaps = self.augment(batch.images, donated, other_variation)
+        weight = self.hyperparameters.swap_weight
+        return weight * F.cross_entropy(self.classifier(swaps), batch.labels)
+
+    def augment(self, images: Tensor, semantics: Tensor, other_variation: Tensor) -> Tensor:
+        """The x* that DDG-Aug trains on."""
+        settings = self.hyperparameters
+        return additions.training_swaps(
+            images, semantics, other_variation, self.generator, settings
+        )
+
+    def swap_terms(self, batch: Batch, s: Tensor, v: Tensor, others: Tensor) -> Terms:
+        """For the AdaIN decoder of the paper's appendix. x̃* is the swap with x's variation.
+
+        adversarial  (Dis(x*) − 1)²     cycle  |D(s(x*), v(x̃*)) − x|
+        """
+        settings = self.hyperparameters
+        generator = self.generator
+        terms: Terms = {}
+        if not (settings.class_weight or settings.cycle_weight or settings.adversarial_weight):
+            return terms
+        swaps = generator.decode(s, v[others])
+        if settings.class_weight or settings.cycle_weight:
+            reread = self.classifier.featurizer(swaps)
+            cycled = generator.decode(reread, generator.encode(swaps)[others.argsort()])
+            terms |= additions.class_term(self.classifier.head(reread), batch.labels)
+            terms["cycle"] = F.l1_loss(cycled, batch.images)
+        if settings.adversarial_weight:
+            real = centre(batch.images).requires_grad_()
+            real_scores = self.discriminator(real)
+            swap_scores = self.discriminator(centre(swaps))
+            terms["adversarial"] = least_squares(swap_scores, 1)
+            terms["discriminator"] = (
+                least_squares(real_scores, 1)
+                + least_squares(swap_scores, 0)
+                + settings.gradient_penalty * gradient_penalty(real_scores, real)
+            )
+        return terms
+
+    def semantics(self, images: Tensor) -> Tensor:
+        """s(x), as the decoder was trained to read it."""
+        if self.trains_generator:
+            return self.classifier.featurizer(images)
+        return self.frozen_featurizer.eval()(images)
+
+    def swap(self, semantic_donors: Tensor, variation_donors: Tensor) -> Tensor:
+        """D(s(a), v(b)) for each pair of images a and b."""
+        if self.task.make_generator is not None:
+            raise InputError(f"This {self.title} decodes features, so it draws no images.")
+        variation = self.generator.encode(variation_donors)
+        return self.generator.decode(self.semantics(semantic_donors), variation)
+
+    def __init__(self, spec: Setup, task: Task) -> None:
+        super().__init__(spec, task)
+        settings = self.hyperparameters
+        self.constraint = self.make_constraint()
+        self.needs_partners = settings.reading == "partner"
+        self.trains_generator = spec.generator is None
+        if spec.generator is None:
+            self._add_generator()
+        else:  # An untrained one, for stored weights to be loaded into.
+            self.use(GENERATOR, DDGGenerator(spec.generator, task))
+
+    def _add_generator(self) -> None:
+        settings = self.hyperparameters
+        channels = self.task.channels
+        shape = (channels, self.spec.pixels)
+        features = self.classifier.head.in_features
+        sizes = (
+            shape,
+            features,
+            settings.decoder_width,
+            settings.downsamplings,
+            settings.variation_size,
+        )
+        self.generator: Generator
+        if self.task.make_generator is not None:
+            self.generator = self.task.make_generator(features, settings.variation_size)
+        elif settings.decoder == "concat":
+            self.generator = ConcatGenerator(
+                *sizes, settings.upsamplings, settings.warp, settings.tint
+            )
+        else:
+            self.generator = AdaINGenerator(*sizes, settings.residual_blocks)
+        self.add_optimizer("generator", self.generator.parameters(), settings.decoder_rate)
+        if settings.adversarial_weight:
+            depth = (settings.discriminator_layers, settings.discriminator_scales)
+            self.discriminator = Discriminator(channels, settings.decoder_width, *depth)
+            parameters = self.discriminator.parameters()
+            self.add_optimizer(
+                "discriminator", parameters, settings.decoder_rate, betas=(0.5, 0.999)
+            )
+
+    @classmethod
+    def needs(cls, spec: Setup) -> Needs:
+        if not spec.hyperparameters.get("pretrained"):
+            return {}
+        shared = {name: spec.hyperparameters[name] for name in JointSettings.model_fields}
+        shared |= {"pixels": spec.pixels, "steps": spec.steps, "batch_size": spec.batch_size}
+        return {GENERATOR: (DDGGenerator.name, shared)}
+
+    def use(self, role: str, trained: Algorithm) -> None:
+        assert isinstance(trained, DDGGenerator)
+        self.generator = trained.generator.requires_grad_(False)
+        self.frozen_featurizer = trained.classifier.featurizer.requires_grad_(False)
+
+    @classmethod
+    def check(cls, spec: Setup) -> None:
+        if spec.generator is None:
+            cls.Hyperparameters.model_validate(spec.hyperparameters).require_fit(spec.pixels)
+
+
+class DDGAug(DDG, name="ddg-aug", title="DDG-Aug"):
+    """Algorithm 1 with its data augmentation: the risk is ℓ(x) + ℓ(x*)."""
+
+    Hyperparameters = AugmentedSettings
+    search = {"swap_weight": choice(0.1, 0.2, 0.5, 1.0)}
+    augments = True
+
+
+class DDGGenerator(DDG, name="ddg-generator", title="DDG generator"):
+    """A run of DDG that is made for its v and D, which a run with `pretrained` freezes."""
+
+    Hyperparameters = JointSettings
+    shares_the_featurizer = True

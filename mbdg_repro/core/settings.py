@@ -1,0 +1,86 @@
+"""Checked values, and those of them that an algorithm is built from."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+
+from .errors import InputError
+
+
+class Settings(BaseModel):
+    """Named values that are checked once and never change."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+def validate(model: type[SettingsT], values: Mapping[str, Any], prefix: str = "") -> SettingsT:
+    """Build `model` from `values`, or raise one `InputError` that lists what is wrong."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problems = [_describe(problem, prefix) for problem in error.errors()]
+        raise InputError(" ".join(problems)) from None
+
+
+def _describe(problem: Mapping[str, Any], prefix: str) -> str:
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    if not problem["loc"]:
+        return f"{message}."
+    name = prefix + ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "missing":
+        return f"{name} is not set."
+    return f"{name}={problem['input']!r} is not valid: {message[0].lower()}{message[1:]}."
+
+
+Value = bool | int | float | str | None
+
+
+GENERATOR = "generator"
+"""The role of what learns the generator that an algorithm trains with."""
+
+
+WITHOUT_ADDITIONS: dict[str, Value] = {
+    **dict.fromkeys(["variation_noise", "variation_weight", "class_mean_weight"], 0.0),
+    **dict.fromkeys(["strain_weight", "blurred_weight", "class_weight"], 0.0),
+    **dict.fromkeys(["warp", "tint", "keep_detail"], False),
+    "extrapolation": 1.0,
+}
+"""The values that turn off what we add to DDG. Tables name a run by whether it has them."""
+
+
+class Setup(Settings):
+    """How large an algorithm is, how long it trains, and its hyperparameters."""
+
+    pixels: PositiveInt
+    steps: PositiveInt
+    batch_size: PositiveInt
+    """Images drawn from each training domain in a step."""
+    hyperparameters: dict[str, Value]
+    trial: NonNegativeInt = 0
+    """It decides the first weights, and every random draw of a step."""
+    head_rate: PositiveFloat = 1.0
+    """The learning rate of the classifier's last layer, as a multiple of the other layers'."""
+    head_scale: PositiveFloat = 1.0
+    """Of that layer's first weights. Small ones send no noise back into a pretrained network."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """On the features."""
+    weight_averaging: float = Field(default=0.0, ge=0, le=1)
+    """The deployed weights are the mean over this last share of the steps."""
+    needs: Mapping[str, "Setup"] = Field(default_factory=dict)
+    """Those of the algorithms that it builds on, by their role."""
+
+    @property
+    def generator(self) -> "Setup | None":
+        return self.needs.get(GENERATOR)

@@ -1,0 +1,83 @@
+"""Batches of images as tensors: checking them, resizing them, and sending them to a device."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .errors import InputError
+
+ROUNDING = 1e-3
+TRUSTED = ContextVar("trusted", default=False)
+CPU = torch.device("cpu")
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the CPU to `device`, without waiting for the work queued there. MPS has to wait."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
+def send(tensor: Tensor, beside: Tensor) -> Tensor:
+    """`move` to the device of `beside`. Floating-point numbers also take its type."""
+    return move(tensor.to(beside.dtype) if tensor.is_floating_point() else tensor, beside.device)
+
+
+def require_images(images: Tensor) -> None:
+    """Refuse anything but (N, C, H, W) in [0, 1]."""
+    if not (isinstance(images, Tensor) and images.ndim == 4 and len(images)):
+        got = tuple(images.shape) if isinstance(images, Tensor) else type(images).__name__
+        raise InputError(f"Images must be a tensor of shape (N, C, H, W), and not {got}.")
+    if not images.is_floating_point():
+        raise InputError(f"Images must be floats in [0, 1], not {images.dtype}. Divide by 255.")
+    if TRUSTED.get() or images.is_meta or is_in_range(images):
+        return
+    raise InputError(
+        f"Images must be in [0, 1], and these run from {images.min():.3g} to {images.max():.3g}. "
+        "Scale them to that range, and move any normalising from the loader into the model."
+    )
+
+
+def is_in_range(images: Tensor) -> bool:
+    return bool(((images > -ROUNDING) & (images < 1 + ROUNDING)).all())
+
+
+@contextmanager
+def trusting_images() -> Iterator[None]:
+    """For images that are known to be in range. Reading their values would stall a GPU."""
+    token = TRUSTED.set(True)
+    try:
+        yield
+    finally:
+        TRUSTED.reset(token)
+
+
+def resize(images: Tensor, size: int | Sequence[int]) -> Tensor:
+    """To a square's side, or a height and a width. Shrinking by a whole factor averages blocks."""
+    height, width = images.shape[-2:]
+    down, across = (size, size) if isinstance(size, int) else size
+    if (height, width) == (down, across):
+        return images
+    factor = height // down
+    if (height, width) == (factor * down, factor * across):
+        return F.avg_pool2d(images, factor)
+    shrinks = down < height or across < width
+    return F.interpolate(images, (down, across), mode="bilinear", antialias=shrinks)
+
+
+def to_rgb(images: Tensor) -> Tensor:
+    """(N, C, H, W) → (N, 3, H, W)."""
+    if images.shape[1] > 3:
+        raise InputError(
+            f"Images must be (N, C, H, W) with 1 to 3 channels, and not {tuple(images.shape)}."
+        )
+    if images.shape[1] == 2:
+        return F.pad(images, (0, 0, 0, 0, 0, 1))
+    return images.expand(-1, 3, -1, -1)
+
+
+def from_rgb(images: Tensor, channels: int) -> Tensor:
+    """(N, 3, H, W) floats → (N, channels, H, W)."""
+    return images.mean(dim=1, keepdim=True) if channels == 1 else images[:, :channels]
