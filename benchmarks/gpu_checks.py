@@ -21,7 +21,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from behaviour import RECORDED, RUNS, SMALL, TIMM, Curves, curves_of, dataset, fit, recorded
-from one_device import rehearse
+from one_device import rehearse, untrained_loop
 
 import mbdg_repro
 from mbdg_repro.core.batch import Batch
@@ -29,9 +29,9 @@ from mbdg_repro.core.methods import ALGORITHMS
 from mbdg_repro.core.tensors import CPU
 from mbdg_repro.experiments.datasets.batches import feed
 from mbdg_repro.experiments.devices import in_precision
-from mbdg_repro.experiments.runs import loop
+from mbdg_repro.experiments.runs import loop, trainer
 from mbdg_repro.experiments.runs.acceleration import choose_acceleration
-from mbdg_repro.experiments.runs.trainer import Trainer
+from mbdg_repro.experiments.runs.fitting import fitted_to_the_card
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.system import home_folder
 from mbdg_repro.notebook.example import example_folder
@@ -93,6 +93,18 @@ def faster_path(path: str, name: str, changed: dict[str, Any], device: torch.dev
         fast = fit(device, data, algorithm, **settings | changed).record
     assert path in fast.environments[-1].acceleration, f"The run went on without {path}."
     return compare(fast.curves, plain, "without it", BFLOAT16 if path == "bfloat16" else FIRST_STEP)
+
+
+def split_step(name: str, device: torch.device) -> str:
+    """As on a card that is too small for the whole step."""
+    data, algorithm, settings = RUNS[name]
+    with like_a_card(device):
+        whole = curves_of(device, data, algorithm, **settings)
+        with patch.object(trainer, "fitted_to_the_card", lambda how, *_: how.with_split(3)):
+            split = fit(device, data, algorithm, **settings)
+    shutil.rmtree(split.path)
+    assert "split" in split.record.environments[-1].acceleration, "The run was not split."
+    return compare(split.record.curves, whole, "of whole steps")
 
 
 def die_at_step_four(device: torch.device) -> None:
@@ -195,10 +207,8 @@ def timing(data: str, algorithm: str, device: torch.device) -> str:
     if ALGORITHMS[algorithm].classifies:
         settings |= {"backbone_weights": "random"}
     spec = mbdg_repro.plan(given, algorithm, given.domains[-1], profile=profile, settings=settings)
-    trainer = Trainer(given, device)
-    steps = trainer.loop(
-        trainer.untrained(spec), lambda run: trainer.untrained(run).eval().requires_grad_(False)
-    )
+    steps = untrained_loop(spec, given, device)
+    steps.acceleration = fitted_to_the_card(steps.acceleration, spec, given, device)
     steps.prepare()
     steps.algorithm.train()
 
@@ -209,13 +219,15 @@ def timing(data: str, algorithm: str, device: torch.device) -> str:
         return (time.perf_counter() - started) / count
 
     prefetch = steps.acceleration.prefetch
-    with closing(feed(steps.sources, range(spec.steps), spec.batch_size, device, prefetch)) as fed:
+    batches = feed(steps.sources, range(spec.steps), spec.batch_size, device, prefetch)
+    with closing(batches) as fed, steps.on_its_paths():
         seconds(fed, 3)
         step, held = seconds(fed, count), seconds(repeat(next(fed)), count)
     images = spec.batch_size * len(steps.sources.splits)
+    passes = f", {steps.acceleration.split} a pass" if steps.acceleration.split else ""
     return (
         f"{1e3 * step:.1f} ms a step, {max(0, 1 - held / step):.0%} of it waiting for data "
-        f"({profile} profile, {images} images of {spec.pixels} pixels)"
+        f"({profile} profile, {images} images of {spec.pixels} pixels{passes})"
     )
 
 
@@ -236,6 +248,7 @@ CHECKS: dict[str, Check] = {
     **{name: partial(first_losses, name) for name in RUNS},
     "bfloat16 mbdg": partial(faster_path, "bfloat16", "mbdg", {"precision": "bfloat16"}),
     "bfloat16 timm": partial(faster_path, "bfloat16", "timm backbone", {"precision": "bfloat16"}),
+    **{f"split {name}": partial(split_step, name) for name in ("ddg, AdaIN", "timm backbone")},
     **SLOW,
     "kill and resume": kill_and_resume,
     "the other device": other_device,

@@ -13,6 +13,7 @@ from mbdg_repro.core.seeding import seeded
 from mbdg_repro.experiments.backbones.by_name import featurizer_for
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.runs.acceleration import Acceleration, accelerate
+from mbdg_repro.experiments.runs.inputs import inputs_of
 from mbdg_repro.experiments.runs.loop import Loop
 from mbdg_repro.experiments.runs.trainer import Trainer
 from mbdg_repro.experiments.spec import BACKBONE, RunSpec
@@ -74,12 +75,15 @@ class NoiseStem(Stem):
 
 def untrained_loop(spec: RunSpec, data: Benchmark, device: torch.device) -> Loop:
     trainer = Trainer(data, device)
-    stem = NoiseStem(spec, data, device) if BACKBONE in spec.needs else None
+    inputs = inputs_of(spec)
+    if spec.stored_features:
+        inputs.stem = NoiseStem(spec, data, device)
+        inputs.backbone = inputs.stem.backbone
 
     def frozen(run: RunSpec) -> Algorithm:
-        return trainer.untrained(run).eval().requires_grad_(False)
+        return trainer.untrained(inputs_of(run)).eval().requires_grad_(False)
 
-    return trainer.loop(trainer.untrained(spec, stem), frozen, stem)
+    return trainer.loop(inputs, trainer.untrained(inputs), frozen)
 
 
 def rehearse(spec: RunSpec, data: Benchmark) -> Algorithm:

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from mbdg_repro.experiments.store.caches import list_caches as list_caches
     from mbdg_repro.experiments.store.housekeeping import list_runs as list_runs
     from mbdg_repro.experiments.store.housekeeping import remove_runs as remove_runs
+    from mbdg_repro.experiments.store.progress import history_of as history_of
     from mbdg_repro.experiments.sweeps.launch import sweep as sweep
     from mbdg_repro.experiments.tables.reading import table as table
 
@@ -63,6 +64,7 @@ _MODULES = {
     "clear_caches": "experiments.store.caches",
     "compare": "applied.assess.compare",
     "fit": "experiments.runs.fit",
+    "history_of": "experiments.store.progress",
     "learn_transformation": "core.learning",
     "list_caches": "experiments.store.caches",
     "list_runs": "experiments.store.housekeeping",

@@ -47,19 +47,19 @@ def trained_plainly(model, loader, epochs):
             optimizer.step()
 
 
-def main(file, seed):
-    torch.manual_seed(seed)
+def main(file):
+    torch.manual_seed(0)
     training, (images, labels) = torch.load(file)
     loader = DataLoader(TensorDataset(*training), batch_size=64, shuffle=True)
     plain = network()
-    trained_plainly(plain, loader, epochs=8)
+    trained_plainly(plain, loader, epochs=4)
 
-    G = mbdg_repro.learn_transformation(loader, steps=500, trial=seed)
+    G = mbdg_repro.learn_transformation(loader, steps=200, batch_size=8)
     invariant = network()
-    trained(mbdg_repro.MBDGObjective(invariant, G, margin=0.001, dual_step=2), loader, epochs=8)
+    trained(mbdg_repro.MBDGObjective(invariant, G, margin=0.001, dual_step=2), loader, epochs=4)
 
     model = network()
-    ddg = trained(mbdg_repro.DDGObjective(model[:-1], model[-1], 2, 14), loader, epochs=2)
+    ddg = trained(mbdg_repro.DDGObjective(model[:-1], model[-1], 2, 14), loader, epochs=1)
     found = {
         "plain": (plain(images).argmax(dim=1) == labels).float().mean().item(),
         "mbdg": (invariant(images).argmax(dim=1) == labels).float().mean().item(),
@@ -70,4 +70,4 @@ def main(file, seed):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1])

@@ -11,10 +11,10 @@ import mbdg_repro
 from mbdg_repro import InputError
 from mbdg_repro.experiments.datasets.catalog import OFFICIAL_COUNTS
 from mbdg_repro.experiments.datasets.outlines import OUTLINES
-from mbdg_repro.experiments.sweeps.counting import META, work_of
+from mbdg_repro.experiments.runs.counting import META, work_of
+from mbdg_repro.experiments.runs.rehearsal import count
 from mbdg_repro.experiments.sweeps.estimate import Estimator
 from mbdg_repro.experiments.sweeps.pace import Pace
-from mbdg_repro.experiments.sweeps.rehearsal import count
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.parameters import declared_parameters, find_notebooks
 
@@ -71,7 +71,7 @@ def test_the_estimate_is_within_a_factor_of_two_of_the_records(notebook, speed, 
     records = [r for r in records if "AMD EPYC" in r.environments[0].processor]
     specs = [record.spec for record in records]
     assert len(specs) > 30
-    costs = Estimator(Pace(speed, False, "", gain)).costs(specs, OUTLINES[specs[0].dataset])
+    costs = Estimator(Pace(speed, "", gain)).costs(specs, OUTLINES[specs[0].dataset])
     for algorithm in {spec.algorithm for spec in specs}:
         own = [record for record in records if record.spec.algorithm == algorithm]
         assert 0.5 < max(costs[r.spec.key].seconds / r.seconds for r in own) < 2, algorithm

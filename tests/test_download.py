@@ -38,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
         content = next((v for k, v in server.files.items() if k in self.path), None)
         server.ranges.append(self.headers["Range"])
         server.tokens.append(self.headers["Authorization"])
-        if server.busy and self.path.endswith(".parquet"):
+        if server.busy and self.path.endswith((".parquet", "vlcs")):
             server.busy -= 1
             return self.send_error(429)
         if content is None:
@@ -101,6 +101,17 @@ def test_a_download_becomes_the_dataset_and_is_not_repeated(server, vlcs, data_f
     data = mbdg_repro.load("vlcs")
     assert data.name == "vlcs"
     assert data.fingerprint == mbdg_repro.load(vlcs.parent / "source").fingerprint
+
+
+def test_a_busy_host_is_asked_again(server, vlcs, data_folder, monkeypatch):
+    waits = []
+    monkeypatch.setattr("urllib3.util.retry.time.sleep", waits.append)
+    server.files["vlcs"] = vlcs.read_bytes()
+    server.busy = transfer.RETRIES + 3
+    with pytest.raises(RunError, match=r"answered 429.*again resumes"):
+        download("vlcs")
+    assert waits[:3] == [2, 4, 8]
+    assert download("vlcs").is_dir() and not server.busy
 
 
 @pytest.mark.parametrize("resumes", [True, False])

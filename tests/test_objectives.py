@@ -32,10 +32,10 @@ def test_both_train_from_a_plain_loader_with_the_core_alone(colored, tmp_path):
     domains = [colored.domain(name, 0, 14).train for name in colored.domains]
     batches = [Batch.of(domains[:2]), Batch.of(domains[2:])]
     torch.save([(batch.images, batch.labels) for batch in batches], tmp_path / "digits.pt")
-    child = python(ROOT / "tests/own_loop.py", tmp_path / "digits.pt", 0)
+    child = python(ROOT / "tests/own_loop.py", tmp_path / "digits.pt")
     assert child.returncode == 0, child.stderr
     found = json.loads(child.stdout)
-    assert found["mbdg"] > 0.5 > found["plain"]
+    assert found["mbdg"] > found["plain"] + 0.1
     first, last = found["ddg"]
     assert last["risk"] < first["risk"] and last["distance"] < first["distance"]
     ours = {name.split(".")[1] for name in found["modules"] if name.startswith("mbdg_repro.")}

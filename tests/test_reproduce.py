@@ -1,5 +1,7 @@
 """The notebooks' grids, their cost, and what happens when data or a run is missing."""
 
+import re
+
 import nbformat
 import pytest
 
@@ -117,3 +119,29 @@ def test_a_failed_draw_is_left_out_and_a_failed_default_stops_the_notebook(
     assert (record.spec.draw, record.spec.held_out) == (0, ("-90%",))
     with pytest.raises(RunError, match="became nan"):
         study.sweep(colored, [Rows(["erm"], settings={"learning_rate": 1e30})])
+
+
+PLANTED = """
+import torch
+from mbdg_repro import Algorithm
+
+
+class Greedy(Algorithm, name="augmix", title="AugMix"):
+    def loss(self, batch):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+"""
+
+
+def test_a_run_that_runs_out_of_memory_leaves_the_other_rows(tmp_path, cli, monkeypatch):
+    (original,) = find_notebooks(["21"])
+    notebook = nbformat.read(original, 4)
+    notebook.cells.insert(3, nbformat.v4.new_code_cell(PLANTED))
+    nbformat.write(notebook, tmp_path / original.name)
+    monkeypatch.setattr(
+        "mbdg_repro.notebook.reproduce.find_notebooks", lambda _: [tmp_path / original.name]
+    )
+    code, printed, _ = cli("reproduce", "21", "--output", tmp_path / "out")
+    table = (tmp_path / "out/figures/21_augmentation/accuracy.md").read_text(encoding="utf-8")
+    assert code == 1 and "These runs failed" in printed
+    assert re.search(r"\| ERM \|.*\d", table)
+    assert re.search(r"AugMix lacks 1 run that failed.*Out of memory", table)

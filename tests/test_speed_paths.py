@@ -12,9 +12,9 @@ import mbdg_repro
 from mbdg_repro.core.methods import ALGORITHMS
 from mbdg_repro.core.seeding import seeded
 from mbdg_repro.core.transformations.known import Recolouring
+from mbdg_repro.experiments.devices import has_bfloat16
 from mbdg_repro.experiments.runs import loop, scoring, winograd
 from mbdg_repro.experiments.runs.acceleration import Acceleration, accelerate, choose_acceleration
-from mbdg_repro.experiments.runs.speed import has_bfloat16
 from mbdg_repro.experiments.sweeps.grid import plan_grid
 from mbdg_repro.experiments.tables.accuracy import tabulate
 from mbdg_repro.experiments.tables.outcomes import outcome_of

@@ -1,7 +1,7 @@
 """`runs`: listing the store, and removing from it."""
 
 import json
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Typer
 
@@ -11,6 +11,7 @@ from mbdg_repro.cli.options import Json
 if TYPE_CHECKING:
     import pandas as pd
 
+WATCHED = ("loss", "multiplier")
 runs = Typer(rich_markup_mode=None)
 
 
@@ -24,13 +25,23 @@ def listed(context: Context, as_json: Json = False) -> None:
         print(json.dumps(rows.to_dict("records")))
         return
     if len(rows):
-        print(_shown(rows.drop(columns="algorithm")))
+        progress = list(map(_progress, rows.to_dict("records")))
+        shown = rows.drop(columns=["algorithm", "step", "steps", "terms"])
+        print(_shown(shown.assign(progress=progress) if any(progress) else shown))
     print(f"Runs: {len(rows)}, in {rows['bytes'].sum() / 1e6:,.1f} MB.")
     caches = mbdg_repro.list_caches()
     if len(caches):
         print(f"\n{_shown(caches.drop(columns='folder'))}")
         size = caches["bytes"].sum() / 1e6
         print(f"Caches: {len(caches)}, in {size:,.1f} MB. `mbdg-repro runs clear` deletes them.")
+
+
+def _progress(run: dict[str, Any]) -> str:
+    """Of one that is unfinished."""
+    if run["terms"] is None:
+        return ""
+    terms = [f"{name} {run['terms'][name]:.3g}" for name in WATCHED if name in run["terms"]]
+    return ", ".join([f"step {run['step']:,} of {run['steps']:,}", *terms])
 
 
 def _shown(rows: "pd.DataFrame") -> str:

@@ -123,6 +123,9 @@ def reproduce(
     speed: Annotated[
         float | None, Option(metavar="TFLOPS", help="For --dry-run: plan for a device this fast.")
     ] = None,
+    memory: Annotated[
+        float | None, Option(metavar="GB", help="For --dry-run: plan for a card of this size.")
+    ] = None,
     retrain: Annotated[
         bool, Option("--retrain", help="Take no run from the records. The store still serves.")
     ] = False,
@@ -132,9 +135,9 @@ def reproduce(
 
     parameters = {"profile": profile, "device": device} | parse_pairs("--set", assignments)
     if dry_run:
-        print(plan_all(notebooks or [], parameters, output, retrain, speed))
-    elif speed is not None:
-        raise InputError("--speed only changes an estimate. Give --dry-run too.")
+        print(plan_all(notebooks or [], parameters, output, retrain, speed, memory))
+    elif speed is not None or memory is not None:
+        raise InputError("--speed and --memory only change an estimate. Give --dry-run too.")
     elif not reproduce_all(notebooks or [], parameters, output, retrain):
         raise typer.Exit(1)
 

@@ -3,8 +3,9 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -12,8 +13,40 @@ import torch
 from joblib import cpu_count
 
 from mbdg_repro.core.errors import InputError, require_choice
+from mbdg_repro.core.tensors import CPU
+from mbdg_repro.experiments.profiles import is_full_size
 
 log = logging.getLogger(__name__)
+
+
+USABLE_SHARE = 0.85
+"""Of a card's memory. The rest is for CUDA itself, its workspaces, and gaps between tensors."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """What decides whether a step fits."""
+
+    free_bytes: float
+    has_bfloat16: bool = True
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        """What this process holds there counts as free."""
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        return cls(free, has_bfloat16(device))
+
+    @property
+    def room(self) -> float:
+        return USABLE_SHARE * self.free_bytes
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether bfloat16 is faster than float32. On Intel's processors that takes AMX."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    able: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(able.get("amx_bf16" if "Intel" in able.get("cpu_name", "") else "avx512_bf16"))
 
 
 def usable_cards() -> list[str]:
@@ -49,6 +82,21 @@ def choose_device(name: str = "auto") -> torch.device:
         )
     require_choice("device", wanted, ["auto", *present])
     return torch.device(wanted)
+
+
+def require_a_card(profile: str, device: str) -> None:
+    """Before training at the papers' size, which would take a processor months."""
+    if device != "auto" or not is_full_size(profile) or choose_device(device) != CPU:
+        return
+    cause = "PyTorch finds none. Check that nvidia-smi shows one, and that its driver is recent"
+    if torch.cuda.is_available():
+        cause = "this build of PyTorch has no kernels for the one here. Install one that has"
+    elif not torch.backends.cuda.is_built():
+        cause = "this build of PyTorch has no CUDA. Install one that has"
+    raise InputError(
+        f"The {profile} profile needs a graphics card, and {cause}. To train on the processor all "
+        'the same, give --device cpu (device="cpu" in Python).'
+    )
 
 
 @cache

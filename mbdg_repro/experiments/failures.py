@@ -34,14 +34,18 @@ def unreadable(path: Path, error: OSError) -> InputError | RunError:
     return RunError(f"{cause} It is left as it is. Run the same command again.")
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """torch reports it as a RuntimeError, in other words on each device."""
+    said = any(words in str(error).lower() for words in ("out of memory", "allocate memory"))
+    return isinstance(error, MemoryError) or (said and not isinstance(error, RunError))
+
+
 @contextmanager
 def explaining_memory() -> Iterator[None]:
-    """torch reports it as a RuntimeError, in other words on each device."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        said = any(words in str(error).lower() for words in ("out of memory", "allocate memory"))
-        if isinstance(error, RunError) or not (said or isinstance(error, MemoryError)):
+        if not is_out_of_memory(error):
             raise
         raise RunError(
             "Out of memory. Lower batch_size, pixels or width, choose a smaller backbone, or use "

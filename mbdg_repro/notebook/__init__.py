@@ -17,7 +17,7 @@ _NAMES = {
     "experiments.datasets.wilds": ["HOSPITALS", "TEST"],
     "experiments.assignments": ["parse_flags"],
     "notebook.claims": ["Effect", "verdict"],
-    "notebook.beside_paper": ["Layout", "beside_paper", "compare", "fitting_rule"],
+    "notebook.layouts": ["Layout", "beside_paper", "compare", "fitting_rule"],
     "notebook.display": ["Slider", "show_source"],
     "notebook.example": ["EXAMPLE", "example_folder"],
     "notebook.frames": ["constraint_table", "defaults", "endings", "steadiness"],

@@ -22,6 +22,8 @@ PINNED = "mbdg_repro_defaults"
 """In a notebook's metadata: the parameters of its records. A reader's edits leave these alone."""
 RETRAIN = "MBDG_RETRAIN"
 """Set for the kernels of `reproduce --retrain`, which take no result from the records."""
+FAILED = "mbdg_repro_failed"
+"""In the metadata of the table of runs that failed. A batch that meets one has failed."""
 FOLDED = "mbdg_repro_yours"
 """In the metadata of the table of a smoke check, which a batch does not print."""
 

@@ -13,6 +13,7 @@ import pandas as pd
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.datasets.catalog import download_command
 from mbdg_repro.experiments.datasets.outlines import Outline
+from mbdg_repro.experiments.devices import USABLE_SHARE, Card
 from mbdg_repro.experiments.sweeps.estimate import Cost, Estimator
 from mbdg_repro.experiments.sweeps.jobs import unfinished
 from mbdg_repro.experiments.tables.tables import MISSING, Table
@@ -22,6 +23,7 @@ from mbdg_repro.notebook.parameters import declared_parameters
 PLAN = "plan"
 """The tag of the cells that lead up to a notebook's runs. Nothing else is run to plan it."""
 GIGABYTE = 1e9
+MEMORY = "peak memory (GB)"
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,13 @@ def summary_of(plans: Sequence[Plan], profile: str, estimator: Estimator) -> Tab
         row["to make"] = len(new)
         row["hours"] = sum(cost.seconds for cost in new) / 3600
         row["disk (GB)"] = sum(cost.bytes for cost in new) / GIGABYTE
+        row[MEMORY] = max((cost.peak_bytes for cost in plan.costs.values()), default=0) / GIGABYTE
         rows.append(row)
-    numbers = pd.DataFrame(rows, columns=["notebook", "runs", "to make", "hours", "disk (GB)"])
+    card = estimator.pace.card
+    amounts = ["hours", *([MEMORY] if card else []), "disk (GB)"]
+    numbers = pd.DataFrame(rows, columns=["notebook", "runs", "to make", *amounts])
     cells = numbers.set_index("notebook")
-    cells = cells.astype(str).assign(**cells[["hours", "disk (GB)"]].map("{:,.2f}".format))
+    cells = cells.astype(str).assign(**cells[amounts].map("{:,.2f}".format))
     cells["lacks"] = [", ".join(plan.missing_data) or MISSING for plan in plans]
     caption = f"Nothing was trained. The {profile} profile, in the order in which it is run."
     notes = [
@@ -97,10 +102,22 @@ def summary_of(plans: Sequence[Plan], profile: str, estimator: Estimator) -> Tab
         f"{numbers['hours'].sum():,.1f} hours at {estimator.pace}.",
         f"They will take {numbers['disk (GB)'].sum():,.1f} GB under MBDG_HOME, and decoded images "
         f"up to {_cache_bytes(plans) / GIGABYTE:,.1f} GB more.",
+        *(_about_memory(numbers, card) if card else []),
         *(f"{plan.notebook} is not counted: {plan.problem}" for plan in plans if plan.problem),
         *_downloads(plans),
     ]
     return Table(cells, numbers, caption, notes)
+
+
+def _about_memory(numbers: pd.DataFrame, card: Card) -> list[str]:
+    notes = [
+        f"The card has {card.free_bytes / GIGABYTE:.3g} GB free. A step that would hold over "
+        f"{card.room / GIGABYTE:.3g} GB is split into smaller passes, and the hours include that."
+    ]
+    for notebook, peak in numbers[["notebook", MEMORY]].itertuples(index=False):
+        if peak * GIGABYTE > card.room:
+            notes.append(f"{notebook} has a run that needs a card of {peak / USABLE_SHARE:.3g} GB.")
+    return notes
 
 
 def _cache_bytes(plans: Sequence[Plan]) -> int:

@@ -16,6 +16,7 @@ from nbclient.exceptions import DeadKernelError
 
 from mbdg_repro.core.errors import InputError, RunError, require_choice
 from mbdg_repro.core.settings import validate
+from mbdg_repro.experiments.profiles import is_full_size
 from mbdg_repro.experiments.system import (
     bundled,
     capacity,
@@ -25,6 +26,7 @@ from mbdg_repro.experiments.system import (
 )
 from mbdg_repro.notebook.kernels import OwnKernel, RetrainingKernel, SharingKernel
 from mbdg_repro.notebook.parameters import (
+    FAILED,
     FOLDED,
     RETRAIN,
     Parameters,
@@ -83,7 +85,17 @@ class Reproduction:
         }
         return cls(notebooks, checked, folder, figures)
 
-    def plans(self, retrain: bool, tflops: float | None = None) -> tuple[list["Plan"], "Estimator"]:
+    def require_a_card(self) -> None:
+        """If it trains here, at the papers' size."""
+        trains = any("dry_run" in declared_parameters(notebook) for notebook in self.notebooks)
+        if trains and self.checked.executor == "local" and is_full_size(self.checked.profile):
+            from mbdg_repro.experiments.devices import require_a_card
+
+            require_a_card(self.checked.profile, self.checked.device)
+
+    def plans(
+        self, retrain: bool, tflops: float | None = None, gigabytes: float | None = None
+    ) -> tuple[list["Plan"], "Estimator"]:
         """Of the notebooks that train, from the cheapest on."""
         # These load torch, which a smoke check leaves to its kernels.
         from mbdg_repro.experiments.devices import choose_device
@@ -92,7 +104,9 @@ class Reproduction:
         from mbdg_repro.notebook.planning import plan_of
 
         device = self.checked.device if self.checked.executor == "local" else "auto"
-        estimator = Estimator(pace_for(self.checked.profile, choose_device(device), tflops))
+        estimator = Estimator(
+            pace_for(self.checked.profile, choose_device(device), tflops, gigabytes)
+        )
         with patch.dict(os.environ, {RETRAIN: "1"} if retrain else {}):
             plans = [
                 plan_of(notebook, values, estimator)
@@ -108,14 +122,17 @@ def plan_all(
     output: Path | None,
     retrain: bool = False,
     tflops: float | None = None,
+    gigabytes: float | None = None,
 ) -> "Table":
     """What `reproduce_all` would train, and its cost."""
     from mbdg_repro.notebook.planning import summary_of
 
     if tflops is not None and not 0 < tflops < math.inf:
         raise InputError(f"--speed must be a number of TFLOP/s above 0, and not {tflops}.")
+    if gigabytes is not None and not 0 < gigabytes < math.inf:
+        raise InputError(f"--memory must be a number of GB above 0, and not {gigabytes}.")
     batch = Reproduction.of(names, parameters, output)
-    plans, estimator = batch.plans(retrain, tflops)
+    plans, estimator = batch.plans(retrain, tflops, gigabytes)
     return summary_of(plans, batch.checked.profile, estimator)
 
 
@@ -132,6 +149,7 @@ def reproduce_all(
         print(plan_all(names, parameters, output, retrain))
         return True
     profile = batch.checked.profile
+    batch.require_a_card()
     try:
         batch.folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -173,6 +191,7 @@ def reproduce_all(
                 continue
             for table in shown:
                 print(table["data"]["text/plain"], end="\n\n", flush=True)
+                succeeded &= not table["metadata"].get(FAILED)
             print(f"Figures and tables: {batch.figures / notebook.stem}")
             print(f"Executed notebook:  {executed}\n", flush=True)
     return succeeded

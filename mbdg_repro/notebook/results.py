@@ -15,6 +15,7 @@ from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.system import bundled
 from mbdg_repro.experiments.tables.tables import Table
 from mbdg_repro.notebook.display import Slider, has_a_reader, show_sliders
+from mbdg_repro.notebook.failed import FailedRun, failure_notes
 from mbdg_repro.notebook.folder import Images, ResultsFolder
 from mbdg_repro.notebook.parameters import find_notebooks
 from mbdg_repro.notebook.plots import plain
@@ -40,6 +41,7 @@ class Page:
         self._destination = destination
         self._whose = whose
         self._beside = beside
+        self.failures: dict[str, FailedRun] = {}
 
     def show(self, name: str, figure: Figure, caption: str) -> None:
         self._finish(name, figure, caption)
@@ -71,7 +73,8 @@ class Page:
         return self.keep_table(name, Table(cells, numbers, caption))
 
     def keep_table(self, name: str, table: Table) -> Table:
-        table = replace(table, caption=self._labelled(table.caption))
+        notes = [*table.notes, *failure_notes(self.failures.values())]
+        table = replace(table, caption=self._labelled(table.caption), notes=notes)
         if self._destination is not None:
             self._destination.write_table(name, table)
         recorded = self._to_compare(f"{name}.md")

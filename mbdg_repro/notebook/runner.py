@@ -22,7 +22,7 @@ from mbdg_repro.experiments.profiles import is_full_size, profile_settings
 from mbdg_repro.experiments.runs.plan import plan
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.runs.settings import share_of
-from mbdg_repro.experiments.runs.trainer import Trainer
+from mbdg_repro.experiments.runs.trainer import Trainer, require_a_card_for
 from mbdg_repro.experiments.runs.transformations import learning
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.folder import RunFolder
@@ -31,9 +31,10 @@ from mbdg_repro.experiments.sweeps.grid import fully_scored
 from mbdg_repro.experiments.sweeps.launch import Execution
 from mbdg_repro.experiments.system import bundled
 from mbdg_repro.notebook.example import EXAMPLE, example_folder, example_with_official_split
+from mbdg_repro.notebook.failed import FailedRun, failure_table
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.grids import Request, Rows, cost_table, plan_rows
-from mbdg_repro.notebook.parameters import Parameters, require_unchanged
+from mbdg_repro.notebook.parameters import FAILED, Parameters, require_unchanged
 
 
 class Runner:
@@ -50,6 +51,7 @@ class Runner:
         self.changed = changed
         """The parameters that differ from the notebook's own, and that change the experiment."""
         self.requests: list[Request] = []
+        self.failures: dict[str, FailedRun] = {}
         self._known: dict[str, Record] = {}
         self._measured: Collection[str] = ()
 
@@ -165,23 +167,40 @@ class Runner:
     def train(self, specs: Sequence[RunSpec], data: Benchmark) -> list[Run]:
         """One after another, in this process. Finished runs are only opened."""
         self.stop_if_dry(specs, data)
+        require_a_card_for(specs, self._execution().device)
         trainer = Trainer(data, choose_device(self.device), self.shows_progress)
         return [trainer.train(spec) for spec in specs]
 
     def make(self, specs: Sequence[RunSpec], data: Benchmark, *, more: bool = False) -> None:
-        """With the notebook's executor. A dry run stops here, unless `more` runs follow."""
+        """With the notebook's executor. A dry run stops here, unless `more` runs follow.
+
+        A run that fails is noted in `failures`, and spares the others.
+        """
         self.stop_if_dry(specs, data, more)
         if self.parameters.dry_run:
             return
+        causes = {}
         if self.is_smoke:
-            self.train(specs, data)
+            for spec in specs:
+                try:
+                    self.train([spec], data)
+                except RunError as error:
+                    causes[spec.key] = str(error)
         else:
-            # A random draw may diverge for good. Its cell says that it is missing.
-            needed = {run.key for s in specs if s.draw == 0 for run in (s, *s.prerequisites)}
-            failures = self._execution().make(specs, data, progress=True)
-            fatal = [failure for failure in failures if failure.run in needed]
-            if fatal:
-                raise RunError("\n".join(map(str, fatal)))
+            causes = {f.run: f.cause for f in self._execution().make(specs, data, progress=True)}
+        failed = {}
+        for spec in (spec for spec in specs if spec.key in causes):
+            cause = next(
+                causes[run.key] for run in (*spec.prerequisites, spec) if run.key in causes
+            )
+            failed[spec.key] = FailedRun(spec, cause)
+        self.failures |= failed
+        if failed:
+            table = failure_table(failed.values())
+            forms = {"text/html": table._repr_html_(), "text/plain": repr(table)}
+            # A random draw may diverge for good, which is no failure of the batch.
+            is_needed = any(run.spec.draw == 0 for run in failed.values())
+            display(forms, raw=True, metadata={FAILED: is_needed})
 
     def sweep(
         self,
@@ -208,6 +227,8 @@ class Runner:
             if record is not None:
                 # A key leaves out `changed`, which labels a row, and a record may lack its domains.
                 records.append(record.model_copy(update={"spec": spec, "domains": data.domains}))
+        if self.failures and not records:
+            raise RunError(f"Every run failed. {next(iter(self.failures.values())).cause}")
         return records
 
     def _as_known(self, spec: RunSpec) -> RunSpec:
@@ -238,7 +259,11 @@ class Runner:
     def _execution(self) -> Execution:
         parameters = self.parameters
         options = parse_flags(shlex.split(parameters.slurm))
-        return Execution.of(parameters.executor, None, options, parameters.device)
+        device = parameters.device
+        if device == "auto" and parameters.executor == "local" and not self.is_full_size:
+            # The laptop profile has a few runs at the papers' size, and wants no card for them.
+            device = choose_device(device).type
+        return Execution.of(parameters.executor, None, options, device)
 
     def _request(self, specs: Sequence[RunSpec], data: Benchmark) -> None:
         unrecorded = [spec for spec in specs if spec.key not in self._measured]

@@ -93,6 +93,7 @@ class Study(Runner, Page):
             RECORDED if becomes_the_record else YOURS,
             self.recorded.folder,
         )
+        self.yours.failures = self.failures
         use_theme()
 
     def domain(self, data: Benchmark, name: str) -> str:
@@ -107,7 +108,7 @@ class Study(Runner, Page):
 
         Such runs are too short to learn, so a notebook then goes on with the recorded ones.
         """
-        if not self.is_smoke or self.changed:
+        if not self.is_smoke or self.changed or self.failures:
             return False
         recorded = [_settings(record.spec) for record in self._recorded_runs.all_runs()]
         for record in _records(runs) if recorded else []:
@@ -152,7 +153,8 @@ class Study(Runner, Page):
         missing = [spec for spec in specs if spec.key not in set(earlier.get("run", []))]
         if missing:
             self.make(missing, data)
-            parts.append(function(self.train(missing, data)))
+            made = [spec for spec in missing if spec.key not in self.failures]
+            parts.append(function(self.train(made, data)))
         frame = pd.concat(parts).sort_values("run", key=lambda runs: runs.map(order), kind="stable")
         self.keep_frame(name, frame)
 

@@ -19,13 +19,13 @@ from mbdg_repro.experiments.backbones.by_name import kind_of
 from mbdg_repro.experiments.datasets.benchmark import Benchmark, Domain, Split
 from mbdg_repro.experiments.runs.inputs import Finder, Inputs
 from mbdg_repro.experiments.runs.predictor import Predictor
+from mbdg_repro.experiments.runs.rehearsal import hollow_featurizer
 from mbdg_repro.experiments.runs.revisions import revision_of
 from mbdg_repro.experiments.runs.transformations import roles_of_g
 from mbdg_repro.experiments.spec import BACKBONE, RunSpec
 from mbdg_repro.experiments.store.folder import open_record
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.sweeps.jobs import is_finished
-from mbdg_repro.experiments.sweeps.rehearsal import hollow_featurizer
 
 OF_PIXELS = ("warp", "tint", "blurred_weight", "adversarial_weight", "pretrained")
 """DDG's settings that need images. Features have a decoder of their own."""

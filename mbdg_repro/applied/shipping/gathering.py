@@ -1,15 +1,12 @@
 """Bringing runs that lie elsewhere into the store, so that a run which is built on them opens."""
 
-import os
 from collections.abc import Iterable
-from pathlib import Path
 
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.store.record import Record
-from mbdg_repro.experiments.system import write_atomically
 
 
 def gather(runs: Iterable[Run]) -> None:
@@ -36,18 +33,4 @@ def _copy(source: RunFolder, record: Record) -> None:
                 f"The store has a run {record.spec.key} with other weights than {source.path}. "
                 "Use the store's own run, or set MBDG_HOME to another store."
             )
-        for old, new in zip(_files(source, record), _files(target, record), strict=True):
-            if os.access(old, os.R_OK):
-                write_atomically(new, old.read_bytes())
-        target.write_record(source.read_record() or record)
-
-
-def _files(folder: RunFolder, record: Record) -> list[Path]:
-    kept = map(folder.kept_file, record.kept)
-    return [
-        folder.weights_file,
-        folder.site_file,
-        folder.images_file,
-        folder.transformation_file,
-        *kept,
-    ]
+        target.copy_from(source, source.read_record() or record)

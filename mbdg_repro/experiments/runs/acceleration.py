@@ -1,7 +1,7 @@
 """Faster ways to take the same step. docs/speed.md says where each pays."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,12 +12,9 @@ from mbdg_repro.core.networks.backbone import Backbone
 from mbdg_repro.core.networks.classifiers import ConvNet, Featurizer
 from mbdg_repro.core.settings import Settings
 from mbdg_repro.experiments.backbones.by_name import kind_of
-from mbdg_repro.experiments.runs.speed import (
-    has_bfloat16,
-    speed_up,
-    takes_bfloat16,
-    takes_channels_last,
-)
+from mbdg_repro.experiments.devices import has_bfloat16
+from mbdg_repro.experiments.runs.passes import mixes_images, replacing
+from mbdg_repro.experiments.runs.speed import speed_up, takes_bfloat16, takes_channels_last
 from mbdg_repro.experiments.runs.winograd import use_winograd
 from mbdg_repro.experiments.spec import RunSpec
 
@@ -39,6 +36,15 @@ class Acceleration(Settings):
     """Whether the training images stay on the device. If not, a thread may `prefetch` them."""
     prefetch: bool = False
     winograd: bool = False
+    bfloat16_generators: bool = False
+    """Of those that are frozen."""
+    split: int = 0
+    """The most images in one pass through a network, if a whole step does not fit the card."""
+
+    def with_split(self, size: int) -> "Acceleration":
+        """Compiled passes keep their activations, so a split run has none."""
+        uncompiled = {"compiled": False, "cuda_graphs": False} if size else {}
+        return self.model_copy(update={"split": size, **uncompiled})
 
     @property
     def names(self) -> list[str]:
@@ -65,6 +71,7 @@ def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
         resident=cuda,
         prefetch=device.type != "cpu",
         winograd=classifies and _takes_winograd(spec, device),
+        bfloat16_generators=cuda and spec.precision != "float32" and has_bfloat16(device),
     )
 
 
@@ -87,14 +94,7 @@ def accelerate(algorithm: Algorithm, how: Acceleration) -> None:
                 speed_up(module, how.channels_last, how.bfloat16)
                 if how.winograd:
                     use_winograd(module)
-        algorithm.joint_passes = how.joint_passes and not _mixes_images(
-            algorithm.classifier.train()
-        )
-
-
-def _mixes_images(network: nn.Module) -> bool:
-    norms = (m for m in network.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
-    return any(norm.training for norm in norms)
+        algorithm.joint_passes = how.joint_passes and not mixes_images(algorithm.classifier.train())
 
 
 @contextmanager
@@ -127,20 +127,15 @@ def compiling(algorithm: Algorithm, how: Acceleration) -> Iterator[None]:
     from torch._functorch import config
 
     torch.compiler.reset()
-    methods = algorithm.worth_compiling()
-    for owner, name in methods:
-        setattr(owner, name, _compiled(owner, getattr(owner, name), how.cuda_graphs))
-    try:
+    with ExitStack() as stack:
+        stack.callback(torch.compiler.reset)
+        for owner, name in algorithm.worth_compiling():
+            method = _compiled(owner, getattr(owner, name), how.cuda_graphs)
+            stack.enter_context(replacing(owner, name, method))
         # DDG and SagNet go backward through one graph twice, so it may not give its buffers away.
-        with (
-            config.patch(donated_buffer=False),
-            torch._dynamo.config.patch(fail_on_recompile_limit_hit=True),
-        ):
-            yield
-    finally:
-        for owner, name in methods:
-            delattr(owner, name)
-        torch.compiler.reset()
+        stack.enter_context(config.patch(donated_buffer=False))
+        stack.enter_context(torch._dynamo.config.patch(fail_on_recompile_limit_hit=True))
+        yield
 
 
 def _compiled(owner: nn.Module, plain: Callable[..., Any], graphs: bool) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ from mbdg_repro.experiments.devices import choose_device
 from mbdg_repro.experiments.runs.loop import Callback
 from mbdg_repro.experiments.runs.plan import complete, supported
 from mbdg_repro.experiments.runs.run import Run
-from mbdg_repro.experiments.runs.trainer import Trainer
+from mbdg_repro.experiments.runs.trainer import Trainer, require_a_card_for
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables.warnings import warn_of
@@ -71,6 +71,7 @@ def fit(
     if "transformation" in objects:
         names["transformation"] = _name_transformation(function, data.channels, spec.pixels, place)
     spec = complete(spec, data, names)
+    require_a_card_for([spec], device)
     run = Trainer(data, place, progress, module, function).train(spec, callback)
     warn_of([run.record])
     return run

@@ -4,8 +4,9 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -16,6 +17,7 @@ from mbdg_repro.core.errors import DivergedError
 from mbdg_repro.core.loop import take_step
 from mbdg_repro.core.methods.base import Algorithm, Terms
 from mbdg_repro.core.tensors import trusting_images
+from mbdg_repro.experiments.backbones.by_name import kind_of
 from mbdg_repro.experiments.datasets import Sources
 from mbdg_repro.experiments.datasets.batches import feed
 from mbdg_repro.experiments.devices import in_precision
@@ -26,10 +28,12 @@ from mbdg_repro.experiments.runs.acceleration import (
     compiling,
     room_for_images,
 )
+from mbdg_repro.experiments.runs.passes import frozen_generators, in_bfloat16, splitting
 from mbdg_repro.experiments.runs.scoring import Scorer
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.store.folder import RunFolder
+from mbdg_repro.experiments.store.progress import write_progress
 from mbdg_repro.experiments.store.record import Environment, History
 from mbdg_repro.experiments.system import deferring_interrupt, describe_machine, progress_bar
 
@@ -37,6 +41,7 @@ log = logging.getLogger(__name__)
 
 CURVE_POINTS = 100
 LONGEST_STRETCH = 50
+PROGRESS_SECONDS = 5.0
 PROBES = 10
 STEPS_BETWEEN_PROBES = 40
 """At least. A probe costs two more backward passes."""
@@ -63,6 +68,7 @@ class Loop:
         self.acceleration = choose_acceleration(self.spec, algorithm.device)
         self.saver = checkpoints.Saver(self.folder, checkpoints.CHECKPOINT_SECONDS)
         self.history = History()
+        self.shown_at = -math.inf
 
     def run(self, progress: bool, callback: Callback | None = None) -> History:
         self.prepare()
@@ -78,8 +84,7 @@ class Loop:
             progress_bar(title, spec.steps, history.step, "step", progress) as bar,
             closing(batches),
             closing(self.saver),
-            in_precision(spec.precision),
-            compiling(self.algorithm, how),
+            self.on_its_paths(),
             deferring_interrupt() as interrupt,
         ):
             while history.step < spec.steps:
@@ -91,6 +96,8 @@ class Loop:
                     self._stop(bar.close)
                 if history.step < spec.steps and self.saver.is_due():
                     self._save()
+                elif time.monotonic() - self.shown_at >= PROGRESS_SECONDS:
+                    self._show()
                 if callback is not None:
                     callback(history.step, history.measured(-1))
         return history
@@ -103,7 +110,23 @@ class Loop:
         resident = how.resident and self.sources.keep_on(device, room_for_images(device))
         taken = {"resident": resident, "prefetch": how.prefetch and not resident}
         taken["joint_passes"] = self.algorithm.joint_passes
+        has_frozen = bool(frozen_generators(self.algorithm))
+        taken["bfloat16_generators"] = how.bfloat16_generators and has_frozen
         self.acceleration = how.model_copy(update=taken)
+
+    @contextmanager
+    def on_its_paths(self) -> Iterator[None]:
+        """Those of `acceleration` that replace a network's methods while it trains."""
+        algorithm = self.algorithm
+        how = self.acceleration
+        frozen = frozen_generators(algorithm) if how.bfloat16_generators else []
+        with (
+            in_precision(self.spec.precision),
+            in_bfloat16(frozen, partial(torch.autocast, algorithm.device.type, torch.bfloat16)),
+            splitting(algorithm, how.split, kind_of(self.spec.backbone) != "own"),
+            compiling(algorithm, how),
+        ):
+            yield
 
     def _resume(self) -> None:
         checkpoint = checkpoints.newest_checkpoint(self.folder)
@@ -133,6 +156,11 @@ class Loop:
             "history": self.history.model_dump(mode="json"),
         }
         self.saver.save(self.history.step, content)
+        self._show()
+
+    def _show(self) -> None:
+        write_progress(self.folder, self.spec, self.history)
+        self.shown_at = time.monotonic()
 
     def _train_stretch(self, batches: Iterator[Batch], advance: Callable[[], object]) -> None:
         self.algorithm.train()

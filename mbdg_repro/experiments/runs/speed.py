@@ -1,24 +1,14 @@
 """The layout and the precision in which a featurizer is fastest."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 
 from mbdg_repro.core.networks.classifiers import Featurizer
 from mbdg_repro.experiments.backbones.by_name import kind_of
+from mbdg_repro.experiments.devices import has_bfloat16
 from mbdg_repro.experiments.spec import RunSpec
 
 WIDE = 32
 """Below this width, channels-last slows a ConvNet on a CPU."""
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether bfloat16 is faster than float32. On Intel's processors that takes AMX."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    able: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return bool(able.get("amx_bf16" if "Intel" in able.get("cpu_name", "") else "avx512_bf16"))
 
 
 def takes_channels_last(spec: RunSpec, device: torch.device) -> bool:

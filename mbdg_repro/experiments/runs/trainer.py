@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -24,9 +24,11 @@ from mbdg_repro.experiments.backbones.by_name import (
 from mbdg_repro.experiments.datasets import Benchmark, Domain, Sources
 from mbdg_repro.experiments.datasets.catalog import opened
 from mbdg_repro.experiments.datasets.images import ImageBenchmark
-from mbdg_repro.experiments.devices import choose_device
+from mbdg_repro.experiments.devices import choose_device, require_a_card
 from mbdg_repro.experiments.failures import explaining_interrupts, explaining_memory
 from mbdg_repro.experiments.plugins import load_as_planned
+from mbdg_repro.experiments.profiles import is_full_size
+from mbdg_repro.experiments.runs.fitting import after_failure, fitted_to_the_card
 from mbdg_repro.experiments.runs.inputs import Inputs, inputs_of
 from mbdg_repro.experiments.runs.loop import Callback, Loop, environment_of, replay
 from mbdg_repro.experiments.runs.revisions import require_current
@@ -34,6 +36,7 @@ from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.runs.saved_g import saved_g
 from mbdg_repro.experiments.runs.scoring import Scorer
 from mbdg_repro.experiments.runs.transformations import roles_of_g, transformation_of
+from mbdg_repro.experiments.runs.twins import adopt_twin, twin_of
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.store.folder import RunFolder
@@ -61,6 +64,7 @@ def train(
         progress: whether to show progress bars.
         callback: called with each logged step and a dictionary of what was measured there.
     """
+    require_a_card_for([spec], device)
     run = Trainer(opened(data), choose_device(device), progress).train(spec, callback)
     warn_of([run.record])
     return run
@@ -88,11 +92,11 @@ class Trainer:
         if record is None:
             load_as_planned(spec)
             require_current(spec, data)
+            record = adopt_twin(spec)
+        if record is None:
             with explaining_memory(), explaining_interrupts():
                 record = self._make(spec, folder, callback)
-            if self.device.type == "cuda":  # Other processes may be waiting for the card's memory.
-                gc.collect()
-                torch.cuda.empty_cache()
+            self._free_the_card()  # Other processes may be waiting for its memory.
         else:
             replay(record, callback)
             self._mend(spec, record, folder)
@@ -119,19 +123,25 @@ class Trainer:
         inputs = inputs_of(spec)
         inputs.open(self.train, self.device, self.progress)
         loop = self._ready(inputs)
+        loop.acceleration = fitted_to_the_card(loop.acceleration, spec, self.data, self.device)
         with folder.locked():
-            try:
-                return _finished(folder) or self._complete(loop, inputs, callback)
-            except Exception as error:  # Compiling can fail in any pass, with any kind of error.
-                if not loop.acceleration.compiled or isinstance(error, InputError | RunError):
-                    raise
-                log.warning("Training without torch.compile: %s", str(error).strip().split("\n")[0])
-            # The step that failed may be half taken, so a new model resumes from the checkpoint.
-            plain = loop.acceleration.model_copy(update={"compiled": False, "cuda_graphs": False})
-            del loop
-            loop = self._ready(inputs)
-            loop.acceleration = plain
-            return self._complete(loop, inputs, callback)
+            while True:
+                try:
+                    return _finished(folder) or self._complete(loop, inputs, callback)
+                except Exception as error:
+                    how = after_failure(loop.acceleration, error, self.device)
+                    if how is None:
+                        raise
+                # The step that failed may be half taken, so a new model resumes from a checkpoint.
+                del loop
+                self._free_the_card()
+                loop = self._ready(inputs)
+                loop.acceleration = how
+
+    def _free_the_card(self) -> None:
+        if self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def _ready(self, inputs: Inputs) -> Loop:
         """The classifier comes first, so that missing weights show before a G is trained."""
@@ -219,7 +229,17 @@ class Trainer:
         folder.write_record(record)
         for checkpoint in folder.checkpoint_files():
             checkpoint.unlink()
+        folder.progress_file.unlink(missing_ok=True)
         return record
+
+
+def require_a_card_for(specs: Iterable[RunSpec], device: str) -> None:
+    """For those that have to be trained."""
+    for spec in specs:
+        if is_full_size(spec.profile) and not (
+            RunFolder.of(spec.key).read_record() or twin_of(spec)
+        ):
+            return require_a_card(spec.profile, device)
 
 
 def as_asked(record: Record, spec: RunSpec, data: Benchmark) -> Record:

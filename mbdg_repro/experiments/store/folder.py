@@ -39,6 +39,7 @@ class RunFolder:
         self.weights_file = path / "weights.pt"
         self.site_file = path / "site.pt"
         self.transformation_file = path / G_FILE
+        self.progress_file = path / "progress.json"
         self.job_file = path / "slurm.json"
         store = path.parent.parent if path.parent.name == RUNS else home_folder()
         self.private = store / PRIVATE / path.name
@@ -101,6 +102,23 @@ class RunFolder:
             content = {"format": FORMAT, "skipped": record.skipped}
             write_atomically(self.skipped_file, json.dumps(content).encode())
         write_atomically(self.record_file, record.sealed())
+
+    def copy_from(self, source: "RunFolder", record: Record) -> None:
+        """Become a finished run with that record, and the files of `source`."""
+        for old, new in zip(source._files(record), self._files(record), strict=True):
+            if os.access(old, os.R_OK):
+                write_atomically(new, old.read_bytes())
+        self.write_record(record)
+
+    def _files(self, record: Record) -> list[Path]:
+        kept = map(self.kept_file, record.kept)
+        return [
+            self.weights_file,
+            self.site_file,
+            self.images_file,
+            self.transformation_file,
+            *kept,
+        ]
 
     def _read_skipped(self) -> dict[str, str]:
         if not os.access(self.skipped_file, os.R_OK):

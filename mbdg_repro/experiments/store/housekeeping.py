@@ -5,19 +5,21 @@ import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from mbdg_repro.core.errors import InputError, RunError
 from mbdg_repro.experiments.failures import unwritable_home
-from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.access import RUNS, store_folder
 from mbdg_repro.experiments.store.folder import RunFolder, stored_runs
 from mbdg_repro.experiments.store.formats import LaterFormatError
-from mbdg_repro.experiments.store.migrations import migrate_spec
+from mbdg_repro.experiments.store.progress import Progress, progress_in
+from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.system import PathLike, bytes_in, home_folder
 
 COLUMNS = ["run", "algorithm", "status", "bytes", "dataset", "held_out", "profile", "trial"]
+COLUMNS += ["step", "steps", "terms"]
 
 
 def list_runs() -> pd.DataFrame:
@@ -28,11 +30,18 @@ def list_runs() -> pd.DataFrame:
         with suppress(RunError):  # An older store is closed here, unless it can only be read.
             store_folder(RUNS)
     for folder in folders:
-        status, spec = _read(folder)
+        status, found = _read(folder)
         name = folder.path.name
-        size = bytes_in(folder.path) + bytes_in(folder.private)
-        about = [spec.dataset, ", ".join(spec.held_out), spec.profile, spec.trial] if spec else []
-        rows.append([name, name.rpartition("-")[0], status, size, *(about or [None] * 4)])
+        row: dict[str, Any] = {"run": name, "algorithm": name.rpartition("-")[0], "status": status}
+        row["bytes"] = bytes_in(folder.path) + bytes_in(folder.private)
+        if found is not None:
+            row |= found.spec.model_dump(include={"dataset", "profile", "trial", "steps"})
+            row |= {"held_out": ", ".join(found.spec.held_out), "step": found.step}
+        if isinstance(found, Progress):
+            row["terms"] = {
+                term: curve[-1] for term, curve in found.curves.items() if term != "step"
+            }
+        rows.append([row.get(column) for column in COLUMNS])
     return pd.DataFrame(rows, columns=COLUMNS, dtype=object)
 
 
@@ -48,8 +57,9 @@ def remove_runs(runs: PathLike | Iterable[PathLike]) -> None:
         if stored[name].is_locked():
             raise InputError(f"{name} is being trained. Stop that first.")
         doomed[name] = stored[name].path
-    specs = {name: _read(folder)[1] for name, folder in stored.items() if name not in doomed}
-    needs = {name: {run.key for run in spec.prerequisites} for name, spec in specs.items() if spec}
+    others = {name: _read(folder)[1] for name, folder in stored.items() if name not in doomed}
+    specs = {name: found.spec for name, found in others.items() if found}
+    needs = {name: {run.key for run in spec.prerequisites} for name, spec in specs.items()}
     for name in doomed:
         users = [user for user, needed in needs.items() if name in needed]
         if users:
@@ -69,32 +79,23 @@ def remove_runs(runs: PathLike | Iterable[PathLike]) -> None:
             raise unwritable_home(path, error) from error
 
 
-def _read(folder: RunFolder) -> tuple[str, RunSpec | None]:
+def _read(folder: RunFolder) -> tuple[str, Record | Progress | None]:
     """One run that cannot be opened must not hide the others."""
     try:
-        return _status_and_spec(folder)
+        return _status_of(folder)
     except LaterFormatError:
         return "of a later format", None
     except (InputError, RunError, PermissionError):
         return "unreadable", None
 
 
-def _status_and_spec(folder: RunFolder) -> tuple[str, RunSpec | None]:
+def _status_of(folder: RunFolder) -> tuple[str, Record | Progress | None]:
     record = folder.read_record()
     if record is not None:
-        return "done", record.spec
+        return "done", record
     status = folder.state()
-    spec = None
     if status != "running" and folder.record_file.exists():
         status = "damaged"
     elif status != "running" and folder.error_file.exists():
         status = "failed"
-    for file in folder.checkpoint_files()[:1]:
-        from mbdg_repro.experiments.store import (
-            checkpoints,  # It loads torch, which finished runs spare us.
-        )
-
-        saved = checkpoints.load(file) or {}
-        if "spec" in saved:
-            spec = RunSpec.model_validate(migrate_spec(saved["spec"], saved["format"]))
-    return status, spec
+    return status, progress_in(folder)

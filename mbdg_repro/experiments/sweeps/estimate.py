@@ -8,12 +8,13 @@ from mbdg_repro.core.methods import ALGORITHMS
 from mbdg_repro.core.tensors import CPU
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.runs.acceleration import choose_acceleration
+from mbdg_repro.experiments.runs.counting import Work
 from mbdg_repro.experiments.runs.inputs import inputs_of
+from mbdg_repro.experiments.runs.rehearsal import Counts, count
 from mbdg_repro.experiments.runs.scoring import BYTES_KEPT
+from mbdg_repro.experiments.runs.twins import twin_of
 from mbdg_repro.experiments.spec import RunSpec
-from mbdg_repro.experiments.sweeps.counting import Work
 from mbdg_repro.experiments.sweeps.pace import Pace
-from mbdg_repro.experiments.sweeps.rehearsal import Counts, count
 
 SELECTED = 2
 """The usual number of checkpoints that are scored on the target or kept: the best and the last."""
@@ -23,6 +24,9 @@ SELECTED = 2
 class Cost:
     seconds: float
     bytes: int
+    """On the disk."""
+    peak_bytes: int = 0
+    """On a card."""
 
 
 class Estimator:
@@ -39,17 +43,25 @@ class Estimator:
         encoded: set[object] = set()
         for spec in specs:
             counts = self._counts_of(spec, data)
+            kept = SELECTED if spec.evaluate_every and spec.validation_share else 1
+            if twin_of(spec) is not None:
+                costs[spec.key] = Cost(0.0, kept * counts.weights_bytes)
+                continue
             encoding = counts.encoding.for_images(self._images_to_encode(spec, data, encoded))
             seconds = self._training(spec, data, counts)
             seconds += self.pace.seconds(self._scoring(spec, data, counts) + encoding)
-            kept = SELECTED if spec.evaluate_every and spec.validation_share else 1
-            costs[spec.key] = Cost(seconds, kept * counts.weights_bytes)
+            costs[spec.key] = Cost(seconds, kept * counts.weights_bytes, counts.peak_bytes)
         return costs
 
     def _counts_of(self, spec: RunSpec, data: Benchmark) -> Counts:
-        kind = (data.channels, _kind_of(spec))
+        card = self.pace.card
+        # Each size of batch takes a count of its own, so similar runs are counted as the largest.
+        size = 1 << (spec.batch_size - 1).bit_length() if spec.draw else spec.batch_size
+        spec = spec.model_copy(update={"batch_size": size, "held_out": spec.held_out[:1]})
+        batch = card and (spec.batch_size, len(data.sources(spec.held_out)))
+        kind = (data.channels, batch, _kind_of(spec))
         if kind not in self._counts:
-            self._counts[kind] = count(spec, data)
+            self._counts[kind] = count(spec, data, card)
         return self._counts[kind]
 
     def _sizes_of(self, spec: RunSpec, data: Benchmark) -> dict[str, tuple[int, int]]:
@@ -64,7 +76,9 @@ class Estimator:
         if not spec.learns:
             return 0
         images = spec.batch_size * len(data.sources(spec.held_out))
-        gain = self.pace.bfloat16_gain if choose_acceleration(spec, CPU).bfloat16 else 1
+        # A processor's count knows no precision, so its whole step gains.
+        is_faster = self.pace.card is None and choose_acceleration(spec, CPU).bfloat16
+        gain = self.pace.bfloat16_gain if is_faster else 1
         return spec.steps * self.pace.seconds(counts.step.for_images(images / gain))
 
     def _scoring(self, spec: RunSpec, data: Benchmark, counts: Counts) -> Work:

@@ -16,7 +16,7 @@ from mbdg_repro.experiments.datasets.catalog import opened
 from mbdg_repro.experiments.devices import choose_device
 from mbdg_repro.experiments.failures import explaining_interrupts
 from mbdg_repro.experiments.runs.inputs import inputs_of
-from mbdg_repro.experiments.runs.trainer import as_asked
+from mbdg_repro.experiments.runs.trainer import as_asked, require_a_card_for
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.folder import RunFolder, require_writable_store
 from mbdg_repro.experiments.store.record import Record
@@ -165,6 +165,7 @@ class Execution(Settings):
         missing = unfinished(specs)
         failures = []
         on_slurm = self.executor == "slurm"
+        require_a_card_for([] if on_slurm else missing, self.device)
         cluster = Cluster(data.origin, self.device, self.options) if on_slurm else None
         devices = [] if cluster else slots(missing, self.device, self.workers)
         if missing:

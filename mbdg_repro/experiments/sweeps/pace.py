@@ -2,19 +2,23 @@
 
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 import torch.nn.functional as F
 
+from mbdg_repro.core.tensors import CPU
+from mbdg_repro.experiments.devices import Card, has_bfloat16
 from mbdg_repro.experiments.profiles import is_full_size
-from mbdg_repro.experiments.runs.speed import has_bfloat16
-from mbdg_repro.experiments.sweeps.counting import META, Work, work_of
+from mbdg_repro.experiments.runs.counting import META, Work, work_of
 
 TERA = 1e12
 H100 = 80 * TERA
-"""Assumed, and not measured: about 3,300 images a second in training ResNet-50."""
+"""In bfloat16. Assumed, and not measured: about 3,300 images a second in training ResNet-50."""
+H100_BYTES = 80e9
+BFLOAT16_GAIN = 2.0
+"""Assumed of a card that is not measured. Its float32 convolutions use TF32."""
 CALL = 10e-6
 """Seconds that a call to torch takes, besides its arithmetic."""
 VALUE = 1.5e-9
@@ -25,38 +29,60 @@ MEASURED_SECONDS = 0.3
 @dataclass(frozen=True)
 class Pace:
     speed: float
-    """Operations in a second."""
-    of_card: bool
+    """Operations of float32 in a second."""
     source: str
     bfloat16_gain: float = 1.0
-    """How many times as fast a processor is in bfloat16. A card's `speed` already includes that."""
+    """How many times as fast it is in bfloat16."""
+    card: Card | None = None
 
     def __str__(self) -> str:
-        return f"{self.speed / TERA:.2g} TFLOP/s, {self.source}"
+        speeds = f"{self.speed / TERA:.2g} TFLOP/s"
+        if self.card and self.card.has_bfloat16:
+            speeds += f" in float32 and {self.bfloat16_gain * self.speed / TERA:.3g} in bfloat16"
+        return f"{speeds}, {self.source}"
 
     def seconds(self, work: Work) -> float:
         """A card computes while the next calls are issued. A processor does both in turn."""
-        computing = work.operations / self.speed
+        in_float32 = work.operations - work.in_bfloat16
+        computing = (in_float32 + work.in_bfloat16 / self.bfloat16_gain) / self.speed
         calling = CALL * work.calls
-        if self.of_card:
+        if self.card:
             return max(computing, calling)
         return computing + calling + VALUE * work.values
 
 
-def pace_for(profile: str, device: torch.device, tflops: float | None = None) -> Pace:
-    """Nobody trains at the papers' size on a processor, so that is planned for a card."""
-    has_card = device.type != "cpu"
+def pace_for(
+    profile: str, device: torch.device, tflops: float | None = None, gigabytes: float | None = None
+) -> Pace:
+    """Nobody trains at the papers' size on a processor, so that is planned for a card.
+
+    Args:
+        tflops, gigabytes: of the device, in place of what is measured or assumed. The speed is
+            that of its fastest precision.
+    """
+    card = _card_for(profile, device, gigabytes)
+    gain = BFLOAT16_GAIN if card and card.has_bfloat16 else 1.0
     if tflops is not None:
-        return Pace(tflops * TERA, has_card or is_full_size(profile), "as given")
-    if is_full_size(profile) and not has_card:
-        return Pace(H100, True, "assumed for one H100")
-    if has_card:
-        in_bfloat16 = device.type == "cuda" and has_bfloat16(device)
-        speed = _measured(device, torch.bfloat16 if in_bfloat16 else torch.float32)
-        return Pace(speed, True, "measured on this card")
+        return Pace(tflops * TERA / gain, "as given", gain, card)
+    if card and device == CPU:
+        return Pace(H100 / gain, "assumed for one H100", gain, card)
     speed = _measured(device, torch.float32)
-    gain = _measured(device, torch.bfloat16) / speed if has_bfloat16(device) else 1.0
-    return Pace(speed, False, "measured on one worker of this machine", gain)
+    is_faster = card.has_bfloat16 if card else has_bfloat16(device)
+    gain = _measured(device, torch.bfloat16) / speed if is_faster else 1.0
+    where = "this card" if card else "one worker of this machine"
+    return Pace(speed, f"measured on {where}", gain, card)
+
+
+def _card_for(profile: str, device: torch.device, gigabytes: float | None) -> Card | None:
+    if device.type == "cuda":
+        card = Card.of(device)
+    elif device.type == "mps":
+        card = Card(torch.mps.recommended_max_memory(), has_bfloat16=False)
+    elif gigabytes or is_full_size(profile):
+        card = Card(H100_BYTES)
+    else:
+        return None
+    return replace(card, free_bytes=1e9 * gigabytes) if gigabytes else card
 
 
 @cache

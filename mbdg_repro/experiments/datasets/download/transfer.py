@@ -6,18 +6,24 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import requests
 from huggingface_hub import HfApi
 from huggingface_hub.hf_api import RepoFile
+from requests.adapters import HTTPAdapter
+from urllib3 import Retry
 from urllib3.exceptions import HTTPError, ReadTimeoutError
 
 from mbdg_repro.core.errors import InputError, RunError
 from mbdg_repro.experiments.system import progress_bar
 
 STALL_SECONDS = 60.0
+BUSY = (429, 502, 503, 504)
+RETRIES, BACKOFF_SECONDS = 8, 1.0
+"""A host that names no time is asked again after waits that double, for four minutes in all."""
 BLOCK = 2**20
 OTHERWISE = "If you have the data, install it with --archive FILE, or name a mirror with --url."
 RESUME = "Run the same command to go on from there."
@@ -31,6 +37,24 @@ class Remote:
     """The name of a hash in hashlib, and the file's digest."""
 
 
+@cache
+def _session() -> requests.Session:
+    """It keeps its connections, and waits for a busy host as long as that asks."""
+    retries = Retry(
+        connect=0,
+        read=False,
+        other=0,
+        status=RETRIES,
+        status_forcelist=BUSY,
+        backoff_factor=BACKOFF_SECONDS,
+        raise_on_status=False,
+    )
+    session = requests.Session()
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, HTTPAdapter(max_retries=retries))
+    return session
+
+
 @contextmanager
 def _request(url: str, headers: dict[str, str] | None = None) -> Iterator[requests.Response]:
     """A streamed GET that succeeded, or a 416 to a request for a range."""
@@ -38,10 +62,12 @@ def _request(url: str, headers: dict[str, str] | None = None) -> Iterator[reques
         raise InputError(f"{url!r} is not an http or https address. For a file, use --archive.")
     headers = {"Accept-Encoding": "identity"} | (headers or {})
     try:
-        with requests.get(url, headers=headers, stream=True, timeout=STALL_SECONDS) as response:
+        with _session().get(url, headers=headers, stream=True, timeout=STALL_SECONDS) as response:
             if not response.ok and not (response.status_code == 416 and "Range" in headers):
                 status = f"{response.status_code} {response.reason}"
-                raise RunError(f"{url} answered {status}. {OTHERWISE}")
+                later = "Wait a while. Running the same command again resumes."
+                remedy = later if response.status_code in BUSY else OTHERWISE
+                raise RunError(f"{url} answered {status}. {remedy}")
             yield response
     except (requests.Timeout, ReadTimeoutError):
         raise RunError(f"{url} stalled: no data for {STALL_SECONDS:g} seconds. {RESUME}") from None

@@ -80,7 +80,7 @@ def compare(records: Sequence[Record], rule: Rule, layout: Layout) -> Table:
     if _incomplete(numbers).any():
         notes.append("* Some of this cell's runs are missing. The CSV lists them.")
     if outcomes and numbers.eval("kind == 'domain' and n == 0").any():
-        notes.append(f"{MISSING} We have not run this cell, for its cost.")
+        notes.append(f"{MISSING} This cell has no run.")
     return Table(
         _cells(numbers, MISSING if outcomes else NOT_RUN),
         numbers,

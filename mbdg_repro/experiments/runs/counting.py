@@ -1,15 +1,23 @@
 """Counting what torch would do, on tensors that have shapes and no values."""
 
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 META = torch.device("meta")
+AUTOCAST = {
+    **dict.fromkeys([F.conv2d, F.linear], torch.bfloat16),
+    **dict.fromkeys([F.group_norm, F.layer_norm, F.interpolate], torch.float32),
+}
 Built = TypeVar("Built")
 KNOWN: dict[Any, tuple[Any, float]] = {}
 """By a call and its arguments' shapes: its result and operations. torch is slow to derive these."""
@@ -23,14 +31,17 @@ class Work:
     """Written to memory. In a narrow network, that takes a processor longer than the arithmetic."""
     calls: float = 0
     """To torch. Each takes a moment, however small its tensors are."""
+    in_bfloat16: float = 0
+    """Of the operations."""
 
     def __add__(self, other: "Work") -> "Work":
-        operations = self.operations + other.operations
-        return Work(operations, self.values + other.values, self.calls + other.calls)
+        return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def for_images(self, count: float) -> "Work":
         """The same calls, on `count` times as many images."""
-        return Work(count * self.operations, count * self.values, self.calls)
+        return Work(
+            count * self.operations, count * self.values, self.calls, count * self.in_bfloat16
+        )
 
 
 def work_of(action: Callable[[], object]) -> Work:
@@ -45,10 +56,31 @@ def hollow(build: Callable[[], Built]) -> Built:
         return build()
 
 
+class Lowering(TorchFunctionMode):
+    """What CUDA's autocast does to the layers that take time and room. Meta tensors have none."""
+
+    def __torch_function__(
+        self, function: Any, types: object, arguments: Any = (), options: Any = None
+    ) -> Any:
+        dtype = AUTOCAST.get(function)
+        if dtype is not None:
+            arguments = tree_map_only(Tensor, lambda tensor: tensor.to(dtype), arguments)
+        return function(*arguments, **options or {})
+
+
 class Counting(TorchDispatchMode):
+    """`peak` is the most bytes that the tensors which were made under it have held at once."""
+
     def __init__(self) -> None:
         super().__init__()
         self.work = Work()
+        self.held = 0
+        self.peak = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and torch's guard against that slows every call."""
+        return False
 
     def __torch_dispatch__(
         self, function: Any, types: object, arguments: Any = (), options: Any = None
@@ -71,8 +103,20 @@ class Counting(TorchDispatchMode):
             KNOWN[key] = _another(result), operations
         result, operations = KNOWN[key]
         self.work.operations += operations
-        self.work.values += _values_in(result)
-        return _another(result)
+        self.work.in_bfloat16 += operations * (first.dtype == torch.bfloat16)
+        result = _another(result)
+        for tensor in _tensors_in(result):
+            self.work.values += tensor.numel()
+            self._hold(tensor.untyped_storage())
+        return result
+
+    def _hold(self, storage: torch.UntypedStorage) -> None:
+        self.held += storage.nbytes()
+        self.peak = max(self.peak, self.held)
+        weakref.finalize(storage, self._release, storage.nbytes())
+
+    def _release(self, size: int) -> None:
+        self.held -= size
 
 
 def _form_of(value: Any) -> Any:
@@ -83,10 +127,10 @@ def _form_of(value: Any) -> Any:
     return type(value), value
 
 
-def _values_in(result: Any) -> int:
+def _tensors_in(result: Any) -> list[Tensor]:
     if isinstance(result, list | tuple):
-        return sum(map(_values_in, result))
-    return result.numel() if isinstance(result, Tensor) else 0
+        return [tensor for part in result for tensor in _tensors_in(part)]
+    return [result] if isinstance(result, Tensor) else []
 
 
 def _another(result: Any) -> Any:
