@@ -18,8 +18,7 @@ demo: $(READY)
 	$(BIN)mbdg-repro reproduce 00_quickstart --profile laptop --output outputs/demo
 
 lab: $(READY)
-	$(BIN)jupyter-lab --ServerApp.root_dir=. notebooks/index.ipynb \
-		--ContentsManager.pre_save_hook=mbdg_repro.notebook.display.drop_sliders
+	$(BIN)jupyter-lab --ServerApp.root_dir=. notebooks/index.ipynb
 
 test: lint
 	$(MAKE) -j 2 types suite

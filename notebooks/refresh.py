@@ -9,17 +9,14 @@ import nbformat
 from nbclient import NotebookClient
 
 from mbdg_repro.notebook.kernels import OwnKernel
-from mbdg_repro.notebook.parameters import PINNED, declared_parameters, find_notebooks
+from mbdg_repro.notebook.parameters import declared_parameters, find_notebooks
+from mbdg_repro.notebook.saving import KERNEL, PINNED
 
 
 def refresh(path: Path) -> None:
     """Timings and the interpreter's version are left out, so that only real changes show."""
     notebook = nbformat.read(path, as_version=4)
-    notebook.metadata = metadata = {
-        "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
-        "language_info": {"name": "python"},
-        PINNED: declared_parameters(path),
-    }
+    notebook.metadata = metadata = KERNEL | {PINNED: declared_parameters(path)}
     nbformat.write(notebook, path)
     client = NotebookClient(notebook, kernel_manager_class=OwnKernel, record_timing=False)
     notebook.metadata = dict(metadata)

@@ -10,9 +10,9 @@ import pytest
 from helpers import ROOT, defined_in, small, train
 
 from mbdg_repro.experiments.store.record import Evaluation
+from mbdg_repro.experiments.tables.claims import Effect, verdict
 from mbdg_repro.experiments.tables.selection import LAST_STEP, RULES
 from mbdg_repro.notebook import frames
-from mbdg_repro.notebook.claims import Effect, verdict
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.layouts import Layout, compare, fitting_rule
 

@@ -12,12 +12,17 @@ import torch
 import typer
 from helpers import ROOT
 from image_sets import picture, save, write_folder
+from PIL import Image
 
 import mbdg_repro
 from mbdg_repro.cli import app
 from mbdg_repro.experiments.profiles import PROFILES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BESIDE = [
+    ROOT / name
+    for name in ("CHANGELOG.md", "CONTRIBUTING.md", "figures/README.md", "benchmarks/README.md")
+]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
@@ -41,6 +46,25 @@ def run_page(tmp_path, monkeypatch, plugins):
     return run
 
 
+def own_loop():
+    featurizer = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3, 4), torch.nn.Flatten())
+    head = torch.nn.Linear(256, 2)
+    loader = [(torch.rand(4, 3, 32, 32), torch.tensor([0, 1, 0, 1]))] * 2
+    model = torch.nn.Sequential(featurizer, head)
+    return {"featurizer": featurizer, "head": head, "model": model, "loader": loader}
+
+
+def test_the_page_on_the_library(run_page, monkeypatch):
+    learn = mbdg_repro.learn_transformation
+    monkeypatch.setattr(
+        mbdg_repro, "learn_transformation", lambda loader, steps, seen: learn(loader, 2, seen=seen)
+    )
+    page = run_page("docs/library.md", **own_loop())
+    assert page["objective"].terms["multiplier"] != 1
+    assert page["G"].seen == ("north", "south")
+    assert page["swaps"].shape == page["restyled"].shape == page["images"].shape
+
+
 def test_every_page_with_python_is_run_below():
     source = Path(__file__).read_text("utf-8")
     for page in PAGES:
@@ -48,7 +72,8 @@ def test_every_page_with_python_is_run_below():
 
 
 def test_the_readme_and_the_api_page(run_page):
-    readme = run_page("README.md")
+    readme = run_page("README.md", **own_loop())
+    assert readme["objective"].terms["multiplier"] != 1
     pixels = readme["run"].record.spec.pixels
     api = run_page(
         "docs/api.md",
@@ -69,15 +94,7 @@ def test_the_readme_and_the_api_page(run_page):
 
 
 def test_the_page_on_extending(run_page):
-    model = torch.nn.Linear(4, 2)
-    page = run_page(
-        "docs/extending.md",
-        model=model,
-        G=lambda x: -9 * x,
-        optimizer=torch.optim.SGD(model.parameters(), 0.01),
-        loader=[(torch.eye(4), torch.tensor([0, 1, 0, 1]))] * 3,
-    )
-    assert page["constraint"].multiplier != 1
+    page = run_page("docs/extending.md")
     assert page["run"].record.spec.transformation == "gamma"
     assert page["steady"].model().constraint.multiplier > 1
     usual = mbdg_repro.fit(page["data"], "mbdg", "-90%", profile="smoke")
@@ -113,7 +130,7 @@ def test_commands_run_as_written_at_the_smoke_size(name, run_page, tmp_path, mon
     (tmp_path / "slides").mkdir()
     for number, domain in enumerate(sorted((tmp_path / "photos").iterdir())):
         shutil.copytree(domain, tmp_path / "slides" / f"lab-{4 - number}")
-    algorithm, *_, g_and_backbone, _ = blocks(ROOT / "docs/extending.md", "python")
+    algorithm, *_, g_and_backbone = blocks(ROOT / "docs/extending.md", "python")
     definitions = [algorithm.split("data = ")[0], g_and_backbone.split("settings = ")[0]]
     (tmp_path / "mine.py").write_text("".join(definitions), encoding="utf-8")
     write_folder(tmp_path / "labelled", ["new"], count=7)
@@ -123,7 +140,8 @@ def test_commands_run_as_written_at_the_smoke_size(name, run_page, tmp_path, mon
     run.export("classifier.onnx")
     for line in "".join(blocks(ROOT / "docs" / name, "sh")).splitlines():
         if line.startswith("mbdg-repro") and "download" not in line:
-            code, _, errors = cli(*shlex.split(line.replace("RUN", run.path.name), True)[1:])
+            line = line.replace("RUN", run.path.name).replace("$MBDG_HOME", str(run.path.parent))
+            code, _, errors = cli(*shlex.split(line, True)[1:])
             assert code == 0, (line, errors)
 
 
@@ -139,15 +157,36 @@ def test_commands_parse(page):
             assert first in targets if program == "make" else (ROOT / first).is_file()
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", *NOTEBOOKS], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [*PAGES, *BESIDE, *NOTEBOOKS], ids=lambda p: p.name)
 def test_a_link_leads_to_its_section_in_jupyterlab_and_on_github(page):
     """JupyterLab needs the heading's own case, and GitHub drops any punctuation."""
-    text = page.read_text("utf-8")
-    if page.suffix == ".ipynb":
-        text = " ".join(c.source for c in nbformat.reads(text, 4).cells if c.cell_type != "code")
-    for link, _, anchor in re.findall(r"\]\(([^)#:]*)(#([^)]*))?\)", text):
+    for link, _, anchor in re.findall(r'\]\(([^)#: ]*)(#([^)]*))?(?:\)| ")', prose_of(page)):
         target = page.parent / link if link else page
         assert target.exists(), link
         if anchor:
-            headings = re.findall(r"^#+ ([\w -]+)$", target.read_text("utf-8"), re.M)
+            # GitHub follows no link into a notebook, so its headings may hold a full stop.
+            letters = r"\w .-" if target.suffix == ".ipynb" else r"\w -"
+            headings = re.findall(rf"^#+ ([{letters}]+)$", prose_of(target), re.M)
             assert anchor in [heading.replace(" ", "-") for heading in headings]
+
+
+def prose_of(page):
+    text = page.read_text("utf-8")
+    if page.suffix != ".ipynb":
+        return text
+    return "\n".join(c.source for c in nbformat.reads(text, 4).cells if c.cell_type != "code")
+
+
+@pytest.mark.parametrize("page", NOTEBOOKS, ids=lambda page: page.name)
+def test_a_link_that_names_a_theorem_or_a_table_has_a_section(page):
+    named = r"(?:Theorem|Proposition|Lemma|Remark|Table|Figure|Appendix)s? [\dA-Z]"
+    assert not re.findall(rf"\[[^\]]*{named}[^\]]*\]\([^)#]*ipynb\)", prose_of(page))
+    assert not re.findall(rf"^\| {named}.*ipynb\)", prose_of(page), re.M)
+
+
+@pytest.mark.parametrize("page", NOTEBOOKS, ids=lambda page: page.name)
+def test_an_opening_figure_keeps_labels_of_ten_pixels(page):
+    """Ticks have 9.35 points, files 150 dots an inch, and a window of 1280 pixels shows 900."""
+    for file, most in re.findall(r'<img src="(.*?)".*max-height: (\d+)px', prose_of(page)):
+        width, height = Image.open(page.parent / file).size
+        assert 9.35 * 150 / 72 * min(int(most) / height, 900 / width) >= 10

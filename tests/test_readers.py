@@ -12,7 +12,7 @@ from jupyter_server.services.contents.filemanager import FileContentsManager
 
 from mbdg_repro import InputError
 from mbdg_repro.experiments.runs import loop
-from mbdg_repro.notebook import display, parameters, results, study
+from mbdg_repro.notebook import display, parameters, results, saving, study
 from mbdg_repro.notebook.parameters import find_notebooks
 
 INDEX = ROOT / "notebooks/index.ipynb"
@@ -165,15 +165,30 @@ def test_an_interrupt_saves_a_checkpoint_and_the_next_run_says_where_it_resumes(
     assert outcome(resumed) == outcome(unbroken)
 
 
+def saved_by_jupyterlab(folder, notebook):
+    manager = FileContentsManager(root_dir=str(folder))
+    manager.notary.db_file = ":memory:"
+    saving._load_jupyter_server_extension(Mock(contents_manager=manager))
+    manager.save({"type": "notebook", "content": notebook}, "a.ipynb")
+    return folder / "a.ipynb"
+
+
 def test_a_notebook_is_saved_without_its_sliders_and_with_their_picture(tmp_path):
     sliders = display.ipywidgets.HBox()._repr_mimebundle_()
     outputs = [
         nbformat.v4.new_output("display_data", data) for data in (sliders, {"image/png": "AA=="})
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(outputs=outputs)])
-    (hook,) = re.findall(r"pre_save_hook=(\S+)", (ROOT / "Makefile").read_text())
-    manager = FileContentsManager(root_dir=str(tmp_path), pre_save_hook=hook)
-    manager.notary.db_file = ":memory:"
-    manager.save({"type": "notebook", "content": notebook}, "a.ipynb")
-    saved = nbformat.read(tmp_path / "a.ipynb", 4).cells[0].outputs
+    saved = nbformat.read(saved_by_jupyterlab(tmp_path, notebook), 4).cells[0].outputs
+    assert len(saved[0].data) == 2, "another project's notebook was changed"
+    notebook.metadata[saving.PINNED] = {}
+    saved = nbformat.read(saved_by_jupyterlab(tmp_path, notebook), 4).cells[0].outputs
     assert [list(output.data) for output in saved] == [["text/plain"], ["image/png"]]
+
+
+def test_reading_a_notebook_leaves_its_file_as_it_was(tmp_path):
+    for path in ROOT.glob("notebooks/*.ipynb"):
+        notebook = nbformat.read(path, 4)
+        notebook.metadata.kernelspec.display_name = "Python 3 (ipykernel)"
+        notebook.metadata.language_info.version = "3.99.1"
+        assert saved_by_jupyterlab(tmp_path, notebook).read_bytes() == path.read_bytes(), path.name

@@ -1,6 +1,7 @@
 """Commands that choose a model, and that probe one."""
 
 import json
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -126,3 +127,4 @@ def _deliver(result: "Comparison | Audit", report: Report, as_json: bool) -> Non
     print(json.dumps(result.summary()) if as_json else result, flush=True)
     if report is not None:
         result.report(report)
+        print(f"The report is in {report.expanduser().absolute()}", file=sys.stderr)

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from mbdg_repro.experiments.tables.tables import Table
 
 RULES = (
-    "training-domain, leave-one-domain-out, oracle, transformed-validation, or for the -wilds "
-    "datasets ood-validation."
+    "last-step, training-domain, leave-one-domain-out, oracle, transformed-validation, or for the "
+    "-wilds datasets ood-validation."
 )
 FORMATS = ("markdown", "csv", "latex")
 Format = Annotated[str, Option("--format", help="markdown, csv or latex.")]
@@ -94,12 +94,28 @@ def table(
         list[Path],
         Argument(metavar="DIR...", help="MBDG_HOME, a folder of figures, or DomainBed's output."),
     ],
-    selection: Annotated[str | None, Option(help=f"{RULES} Default: all that fit.")] = None,
+    selection: Annotated[str | None, Option(help=f"{RULES} Default: all but last-step.")] = None,
+    dataset: Annotated[list[str] | None, Option(help="One to show. Default: all.")] = None,
+    hold_out: Annotated[list[str] | None, Option(help="A domain to show. Default: all.")] = None,
+    row: Annotated[
+        list[str] | None, Option(help="An algorithm or a label to show. Default: all.")
+    ] = None,
+    baseline: Annotated[
+        str | None, Option(metavar="ROW", help="Give each row's paired difference from this one.")
+    ] = None,
     form: Format = "markdown",
 ) -> None:
     """Print the results of finished runs: a table for each dataset and profile."""
     require_choice("format", form, FORMATS)
-    _print_tables(mbdg_repro.table(folders, selection), form)
+    tables = mbdg_repro.table(
+        folders,
+        selection,
+        datasets=dataset or (),
+        hold_out=hold_out or (),
+        rows=row or (),
+        baseline=baseline,
+    )
+    _print_tables(tables, form)
 
 
 def reproduce(

@@ -74,7 +74,7 @@ class RunSpec(Setup):
     keep_every_checkpoint: Annotated[bool, Mark.SAME_ROW] = False
     """The weights at every evaluation, and not only those that a rule chose from this run alone."""
     precision: Annotated[Literal["auto", "float32", "bfloat16"], Mark.EVERY_RUN] = "auto"
-    """Only a classifier's featurizer runs in bfloat16. float32 also forbids TF32."""
+    """Only featurizers and frozen generators run in bfloat16. float32 also forbids TF32."""
     compile: Annotated[bool | None, Mark.EVERY_RUN, Mark.SAME_ROW] = None
     """Whether to use torch.compile. By default, where it pays."""
     cuda_graphs: Annotated[bool, Mark.EVERY_RUN, Mark.SAME_ROW] = False

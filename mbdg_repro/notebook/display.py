@@ -81,10 +81,3 @@ def show_sliders(draw: Callable[..., Figure], sliders: Mapping[str, Slider]) -> 
     picture = display(drawn(), display_id=True)
     for control in controls.values():
         control.observe(lambda _: picture.update(drawn()), "value")
-
-
-def drop_sliders(model: dict[str, Any], **_: Any) -> None:
-    """JupyterLab's hook before a save, in `make lab`. They would reopen as a line of error."""
-    for cell in model["content"]["cells"] if model["type"] == "notebook" else []:
-        for output in cell.get("outputs", []):
-            output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)

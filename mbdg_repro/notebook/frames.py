@@ -13,10 +13,10 @@ from mbdg_repro.experiments.tables.labels import label, row_for
 from mbdg_repro.experiments.tables.tables import (
     MISSING,
     Table,
-    counted,
     earlier_code,
     estimate,
     standard_error,
+    trials_among,
 )
 from mbdg_repro.experiments.tables.warnings import at_the_end
 
@@ -233,9 +233,7 @@ def describe(records: Sequence[Record]) -> str:
     cells: dict[tuple[object, ...], set[int]] = defaultdict(set)
     for spec in specs:
         cells[spec.algorithm, spec.held_out, *sorted(spec.changed.items())].add(spec.trial)
-    fewest = min(map(len, cells.values()))
-    most = max(map(len, cells.values()))
-    trials = (f"{fewest} to " if fewest < most else "") + counted(most, "trial")
+    trials = trials_among(map(len, cells.values()))
     mark = earlier_code(record.superseded for record in records)
     return f"{kinds[0][0]}, {kinds[0][1]} profile, {trials}{mark}"
 
@@ -245,7 +243,8 @@ def describe_rows(frame: pd.DataFrame) -> str:
     datasets = " and ".join(frame["dataset"].unique())
     *first, last = frame["profile"].unique()
     profiles = f"{', '.join(first)} and {last} profiles" if first else f"{last} profile"
-    return f"{datasets}, {profiles}, {counted(frame['trial'].nunique(), 'trial')}"
+    cells = frame.groupby([name for name in ("dataset", "label", "domain") if name in frame])
+    return f"{datasets}, {profiles}, {trials_among(cells['trial'].nunique())}"
 
 
 def spread(summary: pd.DataFrame, rows: str, columns: str, digits: int = 1) -> pd.DataFrame:

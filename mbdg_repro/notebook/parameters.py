@@ -15,11 +15,10 @@ from mbdg_repro.core.errors import InputError, require_choice
 from mbdg_repro.core.settings import Settings, validate
 from mbdg_repro.experiments.assignments import parse_pairs
 from mbdg_repro.experiments.system import bundled
+from mbdg_repro.notebook.saving import PINNED
 
 INJECTED = "# Parameters\n"
 """How the cell that papermill inserts begins."""
-PINNED = "mbdg_repro_defaults"
-"""In a notebook's metadata: the parameters of its records. A reader's edits leave these alone."""
 RETRAIN = "MBDG_RETRAIN"
 """Set for the kernels of `reproduce --retrain`, which take no result from the records."""
 FAILED = "mbdg_repro_failed"

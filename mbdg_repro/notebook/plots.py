@@ -127,6 +127,15 @@ def bars_by_domain(summary: pd.DataFrame, digits: int = 1, **axis: Any) -> Figur
     return figure
 
 
+def gain_bars(gains: pd.DataFrame) -> Figure:
+    """`bars_by_domain` of paired gains over ERM, on one scale with room for their numbers."""
+    errors = gains["stderr"].fillna(0)
+    low = min(0, (gains["mean"] - errors).min())
+    high = max(0, (gains["mean"] + errors).max())
+    room = high - low + 1
+    return bars_by_domain(gains, xlabel="points over ERM", xlim=(low - room / 20, high + room / 2))
+
+
 def add_key_to_published(figure: Figure) -> None:
     """If any of its `bars` have diamonds."""
     diamonds = [line for ax in figure.axes for line in ax.lines if line.get_marker() == "D"]

@@ -76,7 +76,8 @@ class Page:
         notes = [*table.notes, *failure_notes(self.failures.values())]
         table = replace(table, caption=self._labelled(table.caption), notes=notes)
         if self._destination is not None:
-            self._destination.write_table(name, table)
+            label = f"{self._destination.path.name} {name}"
+            self._destination.write_table(name, replace(table, label=label))
         recorded = self._to_compare(f"{name}.md")
         if recorded is not None:
             display(Markdown(recorded.read_text(encoding="utf-8")))

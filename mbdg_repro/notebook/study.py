@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from IPython.core.getipython import get_ipython
 from IPython.display import display
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from mbdg_repro.experiments.runs.settings import OF_GENERATOR, setting_names
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.system import committed_figures, default_figures
+from mbdg_repro.experiments.tables.labels import label
 from mbdg_repro.experiments.tables.tables import counted
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.frames import last_steps
@@ -38,6 +40,7 @@ from mbdg_repro.notebook.runner import Runner
 SAME_RESULTS = ("profile", "device", "output", "executor", "slurm", "dry_run")
 """The parameters that leave the experiment as it is."""
 TOO_SHORT = 'At the smoke profile a run is too short to learn. To compare, set profile = "laptop".'
+NOT_SAVED = "At the smoke profile, figures are shown and not saved. To save them, set `output`."
 
 
 class Study(Runner, Page):
@@ -94,6 +97,8 @@ class Study(Runner, Page):
             self.recorded.folder,
         )
         self.yours.failures = self.failures
+        if root is None and not parameters.dry_run and get_ipython() is not None:
+            print(NOT_SAVED)
         use_theme()
 
     def domain(self, data: Benchmark, name: str) -> str:
@@ -156,6 +161,8 @@ class Study(Runner, Page):
             made = [spec for spec in missing if spec.key not in self.failures]
             parts.append(function(self.train(made, data)))
         frame = pd.concat(parts).sort_values("run", key=lambda runs: runs.map(order), kind="stable")
+        if {"algorithm", "label"} <= set(frame):  # An earlier row has the label of its day.
+            frame["label"] = frame["run"].map({spec.key: label(spec) for spec in specs})
         self.keep_frame(name, frame)
 
     def show_yours(self, records: Sequence[Record]) -> None:

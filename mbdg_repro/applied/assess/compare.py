@@ -44,6 +44,10 @@ def compare(
 ) -> Comparison | None:
     """Score candidates on source domains that they did not train on, and train the one to ship.
 
+    More than five domains are dealt into five folds. Every run balances its classes and has
+    validation_share=0. A candidate whose weights cannot be fetched, or whose run fails, is left out
+    and named. MTL and ARM can join no ensemble, and have no threshold.
+
     Args:
         algorithms, profiles: each algorithm is tried at each profile. By default, a short list.
         hold_out: domains that are only reported. They have no part in the choice.

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
-from mbdg_repro.applied.images.looks import MEASURES, Looks
+from mbdg_repro.applied.images.looks import MEASURES, Looks, looks_of
 from mbdg_repro.experiments.datasets.images import ImageBenchmark
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.store import checkpoints
@@ -77,7 +77,7 @@ class Site:
 
 
 def site_of(data: ImageBenchmark, answers: Tensor, classes: Sequence[str], run: Run | None) -> Site:
-    looks = data.looks(data.domains[0], len(answers))
+    looks = looks_of(data.some_files(data.domains[0], len(answers)), data.white)
     trained = None if run is None else checkpoints.load(run.training_folder().site_file)
     shares = _shares(answers.bincount(minlength=len(classes)), classes)
     if trained is None:

@@ -1,4 +1,8 @@
-"""The cache of a frozen backbone's outputs. It can be deleted whenever nothing is running."""
+"""The cache of a frozen backbone's outputs. It can be deleted whenever nothing is running.
+
+It knows an image by its pixels, the backbone and what G did to it, so algorithms, trials and
+datasets share it. A fixed G's copies serve all held-out domains, and a learned one's never do.
+"""
 
 import hashlib
 import json

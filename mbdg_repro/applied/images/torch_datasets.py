@@ -1,4 +1,8 @@
-"""torch Datasets, written once as files, so that workers and a cluster open them like any other."""
+"""torch Datasets, written once as files, so that workers and a cluster open them like any other.
+
+An image is Pillow's, a tensor of (C, H, W) or an array of (H, W, C), as bytes or in [0, 1].
+Numbered labels take their names from the dataset's `classes`.
+"""
 
 import csv
 import hashlib

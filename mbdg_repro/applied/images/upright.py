@@ -52,6 +52,11 @@ def _in_common(edges: Tensor, changes: Tensor, origins: Tensor) -> Tensor:
 
 
 def _edges(images: Tensor) -> Tensor:
+    """A few images at a time, which then stay in the processor's cache."""
+    return torch.cat([_edges_of(some) for some in images.split(32)])
+
+
+def _edges_of(images: Tensor) -> Tensor:
     """(N, C, H, W) → (N, F): how strong the edges of each direction are.
 
     For each cell of a grid, dark on light is the same as light on dark. For the whole image it is

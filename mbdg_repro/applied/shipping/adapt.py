@@ -1,6 +1,9 @@
 """`adapt`: a new run for one site, which differs from the old one in its heads alone.
 
 This is ours, and in neither paper.
+
+It reads up to 400 unlabelled images. Labels that are clearly random are an error, and images that
+the run trained on do not count as labels. Adapting an adapted run starts again from the original.
 """
 
 import copy

@@ -1,4 +1,9 @@
-"""A classifier as one file that runs without this package, and opening such a file again."""
+"""A classifier as one file that runs without this package, and opening such a file again.
+
+Its metadata has `preprocessing`, `classes`, `channels`, `pixels`, `white`, `run`, `step`, `crop`,
+`threshold` and a checksum. An older PyTorch may not read the archive, but a run can always be
+exported again.
+"""
 
 import hashlib
 import io

@@ -1,4 +1,9 @@
-"""Choosing among candidates by their scores on domains that they did not train on."""
+"""Choosing among candidates by their scores on domains that they did not train on.
+
+If a single model beats the ensemble beyond noise, the simplest one within a standard error of the
+best is taken. Each fold scores the ensemble with weights from the other folds. The bar against luck
+rises with the number of candidates, and a group of one class counts as one image.
+"""
 
 from dataclasses import dataclass
 from statistics import NormalDist

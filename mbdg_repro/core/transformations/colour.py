@@ -1,4 +1,8 @@
-"""Our Gs of colour. The learned one is in the manner of Reinhard et al.'s transfer (2001)."""
+"""Our Gs of colour. The learned one is in the manner of Reinhard et al.'s transfer (2001).
+
+It fits a Gaussian to the mean and log deviation of each channel, and moves an image to a sample of
+it. A strength under 1 moves it that share of the way, and one above 1 widens the Gaussian.
+"""
 
 import copy
 from typing import Any, Self

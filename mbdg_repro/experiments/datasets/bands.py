@@ -1,4 +1,7 @@
-"""The bands of a file that are no red, green and blue, such as an aerial photograph's infrared."""
+"""The bands of a file that are no red, green and blue, such as an aerial photograph's infrared.
+
+A TIFF's alpha band counts as such a measurement if most of what it shows is not opaque.
+"""
 
 from pathlib import Path
 

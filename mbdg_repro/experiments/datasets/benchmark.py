@@ -154,6 +154,11 @@ class Benchmark(ABC):
         split = (spec.trial, spec.pixels, spec.validation_share)
         return [self.domain(name, *split) for name in self.sources(spec.held_out)]
 
+    def sizes(self, name: str, pixels: int, share: float) -> tuple[int, int]:
+        """A domain's numbers of training and of validation images."""
+        domain = self.domain(name, 0, pixels, share)
+        return len(domain.train), len(domain.validation)
+
     def with_white(self, white: int | Literal["own"]) -> "Benchmark":
         """The same files, with that value as white. Only the user's own have over 8 bits."""
         return self

@@ -1,4 +1,8 @@
-"""Renaming classes, and refusing names that cannot all mean what they say."""
+"""Renaming classes, and refusing names that cannot all mean what they say.
+
+Refused are two spellings of one name, a domain or split that has one class in place of another,
+numbers that are shifted between domains, and -1 beside 0.
+"""
 
 import re
 from collections import defaultdict

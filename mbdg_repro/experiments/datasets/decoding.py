@@ -1,4 +1,8 @@
-"""One image file → 8-bit sRGB, whatever its format, mode, profile and orientation."""
+"""One image file → 8-bit sRGB, whatever its format, mode, profile and orientation.
+
+An image of over 100 megapixels is read at an eighth of its width and height. The named benchmarks
+ignore colour profiles and read truncated files, as DomainBed does.
+"""
 
 import threading
 import warnings

@@ -107,6 +107,12 @@ class DigitBenchmark(Benchmark):
         everything = Split(_resized(images, pixels), torch.arange(len(labels)), labels)
         return split_domain(name, everything, trial, share)
 
+    def sizes(self, name: str, pixels: int, share: float) -> tuple[int, int]:
+        """Without drawing an image."""
+        count = len(self.dealt(name, 0))
+        validation = int(share * count)
+        return count - validation, validation
+
     @abstractmethod
     def render(
         self, images: Tensor, digits: Tensor, domain: str, noise: torch.Generator

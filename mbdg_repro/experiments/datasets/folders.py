@@ -1,4 +1,9 @@
-"""Reading the domain and the class of each image from the folders that it lies in."""
+"""Reading the domain and the class of each image from the folders that it lies in.
+
+Extra folders on top are passed through. In deeper trees, the class is the level whose names the
+domains share. If two levels do, a numbered one such as batch2 gives way to a later, unnumbered one.
+Links are followed, and hidden files and __MACOSX are ignored.
+"""
 
 import re
 from collections import Counter, defaultdict

@@ -1,4 +1,8 @@
-"""Telling segmentation masks from the images that they lie beside."""
+"""Telling segmentation masks from the images that they lie beside.
+
+A folder with such a name counts as masks if an `images` folder is beside it, or if its files have
+few shades. 7_mask.png beside 7.png is one too.
+"""
 
 import re
 from collections import defaultdict

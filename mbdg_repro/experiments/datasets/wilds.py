@@ -1,4 +1,9 @@
-"""Camelyon17 and FMoW, read from the layout of WILDS (Koh et al., 2021)."""
+"""Camelyon17 and FMoW, read from the layout of WILDS (Koh et al., 2021).
+
+The official split of Camelyon17 trains on hospitals 0, 3 and 4, validates on 1 and tests on 2.
+FMoW's trains on the years before 2013, validates on 2013 to 2015, and also reports its worst
+region. Neither takes a held-out domain.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

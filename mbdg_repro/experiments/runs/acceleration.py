@@ -1,4 +1,4 @@
-"""Faster ways to take the same step. docs/speed.md says where each pays."""
+"""Faster ways to take the same step. benchmarks/README.md says where each pays."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from mbdg_repro.core.errors import InputError, require_choice
+from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.tables.outcomes import chosen_step, outcome_of
 from mbdg_repro.experiments.tables.reading import read_outcomes
-from mbdg_repro.experiments.tables.selection import RULES, select
+from mbdg_repro.experiments.tables.selection import LAST_STEP, rule_called, select
 
 NEEDS = {
     "training-domain": "validation images, so a validation_share above 0",
@@ -22,7 +22,9 @@ NEEDS = {
 
 
 def step_by(selection: str, record: Record, path: Path) -> int:
-    require_choice("selection rule", selection, RULES)
+    rule = rule_called(selection)
+    if rule is LAST_STEP:
+        return record.step
     spec = record.spec
     step = None
     if record.evaluations and selection not in ("oracle", "leave-one-domain-out"):
@@ -31,12 +33,12 @@ def step_by(selection: str, record: Record, path: Path) -> int:
         outcome = outcome_of(record)
         runs = {
             other.held_out: other
-            for other in (read_outcomes(path.parent) if RULES[selection].uses_pairs else [])
+            for other in (read_outcomes(path.parent) if rule.uses_pairs else [])
             if (other.experiment, other.method, other.trial, other.draw)
             == (outcome.experiment, outcome.method, outcome.trial, outcome.draw)
             and other.scores_every_step
         }
-        choice = select(RULES[selection], spec.held_out[0], [runs | {outcome.held_out: outcome}])
+        choice = select(rule, spec.held_out[0], [runs | {outcome.held_out: outcome}])
         step = None if choice is None else choice.evaluation.step
     if step is None:
         raise InputError(f"{selection} picks no step of {spec.key}. It needs {NEEDS[selection]}.")

@@ -48,6 +48,10 @@ def fit(
 ) -> Run:
     """`plan`, then `train`. See those for the other arguments.
 
+    Your module's BatchNorm is live unless you set freeze_batch_norm. Your function gets images on
+    the training device, and resumes exactly if it draws from the global generators of torch, NumPy
+    or Python. Both enter the run's name through their source, weights and output on fixed images.
+
     Args:
         backbone: a name, a model's folder, or a module from (N, C, H, W) in [0, 1] to features.
             A copy of the module is trained, starting from its present weights.

@@ -133,6 +133,11 @@ class Run:
         """Its scores in each domain, on images that it never trained on.
 
         Of two classes, `positive` is the one whose recall is called the sensitivity.
+
+        A row has `domain`, `part`, `images`, `accuracy`, `balanced_accuracy` and `auroc`, and with
+        a positive class `sensitivity` and `specificity`. The ends of their 95% intervals are in
+        columns such as `accuracy_low`, `balanced_high` and `auroc_low`. `recall` and `confusion`
+        are by class. `left_out` counts the images that the run knows.
         """
         from mbdg_repro.applied.shipping.scores import evaluate
 

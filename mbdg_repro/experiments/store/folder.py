@@ -1,6 +1,11 @@
 """The run store: one folder for each run, named by its key.
 
 That folder may be passed on. Whatever names or shows the run's images is in another, `private`.
+
+`record.json` is written last, and so marks the run as finished. Beside it are `weights.pt`,
+`weights-STEP.pt` for steps that a rule picks, `site.pt` with averages for `audit` and `adapt`, a
+copy of any saved G, and `slurm.json` with its latest job. An unfinished run has `progress.json` and
+its two newest checkpoints.
 """
 
 import json

@@ -23,7 +23,11 @@ COLUMNS += ["step", "steps", "terms"]
 
 
 def list_runs() -> pd.DataFrame:
-    """A row for each run in the store, finished or not. What is unknown of one is None."""
+    """A row for each run in the store, finished or not. What is unknown of one is None.
+
+    Its status is "done", "running", "begun", "to do", "failed", "damaged", "unreadable" or "of a
+    later format".
+    """
     rows = []
     folders = stored_runs()
     if folders:

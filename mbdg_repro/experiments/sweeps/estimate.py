@@ -68,8 +68,8 @@ class Estimator:
         """Each domain's numbers of training and of validation images."""
         key = (data.name, data.fingerprint, spec.validation_share)
         if key not in self._sizes:
-            domains = [data.domain(n, 0, spec.pixels, spec.validation_share) for n in data.domains]
-            self._sizes[key] = {d.name: (len(d.train), len(d.validation)) for d in domains}
+            split = (spec.pixels, spec.validation_share)
+            self._sizes[key] = {name: data.sizes(name, *split) for name in data.domains}
         return self._sizes[key]
 
     def _training(self, spec: RunSpec, data: Benchmark, counts: Counts) -> float:

@@ -26,7 +26,7 @@ from mbdg_repro.experiments.runs.settings import (
 )
 from mbdg_repro.experiments.spec import OOD_VALIDATION, RunSpec
 from mbdg_repro.experiments.sweeps.jobs import is_finished
-from mbdg_repro.experiments.tables.selection import RULES, Rule
+from mbdg_repro.experiments.tables.selection import Rule, rule_called
 
 
 class Size(Settings):
@@ -58,8 +58,7 @@ def plan_grid(
     classifiers = [name for name, algorithm in ALGORITHMS.items() if algorithm.classifies]
     for name in names:
         require_choice("algorithm", name, sorted(classifiers))
-    require_choice("selection rule", selection, RULES)
-    rule = RULES[selection]
+    rule = rule_called(selection)
     targets = _targets(data, hold_out)
     objection = rule.objection(data.domains)
     if objection is not None:
@@ -67,6 +66,8 @@ def plan_grid(
     if rule.uses_pairs and data.sources(()) != data.domains:
         raise InputError(f"{selection} would select on a domain that has only val or test images.")
     asked = {name: value for name, value in size.items() if value is not None}
+    if not rule.uses_draws and asked.setdefault("draws", 1) != 1:
+        raise InputError(f"{selection} chooses among no draws. Leave them out, or name a rule.")
     counts = validate(Size, profile_settings(profile, ["all", *data.families], ["sweep"]) | asked)
 
     shares = _share_out(data, names, rule, profile, settings)

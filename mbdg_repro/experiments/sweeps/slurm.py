@@ -2,6 +2,10 @@
 
 A job's state is read from `squeue` and from the store. `sacct`, which submitit would ask, is
 missing from many clusters.
+
+An array runs up to 256 jobs at once. A job has 240 minutes by default, and the run's threads with
+two more for a card. One that vanishes is submitted again, twice at most. If the site allows fewer
+jobs than `most_jobs`, smaller arrays are submitted.
 """
 
 import getpass

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +12,8 @@ import pandas as pd
 
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.spec import OOD_VALIDATION
-from mbdg_repro.experiments.tables.labels import Row
+from mbdg_repro.experiments.tables.cells import Cell
+from mbdg_repro.experiments.tables.labels import Row, one_row_called, rows_called
 from mbdg_repro.experiments.tables.published import published_row, row_number
 from mbdg_repro.experiments.tables.selection import Experiment, Outcome, Rule, Runs, select
 from mbdg_repro.experiments.tables.tables import (
@@ -22,7 +23,7 @@ from mbdg_repro.experiments.tables.tables import (
     earlier_code,
     estimate,
     side_by_side,
-    standard_error,
+    trials_among,
 )
 
 log = logging.getLogger(__name__)
@@ -31,26 +32,6 @@ log = logging.getLogger(__name__)
 LACKS_SHOWN = 6
 Grid = dict[int, dict[int, dict[frozenset[str], Outcome]]]
 """By trial, then draw, then the domains held out."""
-
-
-@dataclass(frozen=True)
-class Cell:
-    name: str
-    kind: str = "domain"
-    """Or "average", "worst" or "worst-region"."""
-    accuracies: dict[int, float] = field(default_factory=dict)
-    """In percent, by trial."""
-    runs: list[str] = field(default_factory=list)
-    """RUN@STEP for each accuracy."""
-    missing: list[str] = field(default_factory=list)
-
-    @property
-    def mean(self) -> float:
-        return fmean(self.accuracies.values()) if self.accuracies else math.nan
-
-    @property
-    def stderr(self) -> float:
-        return standard_error(self.accuracies.values())
 
 
 def row_of(outcomes: Sequence[Outcome], rule: Rule, targets: Sequence[str]) -> list[Cell]:
@@ -141,9 +122,16 @@ def why_unscored(rule: Rule, run: Outcome) -> str:
 
 
 def tabulate(
-    outcomes: Sequence[Outcome], rule: Rule, targets: Sequence[str] | None = None
+    outcomes: Sequence[Outcome],
+    rule: Rule,
+    targets: Sequence[str] | None = None,
+    rows: Sequence[str] = (),
+    baseline: str | None = None,
 ) -> Table:
-    """Held-out accuracy on `targets`, which default to every domain that can be held out."""
+    """Held-out accuracy on `targets`, which default to every domain that can be held out.
+
+    `rows` and `baseline` are names of algorithms, or labels. By default, every row is shown.
+    """
     experiments = sorted({outcome.experiment for outcome in outcomes})
     if len(experiments) != 1:
         raise InputError(f"Runs of different data or profiles are never pooled: {experiments}.")
@@ -152,30 +140,40 @@ def tabulate(
     official = OOD_VALIDATION in domains
     targets = targets or (sorted(outcomes[0].held_out) if official else domains)
 
-    rows = {}
+    methods = rows_among(outcomes, rule)
+    by_row = {method: row_of(runs, rule, targets) for method, runs in methods.items()}
+    reference = None if baseline is None else one_row_called(baseline, methods)
+    shown = [*filter(None, [reference]), *rows_called(rows, methods)] if rows else [*methods]
+    shown = list(dict.fromkeys(shown))
     numbers = []
-    for method, runs in _methods(outcomes, rule).items():
-        cells = row_of(runs, rule, targets)
-        rows[method.label] = cells + (summaries(cells) if len(targets) == len(domains) else [])
-        numbers += _numbers(experiment, rule, method, rows[method.label])
-    frame = pd.DataFrame(numbers)
-    counts = [
-        counted(len({getattr(o, what) for o in outcomes}), what) for what in ("trial", "draw")
-    ]
+    for method in shown:
+        cells = by_row[method]
+        cells = cells + (summaries(cells) if len(targets) == len(domains) else [])
+        numbers += _numbers(experiment, rule, method, cells)
+    runs = [outcome for method in shown for outcome in methods[method]]
+    trials = trials_among(len(cell.accuracies) for method in shown for cell in by_row[method])
+    draws = counted(len({outcome.draw for outcome in runs}), "draw")
     caption = (
         f"Held-out accuracy (%) ± standard error over n trials. {experiment.dataset}, "
-        f"{experiment.profile} profile, {rule.title}, {', '.join(counts)}"
-        f"{earlier_code(outcome.superseded for outcome in outcomes)}."
+        f"{experiment.profile} profile, {rule.title}, {trials}, {draws}"
+        f"{earlier_code(outcome.superseded for outcome in runs)}."
     )
-    notes = [_note(label, cell) for label, cells in rows.items() for cell in cells]
-    return _as_table(frame, caption, [note for note in notes if note])
+    notes = [_note(method.label, cell) for method in shown for cell in by_row[method]]
+    table = _as_table(pd.DataFrame(numbers), caption, [note for note in notes if note])
+    table = replace(table, label=f"{experiment.dataset} {experiment.profile} {rule.name}")
+    if reference is None:
+        return table
+    from mbdg_repro.experiments.tables.differences import with_differences  # It loads SciPy.
+
+    return with_differences(table, {method: by_row[method] for method in shown}, reference)
 
 
-def _methods(outcomes: Sequence[Outcome], rule: Rule) -> dict[Row, list[Outcome]]:
-    """The runs of each row, under labels that tell the rows apart."""
+def rows_among(outcomes: Sequence[Outcome], rule: Rule) -> dict[Row, list[Outcome]]:
+    """The runs of each row that `rule` reads, under labels that tell the rows apart."""
     groups: dict[Row, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
-        groups[outcome.method].append(outcome)
+        if rule.reads(outcome.draw):
+            groups[outcome.method].append(outcome)
     if rule.name == "transformed-validation":
         for method, runs in list(groups.items()):
             scored = [outcome for outcome in runs if outcome.validate_under]
@@ -228,9 +226,9 @@ def _as_table(numbers: pd.DataFrame, caption: str, notes: Sequence[str]) -> Tabl
     if len(sources):
         cells.insert(cells.shape[1], "published in", sources, allow_duplicates=True)
     traces = {(row.label, row.domain): row.runs for row in rows}
-    highest = numbers[
-        numbers["mean"] == numbers.groupby(["kind", "domain"])["mean"].transform("max")
-    ]
+    printed = numbers["mean"].map("{:.1f}".format).astype(float)  # Rows that look equal, tie.
+    columns = printed.groupby([numbers["kind"], numbers["domain"]])
+    highest = numbers[printed == columns.transform("max")]
     best = set(zip(highest["label"], highest["domain"], strict=True)) if len(cells) > 1 else set()
     return Table(cells, numbers, caption, notes, traces, best)
 

@@ -1,4 +1,9 @@
-"""Reading the run folders that DomainBed's sweeps write."""
+"""Reading the run folders that DomainBed's sweeps write.
+
+Runs that share one results.jsonl are told apart by their arguments. A fork's own arguments give a
+row for each value, except those like job_id. A fork that changes the file's form, as SWAD does, is
+reported and left out.
+"""
 
 import json
 import logging

@@ -1,7 +1,9 @@
 """The row that a run belongs to, and the words for it in a table or a plot."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.settings import WITHOUT_ADDITIONS, Value
 from mbdg_repro.experiments.spec import RunSpec
 
@@ -12,6 +14,7 @@ IN_THE_LABEL = (
     "pretrained",
     "extrapolation",
     "keep_detail",
+    "generator.colour_blind_start",
 )
 """The settings that a row's notes put into words."""
 
@@ -63,6 +66,12 @@ def has_our_additions(spec: RunSpec) -> bool:
     )
 
 
+def has_our_start(spec: RunSpec) -> bool:
+    """Whether it trains with a G that started colour-blind, which MUNIT does not."""
+    settings = spec.generator.hyperparameters if spec.generator else {}
+    return bool(settings.get("colour_blind_start"))
+
+
 def label(spec: RunSpec, title: str = "") -> str:
     """The name of a run's method, without its other settings."""
     return row_for(spec, title).name
@@ -84,7 +93,8 @@ def row_for(spec: RunSpec, title: str = "") -> Row:
         tuple(_notes(spec)),
         tuple(settings),
         ", ".join([size, *(f"{kind} code {digest}" for kind, digest in spec.code.items())]),
-        spec.transformation in (None, "learned") and not (ours or spec.stored_features),
+        spec.transformation in (None, "learned")
+        and not (ours or has_our_start(spec) or spec.stored_features),
     )
 
 
@@ -103,6 +113,8 @@ def _about_g(name: str) -> str:
 def _notes(spec: RunSpec) -> list[str]:
     settings = spec.hyperparameters
     notes = [] if spec.transformation is None else [_about_g(spec.transformation)]
+    if has_our_start(spec):
+        notes.append("our start")
     if spec.g_may_know_the_target:
         notes.append("G may have seen the held-out domain")
     if settings.get("constraint") == "per-domain":
@@ -117,9 +129,30 @@ def _notes(spec: RunSpec) -> list[str]:
         notes.append("decoding features")
     if settings.get("pretrained"):
         notes.append("frozen generator")
+    notes += [name for name in ("warp", "tint") if settings.get(name)]
     stretch = settings.get("extrapolation", 1)
     if stretch != 1:
         notes.append(f"swaps ×{stretch}")
     if settings.get("keep_detail"):
         notes.append("detail kept")
     return notes
+
+
+def rows_called(names: Sequence[str], rows: Collection[Row]) -> list[Row]:
+    """In the order of `names`. A label gives its own row, and an algorithm all of its rows."""
+    found = []
+    for name in names:
+        labelled = [row for row in rows if row.label == name]
+        found += labelled or [row for row in rows if row.algorithm == name]
+    return found
+
+
+def one_row_called(name: str, rows: Collection[Row]) -> Row:
+    found = rows_called([name], rows)
+    if len(found) != 1:
+        labels = "; ".join(row.label for row in found or rows)
+        raise InputError(
+            f"The baseline {name!r} names {len(found)} of a table's rows. Give one of these "
+            f"labels, or choose another dataset: {labels}."
+        )
+    return found[0]

@@ -4,9 +4,10 @@ import gc
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from mbdg_repro.core.errors import InputError, require_choice
@@ -14,9 +15,10 @@ from mbdg_repro.experiments.failures import unreadable
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables import domainbed
-from mbdg_repro.experiments.tables.accuracy import tabulate, why_unscored
+from mbdg_repro.experiments.tables.accuracy import rows_among, tabulate, why_unscored
+from mbdg_repro.experiments.tables.labels import rows_called
 from mbdg_repro.experiments.tables.outcomes import outcome_of
-from mbdg_repro.experiments.tables.selection import RULES, Experiment, Outcome
+from mbdg_repro.experiments.tables.selection import RULES, Experiment, Outcome, rule_called
 from mbdg_repro.experiments.tables.tables import Table
 
 log = logging.getLogger(__name__)
@@ -35,43 +37,86 @@ def _without_cycle_collection() -> Iterator[None]:
 
 
 @_without_cycle_collection()
-def table(folders: PathLike | Iterable[PathLike], selection: str | None = None) -> list[Table]:
+def table(
+    folders: PathLike | Iterable[PathLike],
+    selection: str | None = None,
+    *,
+    datasets: str | Sequence[str] = (),
+    hold_out: str | Sequence[str] = (),
+    rows: str | Sequence[str] = (),
+    baseline: str | None = None,
+) -> list[Table]:
     """The results of the finished runs under `folders`: a table for each dataset and profile.
 
     Args:
         folders: run stores, notebooks' folders under `figures`, or DomainBed's output folders.
-        selection: the name of a rule. By default, every rule that the runs allow.
+        selection: the name of a rule. By default, every rule that makes a choice among the runs.
+        datasets: the names of those to show. By default, all.
+        hold_out: the domains to show. By default, all.
+        rows: algorithms or labels to show, in this order. By default, all.
+        baseline: the algorithm or label from which each row's paired difference is given.
     """
-    if selection is not None:
-        require_choice("selection rule", selection, RULES)
-    experiments: dict[Experiment, list[Outcome]] = defaultdict(list)
-    for folder in [folders] if isinstance(folders, str | os.PathLike) else folders:
-        for outcome in read_outcomes(Path(folder).expanduser()):
-            experiments[outcome.experiment].append(outcome)
+    rules = list(RULES.values()) if selection is None else [rule_called(selection)]
+    datasets, hold_out, rows = (
+        [x] if isinstance(x, str) else x for x in (datasets, hold_out, rows)
+    )
+    experiments = _experiments(folders, datasets)
+    domains = [name for outcomes in experiments.values() for name in outcomes[0].domains]
+    for name in hold_out:
+        require_choice("domain", name, dict.fromkeys(domains))
+
+    fitting = []
+    objections = []
+    for (experiment, outcomes), rule in product(experiments.items(), rules):
+        objection = rule.objection(outcomes[0].domains)
+        if not any(rule.reads(outcome.draw) for outcome in outcomes):
+            objection = "no run has the default settings"
+        if objection is None:
+            fitting.append((experiment, rule, rows_among(outcomes, rule)))
+        else:
+            objections.append(f"{rule.name} does not fit {experiment.dataset}: {objection}.")
+    known = [name for *_, own in fitting for row in own for name in (row.algorithm, row.label)]
+    for name in rows if fitting else ():
+        require_choice("row", name, dict.fromkeys(known))
 
     tables = []
-    objections = []
     names = Counter((experiment.dataset, experiment.profile) for experiment in experiments)
-    for experiment, found in sorted(experiments.items()):
-        outcomes = domainbed.told_apart(found)
-        for rule in [RULES[selection]] if selection else RULES.values():
-            objection = rule.objection(outcomes[0].domains)
-            if objection is not None:
-                objections.append(f"{rule.name} does not fit {experiment.dataset}: {objection}.")
-                continue
-            result = tabulate(outcomes, rule)
-            if names[experiment.dataset, experiment.profile] > 1:
-                caption = f"{result.caption} Data: {experiment.fingerprint}."
-                result = replace(result, caption=caption)
-            if selection or result.numbers["n"].any():
-                tables.append(result)
+    for experiment, rule, own in fitting:
+        outcomes = experiments[experiment]
+        targets = [name for name in outcomes[0].domains if name in hold_out]
+        if (rows and not rows_called(rows, own)) or (hold_out and not targets):
+            objections.append(f"{experiment.dataset} lacks those rows or domains.")
+            continue
+        result = tabulate(outcomes, rule, targets, rows, baseline)
+        if names[experiment.dataset, experiment.profile] > 1:
+            caption = f"{result.caption} Data: {experiment.fingerprint}."
+            label = f"{result.label} {experiment.fingerprint}"
+            result = replace(result, caption=caption, label=label)
+        if selection or result.numbers["n"].any():
+            tables.append(result)
     if not tables:
         unserved = "No run holds out one domain alone, so there is nothing to report."
         for run in (o for group in experiments.values() for o in group if len(o.held_out) == 1):
             lack = why_unscored(RULES["training-domain"], run)
-            unserved = f"No rule can select a checkpoint: the runs lack {lack}."
-        raise InputError(" ".join(objections) if selection else unserved)
+            unserved = f"No rule can select a checkpoint: the runs lack {lack}. Try last-step."
+        raise InputError(" ".join(objections) if selection or rows or hold_out else unserved)
     return tables
+
+
+def _experiments(
+    folders: PathLike | Iterable[PathLike], datasets: Sequence[str]
+) -> dict[Experiment, Sequence[Outcome]]:
+    found: dict[Experiment, list[Outcome]] = defaultdict(list)
+    for folder in [folders] if isinstance(folders, str | os.PathLike) else folders:
+        for outcome in read_outcomes(Path(folder).expanduser()):
+            found[outcome.experiment].append(outcome)
+    for name in datasets:
+        require_choice("dataset", name, sorted({experiment.dataset for experiment in found}))
+    return {
+        experiment: domainbed.told_apart(outcomes)
+        for experiment, outcomes in sorted(found.items())
+        if not datasets or experiment.dataset in datasets
+    }
 
 
 def read_outcomes(folder: Path) -> list[Outcome]:

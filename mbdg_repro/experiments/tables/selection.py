@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from mbdg_repro.core.errors import require_choice
 from mbdg_repro.experiments.spec import OOD_VALIDATION
 from mbdg_repro.experiments.store.record import Balanced, Evaluation
 from mbdg_repro.experiments.tables.labels import Row
@@ -155,7 +156,13 @@ RULES = {
     ]
 }
 LAST_STEP = Rule("last-step", "the last step, with nothing selected", _last_step, uses_draws=False)
-"""For the notebooks' tables of default settings."""
+"""It reads the default settings alone. `RULES` has those that make a choice."""
+
+
+def rule_called(name: str) -> Rule:
+    rules = RULES | {LAST_STEP.name: LAST_STEP}
+    require_choice("selection rule", name, rules)
+    return rules[name]
 
 
 def select(rule: Rule, target: str, draws: Iterable[Runs]) -> Choice | None:

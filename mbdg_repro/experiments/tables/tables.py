@@ -62,6 +62,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def trials_among(counts: Iterable[int]) -> str:
+    """For a caption, from the number of trials in each cell: "3 trials" or "1 to 3 trials"."""
+    found = [count for count in counts if count] or [0]
+    fewest = f"{min(found)} to " if min(found) < max(found) else ""
+    return fewest + counted(max(found), "trial")
+
+
 def earlier_code(commits: Iterable[str | None]) -> str:
     """For the end of a caption, from each run's `superseded`."""
     marks = list(commits)
@@ -89,6 +96,10 @@ def percent(share: float | None) -> str:
 
 def with_interval(share: float, low: float, high: float) -> str:
     return MISSING if math.isnan(share) else f"{percent(share)} ({percent(low)} to {percent(high)})"
+
+
+def signed(value: float) -> str:
+    return MISSING if math.isnan(value) else f"{value:+z.{2 if abs(value) < 1 else 1}f}"
 
 
 def duration(seconds: float) -> str:
@@ -128,9 +139,11 @@ class Table:
     traces: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """By row and column: the runs behind a cell, which a notebook shows under the pointer."""
     best: Collection[tuple[str, str]] = ()
-    """The cells that a notebook sets in bold."""
+    """The cells that HTML and LaTeX set in bold."""
     asides: Collection[str] = ()
     """The columns that a notebook sets in small print under each row's name, to save width."""
+    label: str = ""
+    """What a LaTeX document refers to it by, after `tab:`."""
 
     def _rows(self) -> list[list[str]]:
         body = self.cells.fillna(MISSING).itertuples()
@@ -161,19 +174,18 @@ class Table:
         parts += [(theirs, "Published")] if len(theirs) >= 3 else []
         blocks = []
         for columns, title in parts:
-            rows = [[row[0], *(row[n] for n in columns)] for row in body]
             names = [header[n].removeprefix(PUBLISHED if title else "") for n in columns]
-            shown = [row for row in rows if len(parts) == 1 or set(row[1:]) != {MISSING}]
-            blocks.append({"header": [title, *names], "body": shown})
-        small_print = {row[0]: [row[n] for n in asides if row[n] != MISSING] for row in body}
+            rows = [
+                {
+                    "cells": [row[0], *(row[n] for n in columns)],
+                    "small_print": [row[n] for n in asides if row[n] != MISSING],
+                }
+                for row in body
+                if not title or {row[n] for n in columns} != {MISSING}
+            ]
+            blocks.append({"header": [title, *names], "body": rows})
         template = templates().get_template("table.html")
-        return template.render(
-            vars(self),
-            blocks=blocks,
-            marks=MARKS,
-            longest=LONGEST_UNBROKEN,
-            small_print=small_print,
-        )
+        return template.render(vars(self), blocks=blocks, marks=MARKS, longest=LONGEST_UNBROKEN)
 
     def _render(self, template: str) -> str:
         header, *body = self._rows()
@@ -196,7 +208,7 @@ def to_csv(frame: pd.DataFrame) -> str:
 
 
 def _is_number(cell: str) -> bool:
-    return cell in (MISSING, NOT_RUN) or NUMBER.match(cell) is not None
+    return cell.removesuffix("*") in (MISSING, NOT_RUN) or NUMBER.match(cell) is not None
 
 
 @cache
@@ -208,12 +220,16 @@ def templates() -> jinja2.Environment:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"markdown": _markdown, "latex": _latex}
+    environment.filters |= {"markdown": _markdown, "latex": _latex, "label": _label}
     return environment
 
 
 def _latex(text: str) -> str:
     return " ".join(text.split()).translate(str.maketrans(LATEX_ESCAPES))
+
+
+def _label(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "-", text).strip("-")
 
 
 def _markdown(text: str) -> str:

@@ -1,4 +1,9 @@
-"""Which of a manifest's columns holds the path, the label, the domain, the split and the group."""
+"""Which of a manifest's columns holds the path, the label, the domain, the split and the group.
+
+With a column of 0 and 1 for each class, a row of zeros is unlabelled, and two ones are an error.
+The split is the column `split` or `partition`, any column whose cells all name splits, or a flag
+such as `is_valid`. The numbers 0, 1 and 2 mean train, val and test.
+"""
 
 import logging
 import re

@@ -1,4 +1,8 @@
-"""From a manifest's rows to image files: finding each, and counting it once."""
+"""From a manifest's rows to image files: finding each, and counting it once.
+
+A path may use backslashes. A name that lacks its suffix or its first folders stands for the one
+such image below the manifest's folder. One file with two labels is an error.
+"""
 
 import logging
 import os

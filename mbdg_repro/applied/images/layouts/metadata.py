@@ -1,4 +1,7 @@
-"""Folders that hold their own manifests: Hugging Face's `imagefolder`, and Roboflow's exports."""
+"""Folders that hold their own manifests: Hugging Face's `imagefolder`, and Roboflow's exports.
+
+Without a domain column, a manifest's folder names the domain, unless that is a split.
+"""
 
 import posixpath
 from collections.abc import Mapping

@@ -1,4 +1,9 @@
-"""A manifest's cells: CSV or TSV as spreadsheets save it, JSON lines, or `path label` lines."""
+"""A manifest's cells: CSV or TSV as spreadsheets save it, JSON lines, or `path label` lines.
+
+Commas, semicolons, tabs, title rows, blank rows and any header case are accepted. The encoding is
+UTF-8, UTF-16 or Windows-1252, and any other is guessed. An open quote that would swallow rows is an
+error.
+"""
 
 import csv
 import io

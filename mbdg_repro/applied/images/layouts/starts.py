@@ -1,4 +1,8 @@
-"""The folder that a manifest's paths start from. Lists are often kept beside their images."""
+"""The folder that a manifest's paths start from. Lists are often kept beside their images.
+
+It is the manifest's own, or else the one above it, or one up to two levels below that. Two folders
+that fit are an error.
+"""
 
 import logging
 import os

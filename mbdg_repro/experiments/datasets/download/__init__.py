@@ -1,4 +1,8 @@
-"""Putting a published dataset under MBDG_DATA. It appears there whole, or not at all."""
+"""Putting a published dataset under MBDG_DATA. It appears there whole, or not at all.
+
+An existing folder is never replaced. HF_ENDPOINT names a mirror of the Hub, and HF_TOKEN signs in
+to it.
+"""
 
 import logging
 import shutil
