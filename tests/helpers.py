@@ -19,6 +19,7 @@ from mbdg_repro.core.seeding import seeded
 from mbdg_repro.core.transformations.known import Recolouring
 from mbdg_repro.experiments.datasets import Sources
 from mbdg_repro.experiments.runs import loop
+from mbdg_repro.experiments.runs.inputs import inputs_of
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.notebook.parameters import find_notebooks
@@ -69,7 +70,8 @@ def learner_and_batch(data, algorithm, step=0, **settings):
     spec = small(data, algorithm, **settings)
     names = data.domains[:-1]
     torch.manual_seed(0)
-    learner = ALGORITHMS[algorithm](spec, Task(data.channels, data.classes, names)).double()
+    task = inputs_of(spec).fill_in(Task(data.channels, data.classes, names), None, None)
+    learner = ALGORITHMS[algorithm](spec, task).double()
     domains = [data.domain(name, 0, spec.pixels) for name in names]
     batch = Sources(domains, 0, partners=True).batch(step, spec.batch_size)
     return learner, batch._map(lambda t: t.double() if t.is_floating_point() else t)

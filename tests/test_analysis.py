@@ -40,11 +40,11 @@ def test_a_distance_refuses_bad_features(target, message):
 
 
 def test_features_come_from_validation_images(rotated):
-    model = train(small(rotated, "erm"), rotated).model()
-    source, target = source_and_target_features(model, rotated)
+    run = train(small(rotated, "erm"), rotated)
+    source, target = source_and_target_features(run, rotated)
     images = rotated.domain("75", 0, 14).validation.images()
     assert len(source) == 5 * 166
-    torch.testing.assert_close(target, model.classifier.featurizer(images))
+    torch.testing.assert_close(target, run.model().classifier.featurizer(images))
 
 
 def test_judges_are_not_fooled_by_copying_either_donor(rotated):

@@ -113,7 +113,7 @@ def test_a_tables_cell_knows_whether_the_constraint_of_its_runs_acted():
     mbdg = [r for r in records if r.spec.algorithm == "mbdg" and not r.spec.changed]
     slack = [r.model_copy(update={"curves": {"distance": [0], "multiplier": [1]}}) for r in mbdg]
     for runs, expected in [(mbdg, True), (slack, False)]:
-        assert accuracies(runs, LAST_STEP).of("MBDG", ["sketch"]).acted == expected
+        assert accuracies(runs, LAST_STEP).of("MBDG (learned G)", ["sketch"]).acted == expected
 
 
 def test_no_recorded_claim_is_settled_on_under_three_trials():
@@ -125,9 +125,9 @@ def test_no_recorded_claim_is_settled_on_under_three_trials():
 
 def test_published_leads_are_those_that_the_papers_state():
     pacs = printed("MBDG", "pacs", "leave-one-domain-out")
-    rivals = sorted(set(pacs.frame["label"]) - {"MBDG"})
+    rivals = sorted(set(pacs.frame["label"]) - {"MBDG (learned G)"})
     assert len(rivals) == 14
-    assert pacs.lead("MBDG", rivals, ["sketch"]).mean == pytest.approx(85.2 - 78.6)
+    assert pacs.lead("MBDG (learned G)", rivals, ["sketch"]).mean == pytest.approx(85.2 - 78.6)
     assert printed("DDG", "pacs", "oracle").of("DDG-Aug", ["cartoon"]).mean == 86.3
 
 
@@ -162,7 +162,7 @@ def test_a_papers_table_says_what_was_not_run(with_curve, colored):
     table = compare([with_curve(0.2), with_curve(0.4, trial=1)], LAST_STEP, layout)
     cells = table.cells
     assert cells.loc["ERM", ["+90%", "-90%", "n"]].tolist() == ["–", "30.0 ± 7.1", "2"]
-    assert cells.loc["IRM", "-90%"] == "–" and "not run this cell" in table.notes[-1]
+    assert cells.loc["IRM", "-90%"] == "–" and "has no run" in table.notes[-1]
     assert cells.loc["ERM", "published, -90%"] == "28.7 ± 0.5"
 
     nothing = compare([], LAST_STEP, layout)

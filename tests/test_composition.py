@@ -86,7 +86,7 @@ def test_a_deep_copy_of_a_model_is_independent(colored, how):
 @pytest.mark.parametrize(
     ("settings", "name", "is_the_papers"),
     [
-        ({}, "DDG (with our additions)", False),
+        ({}, "DDG (with our additions", False),
         ({"additions": "false"}, "DDG (partner reading)", True),
         ({"additions": False, "reading": "printed"}, "DDG (as printed)", True),
         ({"additions": False, "reading": "printed", "warp": True}, "DDG (as printed, with", False),

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mbdg_repro.core.batch import Batch
-from mbdg_repro.core.methods import ALGORITHMS, Task, ddg
+from mbdg_repro.core.methods import ALGORITHMS, Task, ddg, ddg_algorithms
 from mbdg_repro.core.networks.ddg import ConcatGenerator, affine_map, warp
 from mbdg_repro.core.networks.munit import gradient_penalty
 from mbdg_repro.experiments.store import checkpoints
@@ -27,7 +27,7 @@ ADAIN = {"decoder": "adain", "warp": False, "residual_blocks": 1}
 @pytest.fixture
 def previous_as_other(monkeypatch):
     """x̃ is the image before x in the batch."""
-    monkeypatch.setattr(ddg, "derangement", lambda count: torch.arange(count).roll(1))
+    monkeypatch.setattr(ddg_algorithms, "derangement", lambda x: torch.arange(len(x)).roll(1))
 
 
 def parts(learner):
@@ -183,7 +183,7 @@ def test_both_generators_take_a_step_on_rgb(rotated, pixels, decoder):
 
 @given(st.integers(2, 50))
 def test_no_image_is_its_own_variation_donor(count):
-    others = ddg.derangement(count)
+    others = ddg.derangement(torch.zeros(count))
     assert sorted(others.tolist()) == list(range(count))
     assert (others != torch.arange(count)).all()
 

@@ -32,7 +32,7 @@ DEVIATION = (0.229 + 0.224 + 0.225) / 3
 def previous_as_other(monkeypatch):
     """x̃ is the image before x in the batch."""
     for module in (ddg_first_stage, ddg_released):
-        monkeypatch.setattr(module, "derangement", lambda count: torch.arange(count).roll(1))
+        monkeypatch.setattr(module, "derangement", lambda x: torch.arange(len(x)).roll(1))
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ def test_the_search_over_margins_is_the_authors_in_their_unit():
 
 
 def test_a_first_stage_that_does_not_fit_is_refused(rotated):
-    with pytest.raises(InputError, match="The first stage has width=16"):
+    with pytest.raises(InputError, match="The generator has width=16"):
         small(rotated, "ddg-released", generator__width=16)
     with pytest.raises(InputError, match="at least 17 pixels"):
         small(rotated, "ddg-released", generator__downsamplings=4)

@@ -19,6 +19,7 @@ from mbdg_repro.experiments.datasets import Sources
 from mbdg_repro.experiments.devices import choose_device, in_precision
 from mbdg_repro.experiments.runs import loop
 from mbdg_repro.experiments.runs.acceleration import Acceleration
+from mbdg_repro.experiments.runs.inputs import inputs_of
 from mbdg_repro.experiments.runs.trainer import Trainer
 from mbdg_repro.experiments.sweeps.local import slots
 
@@ -68,7 +69,8 @@ def test_a_g_that_is_a_module_goes_to_the_device_and_the_users_own_stays(colored
     spec = small(colored, "mbdg", transformation="ra").model_copy(update={"transformation": "own:"})
     trainer = Trainer(colored, META, function=module)
     with moving_in_place():
-        G = trainer.loop(trainer.untrained(spec), None).algorithm.transformation
+        inputs = inputs_of(spec)
+        G = trainer.loop(inputs, trainer.untrained(inputs), None).algorithm.transformation
     assert G.function.weight.is_meta and module.weight.is_cpu
 
 
@@ -87,6 +89,7 @@ def test_a_g_that_refuses_the_cpu_is_probed_on_the_device(folder, monkeypatch):
             return images
 
     monkeypatch.setattr("mbdg_repro.experiments.runs.fit.choose_device", lambda name: card)
+    monkeypatch.setattr(Trainer, "_after_training", lambda *_, **__: None)
     options = {"profile": "smoke", "settings": {"steps": 1}, "progress": False}
     run = mbdg_repro.fit(mbdg_repro.load(folder), "mbda", transformation=OnlyOnTheCard(), **options)
     assert moves == [CPU, card, card] and "OnlyOnTheCard" in run.record.spec.transformation
@@ -136,7 +139,8 @@ def test_scoring_forbids_tf32_and_so_does_training_in_float32(folder, tmp_path, 
     data = mbdg_repro.load(folder)
 
     def note(module, *_):
-        seen.update((module.training, each.fp32_precision) for each in switches)
+        if not isinstance(module, mbdg_repro.Transformation):
+            seen.update((module.training, each.fp32_precision) for each in switches)
 
     with in_precision("float32"):  # Which puts the switches back for the other tests.
         torch.backends.cudnn.allow_tf32 = True

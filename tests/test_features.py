@@ -12,6 +12,7 @@ from mbdg_repro import InputError
 from mbdg_repro.applied.foundation.stem import Stem
 from mbdg_repro.core.methods import ALGORITHMS
 from mbdg_repro.core.tensors import CPU
+from mbdg_repro.experiments.runs.inputs import inputs_of
 from mbdg_repro.experiments.runs.trainer import Trainer
 from mbdg_repro.experiments.tables.outcomes import outcome_of
 
@@ -90,7 +91,9 @@ def test_each_row_has_its_own_images_features_in_any_trial_and_after_renaming(da
         file.rename(file.with_name(f"other-{-number}.png"))
     renamed = mbdg_repro.load(tmp_path / "pets")
     backbone = run.model().classifier.featurizer.backbone
-    stem = Trainer(renamed, CPU)._stem(spec)
+    inputs = inputs_of(spec)
+    inputs.open(Trainer(renamed, CPU).train, CPU, progress=False)
+    stem = inputs.stem
     stem.encode = None  # Every feature is in the cache.
     (_, stored, _), _ = stem.in_place_of(renamed, None)
     raw = backbone(renamed.domain("dusk", 3, spec.pixels).train.images())

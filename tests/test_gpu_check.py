@@ -47,7 +47,7 @@ def test_every_check_passes_that_needs_no_cuda(check):
 
 def test_a_device_mismatch_a_wrong_loss_and_a_crash_each_fail_alone(check, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", str(os.cpu_count()))  # So all four are in one queue.
-    algorithms = tmp_path / "mbdg_repro" / "algorithms"
+    algorithms = tmp_path / "mbdg_repro" / "core" / "methods"
     risk = "F.cross_entropy(logits[0], batch.labels)"
     plant(algorithms / "augmix.py", risk, f"{risk[:-1]}, torch.ones(2))")
     plant(

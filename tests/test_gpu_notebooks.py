@@ -170,6 +170,6 @@ def test_a_notebook_writes_its_tables_when_every_ddg_fails(pretence, tmp_path, m
     monkeypatch.setattr(Execution, "make", make_the_others)
     (notebook,) = find_notebooks([number])
     run_all_cells(notebook, tmp_path, trials=1)
-    tables = "".join(file.read_text("utf-8") for file in (tmp_path / notebook.stem).glob("*.md"))
+    tables = "".join(file.read_text("utf-8") for file in (tmp_path / notebook.stem).rglob("*.md"))
     assert re.search(r"DDG \(as printed\).* failed, with .* held out. Out of memory.", tables)
     assert re.search(r"\| ERM \| \d", tables)

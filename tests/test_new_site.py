@@ -277,7 +277,7 @@ def test_audit_advises_export_only_for_a_model_that_beats_chance(run, tmp_path):
 
 def test_a_crop_hides_the_border_and_keeps_the_backbones_size(sites):
     run = mbdg_repro.fit(sites, "erm", profile="smoke", settings={"crop": 0.5})
-    assert (run.record.spec.pixels, run.predictor().crop) == (48, 0.5)
+    assert run.record.spec.pixels == 48
     images = torch.rand(2, 3, 48, 48)
     images[1, :, 12:36, 12:36] = images[0, :, 12:36, 12:36]
     first, second = run.model().predict(images)

@@ -78,7 +78,7 @@ def test_recorded_runs_are_real_runs_of_reported_trials():
 
 
 def test_a_misspelt_parameter_given_to_papermill_stops_it_before_training(tmp_path, home):
-    (notebook,) = find_notebooks(["00"])
+    (notebook,) = find_notebooks(["03"])
     with pytest.raises(papermill.PapermillExecutionError, match="Did you mean 'profile'"):
         papermill.execute_notebook(notebook, tmp_path / "out.ipynb", {"profle": "laptop"})
     assert not (home / "runs").exists()

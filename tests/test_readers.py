@@ -2,6 +2,7 @@
 
 import re
 import signal
+from itertools import dropwhile
 from unittest.mock import Mock
 
 import matplotlib.pyplot as plt
@@ -72,6 +73,7 @@ class Reader:
 
     def __init__(self, name, monkeypatch):
         cells = nbformat.read(*find_notebooks([name]), 4).cells
+        cells = dropwhile(lambda cell: "parameters" not in cell.metadata.get("tags", []), cells)
         self.cells = [cell.source for cell in cells if cell.cell_type == "code"]
         self.variables, self.captions, self.shown = {}, [], []
         monkeypatch.setattr(plt, "show", lambda: self.close())
@@ -92,7 +94,10 @@ class Reader:
 
     @property
     def yours(self):
-        return [each["text/plain"] for each in self.shown if isinstance(each, dict)][-1]
+        texts = [
+            each["text/plain"] if isinstance(each, dict) else repr(each) for each in self.shown
+        ]
+        return [text for text in texts if text.startswith(("Smoke.", "Your run."))][-1]
 
 
 @pytest.mark.parametrize(
@@ -105,9 +110,10 @@ def test_a_changed_parameter_changes_your_run(monkeypatch, name, edit):
     assert plain.captions[-1].startswith("Recorded.") and edited.captions[-1].startswith(
         "Your run."
     )
-    assert edited.yours.startswith("Your run") and ("Recorded:" in edited.yours) == (name == "00")
-    losses = [[row.split()[-2] for row in r.yours.splitlines()[2:]] for r in (plain, edited)]
-    assert losses[0] != losses[1]
+    assert edited.yours.startswith("Your run") and edited.yours.endswith(study.TOO_SHORT)
+    assert any(repr(each).startswith("Recorded.") for each in edited.shown)
+    losses = [re.findall(r" (\d[\d.]*)$", reader.yours, re.M) for reader in (plain, edited)]
+    assert all(losses) and losses[0][0] != losses[1][0]
     assert {record.spec.profile for record in edited.variables["records"]} == {"smoke"}
     assert any(type(each).__name__ == "Image" for each in edited.shown), "no recorded figure beside"
 

@@ -48,7 +48,11 @@ def test_opening_a_store_rewrites_none_of_it(home):
 def test_its_records_make_a_table(home):
     (table,) = mbdg_repro.table(home, "training-domain")
     labels = [label.split(")")[0] for label in table.numbers["label"].unique()]
-    assert labels == ["ERM", "MBDG (learned G, per-domain", "DDG-Aug (with our additions"]
+    assert labels == [
+        "ERM",
+        "MBDG (learned G, per-domain",
+        "DDG-Aug (with our additions, warp",
+    ]
 
 
 def test_an_unfinished_run_resumes(colored, home):

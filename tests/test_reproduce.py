@@ -36,7 +36,7 @@ def test_a_notebook_without_its_data_is_skipped_and_the_others_go_on(
 ):
     chosen = find_notebooks(["24", "28"])
     monkeypatch.setattr("mbdg_repro.notebook.reproduce.find_notebooks", lambda names: chosen)
-    code, output, _ = cli("reproduce", "--profile=paper", "--output", tmp_path)
+    code, output, _ = cli("reproduce", "--profile=paper", "--device=cpu", "--output", tmp_path)
     assert code == 0 and "24_vlcs skipped" in output and "mbdg-repro download vlcs" in output
     # With no record at this profile, no laptop result is taken in its place.
     verdicts = (tmp_path / "figures/28_claims/verdicts.csv").read_text()

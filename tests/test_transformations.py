@@ -86,7 +86,7 @@ def test_learned_g_records_what_it_saw_and_reads_its_code(colored):
 
 
 def test_a_classifier_is_no_transformation(colored):
-    with pytest.raises(InputError, match="learned no G"):
+    with pytest.raises(InputError, match="has no G"):
         train(small(colored, "erm"), colored).transformation()
 
 

@@ -177,9 +177,10 @@ def constraint_table(records: Sequence[Record]) -> Table:
     shares = groups["gradient_share"].mean()
     cells["share of the gradient"] = shares.map("{:.1%}".format).where(shares.notna(), MISSING)
     cells["shown to act in"] = groups["acted"].agg(lambda runs: f"{runs.sum()} of {len(runs)}")
+    constrained = [record for record in records if record.spec.key in set(numbers["run"])]
     caption = (
         "Means over runs. The distance and the multiplier are those at the end of training. "
-        f"{describe(records)}."
+        f"{describe(constrained)}."
     )
     notes = [HOW_IT_IS_JUDGED, *([OF_THE_PRINTED_FORM] if any(map(_is_printed, records)) else [])]
     return Table(cells, numbers, caption, notes)

@@ -6,7 +6,7 @@ from pathlib import Path
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.folder import RunFolder
-from mbdg_repro.experiments.store.formats import FORMAT
+from mbdg_repro.experiments.store.formats import FORMAT, require_known_format
 from mbdg_repro.experiments.store.migrations import migrate_spec
 from mbdg_repro.experiments.store.record import History
 from mbdg_repro.experiments.system import PathLike, read_stored, write_atomically
@@ -25,7 +25,9 @@ def write_progress(folder: RunFolder, spec: RunSpec, history: History) -> None:
 def progress_in(folder: RunFolder) -> Progress | None:
     """An earlier release kept it in the checkpoints alone."""
     with suppress(ValueError):
-        return Progress.model_validate_json(read_stored(folder.progress_file) or b"")
+        progress = Progress.model_validate_json(read_stored(folder.progress_file) or b"")
+        require_known_format(progress.format, folder.progress_file)
+        return progress
     for file in folder.checkpoint_files()[:1]:
         from mbdg_repro.experiments.store import checkpoints  # It loads torch.
 
