@@ -2,7 +2,6 @@
 name: mbdg-repro
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python>=3.11
   - beautifulsoup4>=4.13

@@ -232,8 +232,9 @@ def describe(records: Sequence[Record]) -> str:
     if len(kinds) != 1:
         raise InputError(f"Runs of different data or profiles are never pooled. Got: {kinds}.")
     cells: dict[tuple[object, ...], set[int]] = defaultdict(set)
-    for spec in specs:
-        cells[spec.algorithm, spec.held_out, *sorted(spec.changed.items())].add(spec.trial)
+    for record, spec in zip(records, specs, strict=True):
+        row = (label(spec, record.title), *sorted(spec.changed.items()))
+        cells[spec.held_out, *row].add(spec.trial)
     trials = trials_among(map(len, cells.values()))
     mark = earlier_code(record.superseded for record in records)
     return f"{kinds[0][0]}, {kinds[0][1]} profile, {trials}{mark}"
