@@ -113,7 +113,7 @@ def test_a_changed_parameter_changes_your_run(monkeypatch, name, edit):
     assert edited.yours.startswith("Your run") and edited.yours.endswith(study.TOO_SHORT)
     assert any(repr(each).startswith("Recorded.") for each in edited.shown)
     losses = [re.findall(r" (\d[\d.]*)$", reader.yours, re.M) for reader in (plain, edited)]
-    assert all(losses) and losses[0][0] != losses[1][0]
+    assert all(losses) and losses[0] != losses[1]
     assert {record.spec.profile for record in edited.variables["records"]} == {"smoke"}
     assert any(type(each).__name__ == "Image" for each in edited.shown), "no recorded figure beside"
 

@@ -233,7 +233,7 @@ def describe(records: Sequence[Record]) -> str:
         raise InputError(f"Runs of different data or profiles are never pooled. Got: {kinds}.")
     cells: dict[tuple[object, ...], set[int]] = defaultdict(set)
     for record, spec in zip(records, specs, strict=True):
-        row = (label(spec, record.title), *sorted(spec.changed.items()))
+        row = (spec.algorithm, label(spec, record.title), *sorted(spec.changed.items()))
         cells[spec.held_out, *row].add(spec.trial)
     trials = trials_among(map(len, cells.values()))
     mark = earlier_code(record.superseded for record in records)
