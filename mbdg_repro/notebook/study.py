@@ -52,7 +52,6 @@ class Study(Runner, Page):
 
     Args:
         varies: settings that the notebook's rows differ in, so that the reader cannot fix them.
-        lacking: algorithms that the notebook plans, and of which the project has no record here.
         runs_of: the notebook that records this one's runs, if another does.
     """
 
@@ -61,7 +60,6 @@ class Study(Runner, Page):
         name: str,
         *,
         varies: Collection[str] = (),
-        lacking: Collection[str] = (),
         runs_of: str = "",
         **values: Any,
     ) -> None:
@@ -85,7 +83,6 @@ class Study(Runner, Page):
         if root and self._earlier:
             self.reuse([*map(ResultsFolder, sorted(root.glob("*/"))), self._earlier])
 
-        self._lacking = lacking
         self.recorded = Recorded(name, destination)
         self._recorded_runs = self.recorded.of_notebook(runs_of or name)
         into_figures = root == committed_figures()
@@ -120,7 +117,7 @@ class Study(Runner, Page):
             spec = record.spec
             asked = {"algorithm": spec.algorithm, **spec.changed}.items()
             is_recorded = any(asked <= settings.items() for settings in recorded)
-            if record.evaluations and not is_recorded and spec.algorithm not in self._lacking:
+            if record.evaluations and not is_recorded:
                 return False
         return True
 
