@@ -48,6 +48,10 @@ def test_the_values_that_a_pass_writes_are_counted_as_by_hand():
     assert (work.values, work.calls) == (2 * (2 * 5 * 8 * 8) + 2, 3)
 
 
+SPEED_OF_RELEASED = 0.039e12
+"""As the dry run measures it on the slower machine that trained the released forms of DDG."""
+
+
 @pytest.mark.parametrize(
     ("notebook", "speed", "gain"),
     [
@@ -58,7 +62,7 @@ def test_the_values_that_a_pass_writes_are_counted_as_by_hand():
     ],
 )
 def test_the_estimate_is_within_a_factor_of_two_of_the_records(notebook, speed, gain, monkeypatch):
-    """At the speeds of the two AMD processors. A gain of 1 stands for the runs in float32.
+    """At the measured speeds of the AMD processors. A gain of 1 stands for the runs in float32.
 
     Many runs shared a core, which only adds time, so each algorithm's fastest run counts.
     """
@@ -69,11 +73,12 @@ def test_the_estimate_is_within_a_factor_of_two_of_the_records(notebook, speed, 
     records = ResultsFolder(ROOT / "figures" / notebook).read_runs("classifiers")
     records = [r for r in records if ("bfloat16" in r.environments[0].acceleration) == in_bfloat16]
     records = [r for r in records if "AMD EPYC" in r.environments[0].processor]
-    specs = [record.spec for record in records]
-    assert len(specs) > 30
-    costs = Estimator(Pace(speed, "", gain)).costs(specs, OUTLINES[specs[0].dataset])
-    for algorithm in {spec.algorithm for spec in specs}:
+    assert len(records) > 30
+    for algorithm in {record.spec.algorithm for record in records}:
         own = [record for record in records if record.spec.algorithm == algorithm]
+        specs = [record.spec for record in own]
+        pace = Pace(SPEED_OF_RELEASED if algorithm.endswith("-released") else speed, "", gain)
+        costs = Estimator(pace).costs(specs, OUTLINES[specs[0].dataset])
         assert 0.5 < max(costs[r.spec.key].seconds / r.seconds for r in own) < 2, algorithm
 
 
