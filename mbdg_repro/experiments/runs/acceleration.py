@@ -32,6 +32,7 @@ class Acceleration(Settings):
     joint_passes: bool = False
     compiled: bool = False
     cuda_graphs: bool = False
+    replayed: bool = False
     resident: bool = False
     """Whether the training images stay on the device. If not, a thread may `prefetch` them."""
     prefetch: bool = False
@@ -43,7 +44,7 @@ class Acceleration(Settings):
 
     def with_split(self, size: int) -> "Acceleration":
         """Compiled passes keep their activations, so a split run has none."""
-        uncompiled = {"compiled": False, "cuda_graphs": False} if size else {}
+        uncompiled = {"compiled": False, "cuda_graphs": False, "replayed": False} if size else {}
         return self.model_copy(update={"split": size, **uncompiled})
 
     @property
