@@ -99,8 +99,8 @@ def measure(
             first = seconds(loop, batches, FIRST_STEPS)
             torch.cuda.empty_cache()
             counts = count(spec, data, pace_for("paper", torch.device("cpu")).card)
-            print(f"ready: {kind} {path} {first:.0f}", flush=True)
         finally:
+            print(f"Waiting for its turn: {kind}, {path}", flush=True)
             ready.wait()
         with turn:
             step = statistics.median(seconds(loop, batches, STEPS) for _ in range(REPEATS)) / STEPS

@@ -58,10 +58,12 @@ def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
         return Acceleration(compiled=bool(spec.compile), resident=cuda)
     ours = kind_of(spec.backbone) != "own"
     classifies = ALGORITHMS[spec.algorithm].classifies
-    graphs = cuda and spec.cuda_graphs
+    replayed = cuda and _takes_replay(spec)
+    graphs = cuda and spec.cuda_graphs and not replayed
     compiled = spec.compile
     if compiled is None:
-        compiled = graphs or (cuda and ours and spec.steps >= STEPS_THAT_REPAY_COMPILING)
+        is_long = spec.steps >= STEPS_THAT_REPAY_COMPILING
+        compiled = graphs or (cuda and ours and is_long and not replayed)
     return Acceleration(
         bfloat16=classifies and takes_bfloat16(spec, device),
         channels_last=takes_channels_last(spec, device),
@@ -69,11 +71,19 @@ def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
         joint_passes=cuda and ours,
         compiled=compiled,
         cuda_graphs=compiled and graphs,
+        replayed=replayed,
         resident=cuda,
         prefetch=device.type != "cpu",
         winograd=classifies and _takes_winograd(spec, device),
         bfloat16_generators=cuda and spec.precision != "float32" and has_bfloat16(device),
     )
+
+
+def _takes_replay(spec: RunSpec) -> bool:
+    """Each new learning rate needs a new recording, so a schedule would need one at every step."""
+    if spec.algorithm != "munit" or spec.hyperparameters["schedule"] != "constant":
+        return False
+    return spec.cuda_graphs or spec.compile is not False
 
 
 def _takes_winograd(spec: RunSpec, device: torch.device) -> bool:
