@@ -52,23 +52,16 @@ def manifest_with(column: str) -> Path:
     return manifest
 
 
-def noise_folder() -> Path:
-    """As many domains and classes as PACS has."""
-    folder = home_folder() / "noise"
-    if folder.exists():
-        return folder
-    draws = np.random.default_rng(0)
-    for number in range(4 * 7 * 6):
-        path = folder / f"domain-{number % 4}" / f"class-{number % 7}" / f"{number}.jpg"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(draws.integers(256, size=(224, 224, 3), dtype=np.uint8)).save(path)
-    return folder
-
-
 @cache
 def dataset(name: str) -> Benchmark:
-    if name == "noise":
-        return mbdg_repro.load(noise_folder())
+    if name == "noise":  # As many domains and classes as PACS has.
+        folder = home_folder() / name
+        draws = np.random.default_rng(0)
+        for number in range(4 * 7 * 6):
+            path = folder / f"domain-{number % 4}" / f"class-{number % 7}" / f"{number}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(draws.integers(256, size=(224, 224, 3), dtype=np.uint8)).save(path)
+        return mbdg_repro.load(folder)
     if name == "official":
         return example_with_official_split()
     if name in ("split", "group"):

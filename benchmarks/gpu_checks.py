@@ -38,8 +38,6 @@ from mbdg_repro.notebook.example import example_folder
 
 FIRST_STEP, LATER_STEPS, BFLOAT16 = 0.002, 0.03, 0.05
 """The differences allowed, as a share of 0.1 + a term's size. Adam magnifies rounding."""
-REPLAYED = {"steps": 9, "compile": None, "halve_rate_every": 7}
-"""Before and after a kill at step 4, these steps meet a recording. The new rate needs another."""
 
 
 class Skipped(Exception):
@@ -86,7 +84,7 @@ def first_losses(name: str, device: torch.device) -> str:
 
 
 def faster_path(path: str, name: str, changed: dict[str, Any], device: torch.device) -> str:
-    if path in ("cuda_graphs", "replayed") and device.type != "cuda":
+    if path == "cuda_graphs" and device.type != "cuda":
         raise Skipped("It needs CUDA.")
     data, algorithm, settings = RUNS[name]
     settings = settings | {"steps": 5}  # A graph is warmed up, recorded, and only then replayed.
@@ -109,7 +107,7 @@ def split_step(name: str, device: torch.device) -> str:
     return compare(split.record.curves, whole, "of whole steps")
 
 
-def die_at_step_four(device: torch.device, algorithm: str, settings: dict[str, Any]) -> None:
+def die_at_step_four(device: torch.device) -> None:
     take_step = loop.Loop._step
 
     def step(self: loop.Loop, batch: Batch) -> object:
@@ -119,15 +117,14 @@ def die_at_step_four(device: torch.device, algorithm: str, settings: dict[str, A
         return take_step(self, batch)
 
     with patch.object(checkpoints, "CHECKPOINT_SECONDS", 0), patch.object(loop.Loop, "_step", step):
-        fit(device, "colored", algorithm, **settings)
+        fit(device, "colored", "mbdg", steps=6)
 
 
-def kill_and_resume(algorithm: str, settings: dict[str, Any], device: torch.device) -> str:
+def kill_and_resume(device: torch.device) -> str:
     """From a checkpoint of the device: on the device, and on the CPU."""
-    unbroken = fit(device, "colored", algorithm, **settings)
+    unbroken = fit(device, "colored", "mbdg", steps=6)
     shutil.rmtree(unbroken.path)
-    run = (device, algorithm, settings)
-    victim = multiprocessing.get_context("spawn").Process(target=die_at_step_four, args=run)
+    victim = multiprocessing.get_context("spawn").Process(target=die_at_step_four, args=[device])
     victim.start()
     victim.join()
     assert victim.exitcode == 9, f"The run to kill ended with code {victim.exitcode}."
@@ -136,7 +133,7 @@ def kill_and_resume(algorithm: str, settings: dict[str, Any], device: torch.devi
         for place in (CPU, device):
             shutil.rmtree(unbroken.path)
             shutil.copytree(kept, unbroken.path)
-            resumed = fit(place, "colored", algorithm, **settings).record
+            resumed = fit(place, "colored", "mbdg", steps=6).record
             starts = [environment.first_step for environment in resumed.environments]
             assert starts == [0, 4], f"On {place} it started at steps {starts}."
             note = compare(resumed.curves, unbroken.record.curves, "of an unbroken run")
@@ -238,8 +235,8 @@ Check = Callable[[torch.device], str]
 SLOW: dict[str, Check] = {
     "compiled mbdg": partial(faster_path, "compiled", "mbdg", {"compile": True}),
     "compiled ddg": partial(faster_path, "compiled", "ddg", {"compile": True}),
-    "cuda_graphs erm": partial(
-        faster_path, "cuda_graphs", "erm", {"compile": True, "cuda_graphs": True}
+    "cuda_graphs munit": partial(
+        faster_path, "cuda_graphs", "munit", {"compile": True, "cuda_graphs": True}
     ),
 }
 ALONE: dict[str, Check] = {
@@ -252,10 +249,8 @@ CHECKS: dict[str, Check] = {
     "bfloat16 mbdg": partial(faster_path, "bfloat16", "mbdg", {"precision": "bfloat16"}),
     "bfloat16 timm": partial(faster_path, "bfloat16", "timm backbone", {"precision": "bfloat16"}),
     **{f"split {name}": partial(split_step, name) for name in ("ddg, AdaIN", "timm backbone")},
-    "replayed munit": partial(faster_path, "replayed", "munit", {"compile": None}),
     **SLOW,
-    "kill and resume": partial(kill_and_resume, "mbdg", {"steps": 6}),
-    "kill and resume a replay": partial(kill_and_resume, "munit", REPLAYED),
+    "kill and resume": kill_and_resume,
     "the other device": other_device,
     "predict": predict,
     "export": export,

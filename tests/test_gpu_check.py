@@ -42,7 +42,7 @@ def plant(path, right, wrong):
 def test_every_check_passes_that_needs_no_cuda(check):
     code, report = check()
     assert code == 0, report
-    assert f"{len(CHECKS) - 3} passed, 3 skipped" in report and "waiting for data" in report
+    assert f"{len(CHECKS) - 2} passed, 2 skipped" in report and "waiting for data" in report
 
 
 def test_a_device_mismatch_a_wrong_loss_and_a_crash_each_fail_alone(check, tmp_path, monkeypatch):

@@ -107,41 +107,13 @@ def test_bfloat16_stays_inside_the_featurizer(colored):
 def test_a_gpu_gets_all_its_paths_unless_the_backbone_is_the_users(colored, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     spec, gpu = mbdg_repro.plan(colored, "erm", profile="paper"), torch.device("cuda")
-    usual = {*Acceleration.model_fields} - {"winograd", "cuda_graphs", "replayed", "split"}
+    usual = {*Acceleration.model_fields} - {"winograd", "cuda_graphs", "split"}
     assert {*choose_acceleration(spec, gpu).names} == usual
-    graphs = mbdg_repro.plan(colored, "erm", profile="smoke", settings={"cuda_graphs": True})
+    graphs = mbdg_repro.plan(colored, "munit", profile="smoke", settings={"cuda_graphs": True})
     assert {"compiled", "cuda_graphs"} < {*choose_acceleration(graphs, gpu).names}
     assert choose_acceleration(graphs, torch.device("cpu")).names == []
     own = spec.model_copy(update={"backbone": "own:net"})
     assert choose_acceleration(own, gpu).names == ["resident", "prefetch", "bfloat16_generators"]
-
-
-@pytest.mark.parametrize(
-    ("settings", "device", "replayed"),
-    [
-        ({}, "cuda", True),
-        ({}, "cpu", False),
-        ({"compile": False}, "cuda", False),
-        ({"schedule": "cosine"}, "cuda", False),
-    ],
-)
-def test_munit_is_replayed_on_a_card_if_its_rate_holds_still(
-    colored, monkeypatch, settings, device, replayed
-):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
-    spec = mbdg_repro.plan(colored, "munit", profile="paper", settings=settings)
-    how = choose_acceleration(spec, torch.device(device))
-    assert how.replayed == replayed
-    assert not how.with_split(8).replayed
-
-
-def test_what_is_replayed_of_munits_step_draws_nothing(colored):
-    """A recording would repeat one draw at every step."""
-    munit, batch = ready(colored, "munit")
-    styles = torch.randn(2, 2, len(batch.images), 2, dtype=batch.images.dtype)
-    before = torch.get_rng_state()
-    munit.descend_on(2 * batch.images - 1, *styles, step=1)
-    assert torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,8 @@ def test_adain_sets_each_channels_mean_and_spread():
 
 def test_munit_terms_are_the_papers(colored):
     munit, batch = learner_and_batch(colored, "munit", cycle_weight=1.0)
-    x, styles = 2 * batch.images - 1, torch.randn(2, 8, 2, dtype=torch.float64)
+    x, styles = 2 * batch.images - 1, torch.randn(8, 2, dtype=torch.float64)
+    munit._draw_styles = lambda images: styles
     expected = dict.fromkeys(["image", "adversarial", "content", "style", "cycle"], 0)
     discriminator = 0
     for own, other in [(0, 1), (1, 0)]:
@@ -43,16 +44,16 @@ def test_munit_terms_are_the_papers(colored):
             munit.discriminators[other],
         )
         content, style = a.encode(x)
-        fake = b.decode(content, styles[own])
+        fake = b.decode(content, styles)
         expected["image"] += (a.decode(content, style) - x).abs().mean()
         expected["adversarial"] += sum(((score - 1) ** 2).mean() for score in judge(fake))
         expected["content"] += (b.content_encoder(fake) - content).abs().mean()
-        expected["style"] += (b.style_encoder(fake) - styles[own]).abs().mean()
+        expected["style"] += (b.style_encoder(fake) - styles).abs().mean()
         expected["cycle"] += (a.decode(b.content_encoder(fake), style) - x).abs().mean()
         discriminator += sum((score**2).mean() for score in judge(fake))
         discriminator += sum(((score - 1) ** 2).mean() for score in judge(x))
-    torch.testing.assert_close(munit.autoencoder_terms(x, styles), expected)
-    torch.testing.assert_close(munit.discriminator_loss(x, styles), discriminator)
+    torch.testing.assert_close(munit.autoencoder_terms(x), expected)
+    torch.testing.assert_close(munit.discriminator_loss(x), discriminator)
 
 
 @pytest.mark.parametrize("shade", [0.0, 1.0])

@@ -119,45 +119,32 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
         if batch.step == 0:
             for side, _, _ in self.directions:
                 start_at_mean_colour(side.decoder.output, images)
-        to_judge = self._draw_styles(images)
-        to_learn_from = self._draw_styles(images)
-        return self.descend_on(images, to_judge, to_learn_from, step=batch.step)
-
-    def descend_on(
-        self, images: Tensor, to_judge: Tensor, to_learn_from: Tensor, *, step: int
-    ) -> Terms:
-        """The rest of a step, given its styles. It draws nothing, so a card can replay it."""
-        discriminator = self.discriminator_loss(images, to_judge)
-        self.descend("discriminators", discriminator, step)
-        terms = self.autoencoder_terms(images, to_learn_from)
+        discriminator = self.discriminator_loss(images)
+        self.descend("discriminators", discriminator, batch.step)
+        terms = self.autoencoder_terms(images)
         weighted = [getattr(self.hyperparameters, f"{n}_weight") * t for n, t in terms.items()]
         loss = torch.stack(weighted).sum()
-        self.descend("autoencoders", loss, step)
+        self.descend("autoencoders", loss, batch.step)
         return {"discriminator": discriminator, **terms, "loss": loss}
 
-    def discriminator_loss(self, images: Tensor, styles: Tensor) -> Tensor:
+    def discriminator_loss(self, images: Tensor) -> Tensor:
         losses = []
-        for drawn, (source, target, discriminator) in zip(styles, self.directions, strict=True):
+        for source, target, discriminator in self.directions:
             with torch.no_grad():
-                fakes = target.decode(source.content_encoder(images), drawn)
+                fakes = target.decode(source.content_encoder(images), self._draw_styles(images))
             losses.append(least_squares(discriminator(fakes), 0))
             losses.append(least_squares(discriminator(images), 1))
         return torch.stack(losses).sum()
 
-    def autoencoder_terms(self, images: Tensor, styles: Tensor) -> Terms:
-        pairs = zip(styles, self.directions, strict=True)
-        both = [self._translation_terms(images, drawn, *direction) for drawn, direction in pairs]
+    def autoencoder_terms(self, images: Tensor) -> Terms:
+        both = [self._translation_terms(images, *direction) for direction in self.directions]
         return {name: torch.stack([terms[name] for terms in both]).sum() for name in both[0]}
 
     def _translation_terms(
-        self,
-        images: Tensor,
-        drawn: Tensor,
-        source: Autoencoder,
-        target: Autoencoder,
-        judge: Discriminator,
+        self, images: Tensor, source: Autoencoder, target: Autoencoder, judge: Discriminator
     ) -> Terms:
         content, style = source.encode(images)
+        drawn = self._draw_styles(images)
         translated = target.decode(content, drawn)
         recovered_content, recovered_style = target.encode(translated)
         terms = {
@@ -171,9 +158,7 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
         return terms
 
     def _draw_styles(self, images: Tensor) -> Tensor:
-        """(directions, N, style size)."""
-        shape = (len(images), self.hyperparameters.style_size)
-        return send(torch.stack([torch.randn(shape) for _ in self.directions]), images)
+        return send(torch.randn(len(images), self.hyperparameters.style_size), images)
 
     def as_transformation(self) -> Restyling:
         """The learned G, from side A to side B."""

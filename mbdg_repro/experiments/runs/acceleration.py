@@ -32,7 +32,6 @@ class Acceleration(Settings):
     joint_passes: bool = False
     compiled: bool = False
     cuda_graphs: bool = False
-    replayed: bool = False
     resident: bool = False
     """Whether the training images stay on the device. If not, a thread may `prefetch` them."""
     prefetch: bool = False
@@ -44,7 +43,7 @@ class Acceleration(Settings):
 
     def with_split(self, size: int) -> "Acceleration":
         """Compiled passes keep their activations, so a split run has none."""
-        uncompiled = {"compiled": False, "cuda_graphs": False, "replayed": False} if size else {}
+        uncompiled = {"compiled": False, "cuda_graphs": False} if size else {}
         return self.model_copy(update={"split": size, **uncompiled})
 
     @property
@@ -58,12 +57,10 @@ def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
         return Acceleration(compiled=bool(spec.compile), resident=cuda)
     ours = kind_of(spec.backbone) != "own"
     classifies = ALGORITHMS[spec.algorithm].classifies
-    replayed = cuda and _takes_replay(spec)
-    graphs = cuda and spec.cuda_graphs and not replayed
+    graphs = cuda and spec.cuda_graphs
     compiled = spec.compile
     if compiled is None:
-        is_long = spec.steps >= STEPS_THAT_REPAY_COMPILING
-        compiled = graphs or (cuda and ours and is_long and not replayed)
+        compiled = graphs or (cuda and ours and spec.steps >= STEPS_THAT_REPAY_COMPILING)
     return Acceleration(
         bfloat16=classifies and takes_bfloat16(spec, device),
         channels_last=takes_channels_last(spec, device),
@@ -71,19 +68,11 @@ def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
         joint_passes=cuda and ours,
         compiled=compiled,
         cuda_graphs=compiled and graphs,
-        replayed=replayed,
         resident=cuda,
         prefetch=device.type != "cpu",
         winograd=classifies and _takes_winograd(spec, device),
         bfloat16_generators=cuda and spec.precision != "float32" and has_bfloat16(device),
     )
-
-
-def _takes_replay(spec: RunSpec) -> bool:
-    """Each new learning rate needs a new recording, so a schedule would need one at every step."""
-    if spec.algorithm != "munit" or spec.hyperparameters["schedule"] != "constant":
-        return False
-    return spec.cuda_graphs or spec.compile is not False
 
 
 def _takes_winograd(spec: RunSpec, device: torch.device) -> bool:

@@ -46,8 +46,8 @@ def after_failure(how: Acceleration, error: Exception, device: torch.device) -> 
             return None
         log.warning("The card ran out of memory. Going on with %d images a pass.", smaller[0])
         return how.with_split(smaller[0]).model_copy(update={"resident": False, "prefetch": True})
-    if not (how.compiled or how.replayed):
+    if not how.compiled:
         return None
     # Compiling can fail in any pass, with any kind of error.
     log.warning("Training without torch.compile: %s", str(error).strip().split("\n")[0])
-    return how.model_copy(update={"compiled": False, "cuda_graphs": False, "replayed": False})
+    return how.model_copy(update={"compiled": False, "cuda_graphs": False})

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
@@ -28,7 +28,6 @@ from mbdg_repro.experiments.runs.acceleration import (
     compiling,
     room_for_images,
 )
-from mbdg_repro.experiments.runs.graphs import replaying
 from mbdg_repro.experiments.runs.passes import frozen_generators, in_bfloat16, splitting
 from mbdg_repro.experiments.runs.scoring import Scorer
 from mbdg_repro.experiments.spec import RunSpec
@@ -126,7 +125,6 @@ class Loop:
             in_bfloat16(frozen, partial(torch.autocast, algorithm.device.type, torch.bfloat16)),
             splitting(algorithm, how.split, kind_of(self.spec.backbone) != "own"),
             compiling(algorithm, how),
-            replaying(algorithm) if how.replayed else nullcontext(),
         ):
             yield
 
