@@ -16,7 +16,6 @@ from mbdg_repro.experiments.runs.rehearsal import count
 from mbdg_repro.experiments.sweeps.estimate import Estimator
 from mbdg_repro.experiments.sweeps.pace import Pace
 from mbdg_repro.notebook.folder import ResultsFolder
-from mbdg_repro.notebook.grids import AS_RELEASED
 from mbdg_repro.notebook.parameters import declared_parameters, find_notebooks
 
 PACS = OUTLINES["pacs"]
@@ -49,8 +48,8 @@ def test_the_values_that_a_pass_writes_are_counted_as_by_hand():
     assert (work.values, work.calls) == (2 * (2 * 5 * 8 * 8) + 2, 3)
 
 
-SPEED_OF_RELEASED = 0.039e12
-"""As the dry run measures it on the slower machine that trained `AS_RELEASED` on digits."""
+SLOWER = {"06_rotated_mnist": {"ddg-released": 0.039e12, "erm-paired": 0.039e12}}
+"""The rows whose fastest run is from a slower machine, and the speed that it measured."""
 
 
 @pytest.mark.parametrize(
@@ -78,7 +77,7 @@ def test_the_estimate_is_within_a_factor_of_two_of_the_records(notebook, speed, 
     for algorithm in {record.spec.algorithm for record in records}:
         own = [record for record in records if record.spec.algorithm == algorithm]
         specs = [record.spec for record in own]
-        pace = Pace(SPEED_OF_RELEASED if algorithm in AS_RELEASED else speed, "", gain)
+        pace = Pace(SLOWER.get(notebook, {}).get(algorithm, speed), "", gain)
         costs = Estimator(pace).costs(specs, OUTLINES[specs[0].dataset])
         assert 0.5 < max(costs[r.spec.key].seconds / r.seconds for r in own) < 2, algorithm
 
