@@ -78,7 +78,7 @@ def test_a_rival_that_was_not_run_lets_a_claim_fail_and_never_pass():
     behind = table.lead("low", ["high", "absent"], ["a"])
     assert verdict(behind) == "not reproduced"
     shown = NOTEBOOK.tabulate([NOTEBOOK.claim("Table 1", "<i>low</i> wins", behind)], "")
-    assert re.search(r"&gt; wins<br><small>Table 1 · .*1 rival not run", shown._repr_html_())
+    assert re.search(r"&gt; wins<br><small>Table 1 · .*1 rival left out", shown._repr_html_())
 
 
 def test_a_lucky_rival_among_fourteen_refutes_a_true_claim_under_once_in_twenty():
