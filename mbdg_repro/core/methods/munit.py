@@ -1,8 +1,17 @@
 """Learning G: MUNIT (Huang et al., 2018) with the pooled training domains on both sides."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 from torch import Tensor, nn
 
 from ..batch import Batch
@@ -10,9 +19,12 @@ from ..errors import InputError
 from ..networks.layers import centre, start_at_mean_colour
 from ..networks.munit import Autoencoder, Discriminator, least_squares
 from ..settings import Setup
-from ..tensors import send
+from ..tensors import send, to_rgb
 from ..transformations.learned import Restyling
 from .base import Algorithm, Task, Terms
+
+Codes = tuple[Tensor, Tensor]
+"""The content and the style of a batch."""
 
 
 class MUNIT(Algorithm, name="munit", title="MUNIT"):
@@ -47,6 +59,18 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
         content_weight: NonNegativeFloat = 1.0
         style_weight: NonNegativeFloat = 1.0
         cycle_weight: NonNegativeFloat = 0.0
+        as_released: bool = False
+        """Train as the MBDG authors' code does. Images are in [0, 1] and have three channels, the
+        output layer keeps Kaiming's initialisation, and `batch_size` counts all domains together.
+        """
+
+        @model_serializer(mode="wrap")
+        def _dump(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+            """A run's name is a hash of this, and stored runs have no `as_released`."""
+            values = dump(self)
+            if not self.as_released:
+                del values["as_released"]
+            return values
 
     classifies = False
 
@@ -54,9 +78,10 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
         super().__init__(spec, task)
         settings = self.hyperparameters
         sides = range(1 if settings.shared else 2)
+        channels = 3 if settings.as_released else task.channels
         autoencoders = [
             Autoencoder(
-                task.channels,
+                channels,
                 settings.width,
                 settings.downsamplings,
                 settings.residual_blocks,
@@ -69,7 +94,7 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
             for autoencoder in autoencoders:
                 autoencoder.content_encoder.start_colour_blind()
         shape = (
-            task.channels,
+            channels,
             settings.width,
             settings.discriminator_layers,
             settings.discriminator_scales,
@@ -115,40 +140,65 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
         return super().rate_factor(step) / 2 ** (step // self.hyperparameters.halve_rate_every)
 
     def update(self, batch: Batch) -> Terms:
-        images = centre(batch.images)
-        if batch.step == 0:
+        images = self.inputs(batch.images)
+        if batch.step == 0 and not self.hyperparameters.as_released:
             for side, _, _ in self.directions:
                 start_at_mean_colour(side.decoder.output, images)
-        discriminator = self.discriminator_loss(images)
+        # The discriminators' step leaves the encoders as they are, so both steps share these.
+        codes = [source.encode(images) for source, _, _ in self.directions]
+        discriminator = self.discriminator_loss(images, codes)
         self.descend("discriminators", discriminator, batch.step)
-        terms = self.autoencoder_terms(images)
+        terms = self.autoencoder_terms(images, codes)
         weighted = [getattr(self.hyperparameters, f"{n}_weight") * t for n, t in terms.items()]
         loss = torch.stack(weighted).sum()
         self.descend("autoencoders", loss, batch.step)
         return {"discriminator": discriminator, **terms, "loss": loss}
 
-    def discriminator_loss(self, images: Tensor) -> Tensor:
+    def inputs(self, images: Tensor) -> Tensor:
+        """The images that a step trains on, in the networks' range."""
+        if not self.hyperparameters.as_released:
+            return centre(images)
+        chosen = torch.randperm(len(images))[: self.spec.batch_size]
+        return to_rgb(images[send(chosen, images)])
+
+    def discriminator_loss(self, images: Tensor, codes: list[Codes]) -> Tensor:
         losses = []
-        for source, target, discriminator in self.directions:
+        for (content, _), (_, target, discriminator) in zip(codes, self.directions, strict=True):
             with torch.no_grad():
-                fakes = target.decode(source.content_encoder(images), self._draw_styles(images))
-            losses.append(least_squares(discriminator(fakes), 0))
-            losses.append(least_squares(discriminator(images), 1))
+                fakes = target.decode(content, self._draw_styles(images))
+            scales = [scores.chunk(2) for scores in discriminator(torch.cat([fakes, images]))]
+            losses.append(least_squares([of_fakes for of_fakes, _ in scales], 0))
+            losses.append(least_squares([of_images for _, of_images in scales], 1))
         return torch.stack(losses).sum()
 
-    def autoencoder_terms(self, images: Tensor) -> Terms:
-        both = [self._translation_terms(images, *direction) for direction in self.directions]
+    def autoencoder_terms(self, images: Tensor, codes: list[Codes]) -> Terms:
+        """`codes` has each side's content and style of `images`."""
+        both = [
+            self._translation_terms(images, of_source, of_target, *direction)
+            for of_source, of_target, direction in zip(
+                codes, codes[::-1], self.directions, strict=True
+            )
+        ]
         return {name: torch.stack([terms[name] for terms in both]).sum() for name in both[0]}
 
     def _translation_terms(
-        self, images: Tensor, source: Autoencoder, target: Autoencoder, judge: Discriminator
+        self,
+        images: Tensor,
+        of_source: Codes,
+        of_target: Codes,
+        source: Autoencoder,
+        target: Autoencoder,
+        judge: Discriminator,
     ) -> Terms:
-        content, style = source.encode(images)
+        """The target side also rebuilds its own image here, in one pass with the translation."""
+        content, style = of_source
+        own_content, own_style = of_target
         drawn = self._draw_styles(images)
-        translated = target.decode(content, drawn)
+        decoded = target.decode(torch.cat([content, own_content]), torch.cat([drawn, own_style]))
+        translated, rebuilt = decoded.chunk(2)
         recovered_content, recovered_style = target.encode(translated)
         terms = {
-            "image": F.l1_loss(source.decode(content, style), images),
+            "image": F.l1_loss(rebuilt, images),
             "adversarial": least_squares(judge(translated), 1),
             "content": F.l1_loss(recovered_content, content),
             "style": F.l1_loss(recovered_style, drawn),
@@ -163,4 +213,5 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
     def as_transformation(self) -> Restyling:
         """The learned G, from side A to side B."""
         side_a, side_b, _ = self.directions[0]
-        return Restyling(side_a, side_b, self.spec.pixels, seen=self.task.sources)
+        as_released = self.hyperparameters.as_released
+        return Restyling(side_a, side_b, self.spec.pixels, self.task.sources, as_released)

@@ -10,7 +10,7 @@ from ..batch import Batch
 from ..errors import InputError
 from ..networks.layers import centre, uncentre
 from ..networks.munit import Autoencoder
-from ..tensors import resize, send
+from ..tensors import from_rgb, resize, send, to_rgb
 from .base import Transformation
 from .registry import register_transformation
 
@@ -29,7 +29,12 @@ class Restyling(Transformation):
     """
 
     def __init__(
-        self, side_a: Autoencoder, side_b: Autoencoder, pixels: int, seen: tuple[str, ...] | None
+        self,
+        side_a: Autoencoder,
+        side_b: Autoencoder,
+        pixels: int,
+        seen: tuple[str, ...] | None,
+        as_released: bool = False,
     ) -> None:
         self.content_encoder = copy.deepcopy(side_a.content_encoder)
         self.style_encoder = copy.deepcopy(side_b.style_encoder)
@@ -38,10 +43,15 @@ class Restyling(Transformation):
         self.of_a_side = side_a.sizes
         self.pixels = pixels
         self.seen = seen
+        self.as_released = as_released
 
     def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         content = self.content_encoder(self._prepare(images))
-        restyled = uncentre(self.decoder(content, send(codes, images)).tanh())
+        restyled = self.decoder(content, send(codes, images)).tanh()
+        if self.as_released:
+            restyled = from_rgb(restyled.clamp(min=0), images.shape[1])
+        else:
+            restyled = uncentre(restyled)
         size = images.shape[-2:]
         shrinks = max(size) > self.pixels
         detail = images - resize(resize(images, self.pixels), size) if shrinks else 0
@@ -55,15 +65,20 @@ class Restyling(Transformation):
         return self.style_encoder(self._prepare(examples.images))
 
     def sizes(self) -> dict[str, Any]:
-        return self.of_a_side | {"pixels": self.pixels}
+        sizes = self.of_a_side | {"pixels": self.pixels}
+        # A file's checksum covers these, and the files of format 1 have no such entry.
+        return sizes | {"as_released": True} if self.as_released else sizes
 
     @classmethod
     def from_sizes(cls, **sizes: Any) -> Self:
         pixels = sizes.pop("pixels")
+        as_released = sizes.pop("as_released", False)
         side = Autoencoder(**sizes)
-        return cls(side, side, pixels, ())
+        return cls(side, side, pixels, (), as_released)
 
     def _prepare(self, images: Tensor) -> Tensor:
+        if self.as_released:
+            return to_rgb(resize(images, self.pixels))
         channels = self.of_a_side["channels"]
         if images.shape[1] != channels:
             raise InputError(

@@ -13,11 +13,13 @@ from mbdg_repro.core.networks.classifiers import ConvNet, Featurizer
 from mbdg_repro.core.settings import Settings
 from mbdg_repro.experiments.backbones.by_name import kind_of
 from mbdg_repro.experiments.devices import has_bfloat16
+from mbdg_repro.experiments.runs.convolutions import use_faster_convolutions
 from mbdg_repro.experiments.runs.passes import mixes_images, replacing
 from mbdg_repro.experiments.runs.speed import speed_up, takes_bfloat16, takes_channels_last
 from mbdg_repro.experiments.runs.winograd import use_winograd
 from mbdg_repro.experiments.spec import RunSpec
 
+WIDE_MUNIT = 64
 WIDE_FOR_WINOGRAD = 64
 PIXELS_FOR_WINOGRAD = (64, 112, 144, 224, 448)
 STEPS_THAT_REPAY_COMPILING = 1000
@@ -36,6 +38,7 @@ class Acceleration(Settings):
     """Whether the training images stay on the device. If not, a thread may `prefetch` them."""
     prefetch: bool = False
     winograd: bool = False
+    munit_convolutions: bool = False
     bfloat16_generators: bool = False
     """Of those that are frozen."""
     split: int = 0
@@ -61,6 +64,8 @@ def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
     compiled = spec.compile
     if compiled is None:
         compiled = graphs or (cuda and ours and spec.steps >= STEPS_THAT_REPAY_COMPILING)
+    wide_munit = device.type == "cpu" and not compiled and _has_wide_munit(spec)
+    lowers_generators = (cuda or wide_munit) and spec.precision != "float32"
     return Acceleration(
         bfloat16=classifies and takes_bfloat16(spec, device),
         channels_last=takes_channels_last(spec, device),
@@ -71,8 +76,15 @@ def choose_acceleration(spec: RunSpec, device: torch.device) -> Acceleration:
         resident=cuda,
         prefetch=device.type != "cpu",
         winograd=classifies and _takes_winograd(spec, device),
-        bfloat16_generators=cuda and spec.precision != "float32" and has_bfloat16(device),
+        munit_convolutions=wide_munit,
+        bfloat16_generators=lowers_generators and has_bfloat16(device),
     )
+
+
+def _has_wide_munit(spec: RunSpec) -> bool:
+    """Whether the run trains one, or has one as its G."""
+    munit = spec.generator or spec
+    return munit.algorithm == "munit" and int(munit.hyperparameters["width"] or 0) >= WIDE_MUNIT
 
 
 def _takes_winograd(spec: RunSpec, device: torch.device) -> bool:
@@ -88,6 +100,8 @@ def accelerate(algorithm: Algorithm, how: Acceleration) -> None:
     for optimizer in algorithm.optimizers.values():
         for group in optimizer.param_groups:
             group["fused"] = how.fused or None
+    if how.munit_convolutions:
+        use_faster_convolutions(getattr(algorithm, "transformation", algorithm))
     if algorithm.classifies:
         for module in algorithm.classifier.modules():
             if isinstance(module, ConvNet | Backbone):

@@ -141,14 +141,15 @@ def resolve_settings(
     of_spec = [name for name in (*_spec_fields(algorithm), *G_SETTINGS) if name in values]
     fields = {**shared, **located, **{name: values.pop(name) for name in of_spec}}
     fields["algorithm"] = algorithm.name
-    fields["hyperparameters"] = validate(algorithm.Hyperparameters, values, prefix).model_dump()
+    hyperparameters = validate(algorithm.Hyperparameters, values, prefix)
+    fields["hyperparameters"] = hyperparameters.model_dump()
     spec = validate(RunSpec, fields, prefix)
 
     usual = {name: field.default for name, field in RunSpec.model_fields.items()}
     with_this_g = {name: defaults.get(name, usual[name]) for name in G_SETTINGS}
-    usual |= algorithm.Hyperparameters().model_dump()
+    usual |= dict(algorithm.Hyperparameters())
     usual |= _fitted(sizes.settings, algorithm, domains, {}) | with_this_g
-    final = dict(spec) | spec.hyperparameters
+    final = dict(spec) | dict(hyperparameters)
     changed = {
         name: final[name]
         for name in sorted(asked)
