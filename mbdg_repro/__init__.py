@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from mbdg_repro.core.primal_dual import prediction_distance as prediction_distance
     from mbdg_repro.core.transformations import Transformation as Transformation
     from mbdg_repro.core.transformations.files import load_transformation as load_transformation
+    from mbdg_repro.core.transformations.quality import (
+        check_transformation as check_transformation,
+    )
     from mbdg_repro.core.transformations.registry import (
         register_transformation as register_transformation,
     )
@@ -61,6 +64,7 @@ _MODULES = {
     "RunSpec": "experiments.spec",
     "Transformation": "core.transformations",
     "audit": "applied.assess.audit",
+    "check_transformation": "core.transformations.quality",
     "clear_caches": "experiments.store.caches",
     "compare": "applied.assess.compare",
     "fit": "experiments.runs.fit",

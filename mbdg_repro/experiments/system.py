@@ -5,7 +5,6 @@ import os
 import platform
 import signal
 import subprocess
-import sys
 import threading
 import uuid
 from collections.abc import Iterator
@@ -15,7 +14,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from platformdirs import user_data_path
-from tqdm import tqdm
 
 from mbdg_repro import __version__
 from mbdg_repro.core.errors import RunError
@@ -26,8 +24,6 @@ PACKAGE = Path(__file__).resolve().parents[1]
 LIBRARIES = ("torch", "torchvision", "numpy", "pillow")
 PARTIAL = ".partial"
 PathLike = str | os.PathLike[str]
-TO_TERMINAL = "MBDG_PROGRESS_TO_TERMINAL"
-"""Set for the kernels that `reproduce` starts, whose notebook nobody is watching."""
 BYTES_A_WORKER = 2 * 2**30
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -136,27 +132,6 @@ def deferring_interrupt() -> Iterator[threading.Event]:
         yield asked
     finally:
         signal.signal(signal.SIGINT, usual)
-
-
-def progress_bar(
-    description: str, total: int | None, done: int, unit: str, show: bool
-) -> "tqdm[Any]":
-    options: dict[str, Any] = dict(desc=description, total=total, initial=done, unit=unit)
-    options["unit_scale"] = unit == "B"
-    if os.environ.get(TO_TERMINAL) and not hasattr(tqdm, "_lock"):
-        # tqdm's own lock is a semaphore, which Python reports as leaked when the kernel is ended.
-        tqdm.set_lock(threading.RLock())
-    if not show:
-        return tqdm(disable=True)
-    in_a_kernel = {"ipykernel", "IPython"} <= set(sys.modules) and sys.modules[
-        "IPython"
-    ].get_ipython()
-    if in_a_kernel and not os.environ.get(TO_TERMINAL):
-        # As text, because a widget would reopen as an error in a saved notebook.
-        return tqdm(file=sys.stdout, mininterval=1, smoothing=0.05, ncols=100, **options)
-    terminal = sys.__stderr__ if os.environ.get(TO_TERMINAL) else sys.stderr
-    interval = 0.5 if terminal is not None and terminal.isatty() else 30
-    return tqdm(file=terminal, mininterval=interval, maxinterval=60, smoothing=0.05, **options)
 
 
 def capacity() -> int:

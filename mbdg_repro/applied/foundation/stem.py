@@ -18,6 +18,7 @@ from mbdg_repro.applied.foundation.adapter import as_stored
 from mbdg_repro.applied.foundation.cache import FeatureCache
 from mbdg_repro.core.errors import DivergedError
 from mbdg_repro.core.networks.classifiers import Featurizer
+from mbdg_repro.core.progress import progress_bar
 from mbdg_repro.core.seeding import seed_of, seeded
 from mbdg_repro.core.transformations import Transformation
 from mbdg_repro.experiments.datasets import Benchmark, Domain, Split
@@ -26,7 +27,6 @@ from mbdg_repro.experiments.runs.speed import speed_up, takes_bfloat16, takes_ch
 from mbdg_repro.experiments.runs.transformations import roles_of_g
 from mbdg_repro.experiments.spec import BACKBONE, RunSpec
 from mbdg_repro.experiments.store import checkpoints
-from mbdg_repro.experiments.system import progress_bar
 
 CHUNK = 16
 

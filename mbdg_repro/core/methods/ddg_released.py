@@ -1,4 +1,4 @@
-"""DDG as its authors released it, which made the published numbers, and a control for it.
+"""DDG as its authors released it, and a control for it.
 
 This is the second stage. It starts from the v and D of ddg_first_stage.py. x⁺ is x's fixed partner:
 on RotatedMNIST the same digit at another training angle, and elsewhere an image of x's class and
@@ -13,6 +13,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from ..batch import Batch
+from ..detail import with_detail
 from ..search import choice, power
 from ..settings import GENERATOR, Setup
 from ..tensors import resize
@@ -136,11 +137,9 @@ class ReleasedDDGAug(ReleasedDDG, name="ddg-aug-released", title="DDG-Aug (as re
     @torch.no_grad()
     def swap(self, semantic_donors: Tensor, variation_donors: Tensor) -> Tensor:
         """D(s(a), v(b)). If the first stage is smaller, what shrinking loses of b is added back."""
-        size = variation_donors.shape[-1]
         a = resize(semantic_donors, self.generator.pixels)
         b = resize(variation_donors, self.generator.pixels)
-        change = self.first_stage.eval().swap(a, b) - b
-        return (variation_donors + resize(change, size)).clamp(0, 1)
+        return with_detail(variation_donors, b, self.first_stage.eval().swap(a, b))
 
     def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from ..batch import Batch
+from ..detail import with_detail
 from ..errors import InputError
+from ..generator_checks import GeneratorChecks
 from ..networks.layers import centre, uncentre
 from ..networks.munit import Autoencoder
 from ..tensors import from_rgb, resize, send, to_rgb
@@ -25,8 +27,14 @@ class Restyling(Transformation):
     """G(x, e) = Decoder_B(Content_A(x), e), with e ~ N(0, I). It holds copies of those networks.
 
     Images of another size than G was learned at are resized on the way in and out. The
-    fine detail that shrinking loses is added back, so a small G does not blur large images.
+    fine detail that shrinking loses is added back in the new colours, so a small G does not blur
+    large images.
     """
+
+    as_released = False
+    """Whether its networks read and paint RGB in [0, 1], as the MBDG authors' do."""
+    checks: GeneratorChecks | None = None
+    """What `learn_transformation` measured."""
 
     def __init__(
         self,
@@ -46,23 +54,19 @@ class Restyling(Transformation):
         self.as_released = as_released
 
     def forward(self, images: Tensor, codes: Tensor) -> Tensor:
-        content = self.content_encoder(self._prepare(images))
-        restyled = self.decoder(content, send(codes, images)).tanh()
+        small = resize(images, self.pixels)
+        content = self.content_encoder(self._as_input(small))
+        output = self.decoder(content, send(codes, images)).tanh()
         if self.as_released:
-            restyled = from_rgb(restyled.clamp(min=0), images.shape[1])
-        else:
-            restyled = uncentre(restyled)
-        size = images.shape[-2:]
-        shrinks = max(size) > self.pixels
-        detail = images - resize(resize(images, self.pixels), size) if shrinks else 0
-        return (resize(restyled, size) + detail).clamp(0, 1)
+            return with_detail(images, small, from_rgb(output.clamp(min=0), images.shape[1]))
+        return with_detail(images, small, uncentre(output))
 
     def draw_codes(self, count: int) -> Tensor:
         return torch.randn(count, self.of_a_side["style_size"])
 
     @torch.no_grad()
     def codes_towards(self, batch: Batch, examples: Batch) -> Tensor:
-        return self.style_encoder(self._prepare(examples.images))
+        return self.style_encoder(self._as_input(resize(examples.images, self.pixels)))
 
     def sizes(self) -> dict[str, Any]:
         sizes = self.of_a_side | {"pixels": self.pixels}
@@ -76,13 +80,13 @@ class Restyling(Transformation):
         side = Autoencoder(**sizes)
         return cls(side, side, pixels, (), as_released)
 
-    def _prepare(self, images: Tensor) -> Tensor:
+    def _as_input(self, images: Tensor) -> Tensor:
         if self.as_released:
-            return to_rgb(resize(images, self.pixels))
+            return to_rgb(images)
         channels = self.of_a_side["channels"]
         if images.shape[1] != channels:
             raise InputError(
                 f"This G was learned on images of {channels} channels, and these have "
                 f"{images.shape[1]}. Choose another G."
             )
-        return centre(resize(images, self.pixels))
+        return centre(images)

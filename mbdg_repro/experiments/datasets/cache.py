@@ -19,6 +19,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from mbdg_repro.core.errors import RunError
+from mbdg_repro.core.progress import progress_bar
 from mbdg_repro.experiments.datasets.decoding import (
     UnreadableImageError,
     White,
@@ -33,7 +34,6 @@ from mbdg_repro.experiments.store.caches import SOURCE
 from mbdg_repro.experiments.system import (
     PARTIAL,
     home_folder,
-    progress_bar,
     write_atomically,
     writing_atomically,
 )

@@ -16,7 +16,9 @@ from mbdg_repro.core.batch import Batch
 from mbdg_repro.core.errors import DivergedError
 from mbdg_repro.core.loop import take_step
 from mbdg_repro.core.methods.base import Algorithm, Terms
+from mbdg_repro.core.progress import progress_bar
 from mbdg_repro.core.tensors import trusting_images
+from mbdg_repro.core.transformations import Transformation
 from mbdg_repro.experiments.backbones.by_name import kind_of
 from mbdg_repro.experiments.datasets import Sources
 from mbdg_repro.experiments.datasets.batches import feed
@@ -35,7 +37,7 @@ from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.store.progress import write_progress
 from mbdg_repro.experiments.store.record import Environment, History
-from mbdg_repro.experiments.system import deferring_interrupt, describe_machine, progress_bar
+from mbdg_repro.experiments.system import deferring_interrupt, describe_machine
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +66,8 @@ class Loop:
         self.sources = sources
         self.scorer = scorer
         self.spec = spec
+        self.g_of_images: Transformation | None = None
+        """The run's G. On stored features, the algorithm has its stored draws instead."""
         self.folder = RunFolder.of(self.spec.key)
         self.acceleration = choose_acceleration(self.spec, algorithm.device)
         self.saver = checkpoints.Saver(self.folder, checkpoints.CHECKPOINT_SECONDS)

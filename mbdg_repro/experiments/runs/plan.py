@@ -192,8 +192,8 @@ def _resolve(
     check_settings(data, spec, prefix)
     needs, of_generator = _prerequisites(data, spec, shared, chosen, nested)
     changed = spec.changed | of_generator
-    update = {"needs": needs, "changed": changed, "revision": revision_of(spec, data)}
-    spec = spec.model_copy(update=update)
+    spec = spec.model_copy(update={"needs": needs, "changed": changed})
+    spec = spec.model_copy(update={"revision": revision_of(spec, data)})
     if chosen is None:  # A chosen generator can only be compared with a complete spec.
         check_algorithm(spec)
     return spec

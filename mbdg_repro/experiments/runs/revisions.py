@@ -5,14 +5,19 @@ tests/test_behaviour.py fails if a result changes and its revision does not.
 """
 
 from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.core.methods.ddg_released import ReleasedDDGAug
+from mbdg_repro.core.methods.munit import MUNIT
 from mbdg_repro.core.transformations.registry import links_of
 from mbdg_repro.experiments.backbones.by_name import kind_of
 from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.runs.saved_g import pixels_of_saved_g
 from mbdg_repro.experiments.spec import RunSpec
 
 CHANGES = {
     "backbone/hub": 1,
     "backbone/facebook/dinov2-small": -1,  # That change left this one as it was.
+    "restored detail": 1,
 }
 """By the names of `parts_of`. A part that is not here has never changed."""
 
@@ -27,7 +32,18 @@ def parts_of(spec: RunSpec, data: Benchmark) -> set[str]:
         f"backbone/{spec.backbone}",
         *(f"G/{link}" for link in links_of(spec.name_of_g)),
         *(["stored features"] if spec.stored_features else []),
+        *(["restored detail"] if _restores_detail(spec) else []),
     }
+
+
+def _restores_detail(spec: RunSpec) -> bool:
+    """Whether it enlarges the images of a generator that is smaller than they are."""
+    sizes = [run.pixels for run in spec.needs.values() if run.algorithm == MUNIT.name]
+    if spec.transformation_file is not None:
+        sizes += pixels_of_saved_g(spec)
+    if spec.generator and issubclass(ALGORITHMS.get(spec.algorithm, object), ReleasedDDGAug):
+        sizes.append(spec.generator.pixels)
+    return any(size < spec.pixels for size in sizes)
 
 
 def revision_of(spec: RunSpec, data: Benchmark) -> int:

@@ -8,6 +8,7 @@ from mbdg_repro.core.networks.backbone import probe_images
 from mbdg_repro.core.seeding import seeded
 from mbdg_repro.core.transformations.base import Transformation
 from mbdg_repro.core.transformations.files import checksum, is_a_path, load_transformation
+from mbdg_repro.core.transformations.learned import Restyling
 from mbdg_repro.core.transformations.registry import FILE
 from mbdg_repro.experiments.datasets.benchmark import Benchmark
 from mbdg_repro.experiments.datasets.table import tidy
@@ -34,9 +35,20 @@ def name_and_file(G: Transformation | PathLike) -> tuple[str, str]:
 
 def saved_g(spec: RunSpec, folder: RunFolder) -> Transformation:
     """From the run's own copy, or from where it was when the run was planned."""
+    return load_transformation(_file_of(spec, folder))
+
+
+def pixels_of_saved_g(spec: RunSpec) -> list[int]:
+    """The size at which each of its learned links works."""
+    file = _file_of(spec, RunFolder.of(spec.key))
+    G = _read(file, file.stat().st_mtime_ns)
+    return [link.pixels for link in G.modules() if isinstance(link, Restyling)]
+
+
+def _file_of(spec: RunSpec, folder: RunFolder) -> Path:
     for file in (folder.transformation_file, Path(str(spec.transformation_file))):
         if file.is_file() and _name_of(file) == spec.name_of_g:
-            return load_transformation(file)
+            return file
     raise InputError(
         f"{spec.transformation_file} has changed or moved since {spec.key} was planned. Restore "
         "it, or plan the run again."

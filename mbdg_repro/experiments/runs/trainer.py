@@ -14,6 +14,7 @@ from mbdg_repro.core.augmentation import AUGMENTATIONS
 from mbdg_repro.core.errors import InputError, RunError
 from mbdg_repro.core.methods import Algorithm, Task
 from mbdg_repro.core.methods.base import build_algorithm
+from mbdg_repro.core.methods.munit import MUNIT
 from mbdg_repro.core.seeding import seeded
 from mbdg_repro.core.transformations import Transformation
 from mbdg_repro.core.transformations.function import ImageFunction, on_device
@@ -28,6 +29,7 @@ from mbdg_repro.experiments.devices import choose_device, require_a_card
 from mbdg_repro.experiments.failures import explaining_interrupts, explaining_memory
 from mbdg_repro.experiments.plugins import load_as_planned
 from mbdg_repro.experiments.profiles import is_full_size
+from mbdg_repro.experiments.runs.checking_g import checks_of
 from mbdg_repro.experiments.runs.fitting import after_failure, fitted_to_the_card
 from mbdg_repro.experiments.runs.inputs import Inputs, inputs_of
 from mbdg_repro.experiments.runs.loop import Callback, Loop, environment_of, replay
@@ -173,8 +175,10 @@ class Trainer:
         )
         if not algorithm.classifies:
             return _loop(spec, algorithm, None, self.data.sources_for(spec))
-        domains, G = inputs.domains(self.data, G and G.to(self.device))
-        return _loop(spec, algorithm, G, domains)
+        domains, of_inputs = inputs.domains(self.data, G and G.to(self.device))
+        loop = _loop(spec, algorithm, of_inputs, domains)
+        loop.g_of_images = G
+        return loop
 
     def _complete(self, loop: Loop, inputs: Inputs, callback: Callback | None) -> Record:
         spec = loop.spec
@@ -191,11 +195,14 @@ class Trainer:
             "seen": {name: len(split) for name, split in loop.sources.splits.items()},
             "kept": {step: checkpoints.digest(weights) for step, weights in kept.items()},
         }
+        algorithm = loop.algorithm
+        G = algorithm.as_transformation() if isinstance(algorithm, MUNIT) else loop.g_of_images
+        about["g_checks"] = checks_of(G, spec, self.data, self.device)
         if loop.scorer is not None:
             about["left_out"] = loop.scorer.left_out
             about["under_g"] = loop.scorer.training_images_under_g()
             about["cautions"] = self.data.cautions
-        return self._write(inputs, history, loop.algorithm, about)
+        return self._write(inputs, history, algorithm, about)
 
     def _keep_backbone(self, spec: RunSpec, folder: RunFolder) -> Record:
         _say_if_damaged(folder)

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import from_json
 
+from mbdg_repro.core.generator_checks import GeneratorChecks
 from mbdg_repro.experiments.spec import OOD_VALIDATION, RunSpec
 from mbdg_repro.experiments.store.formats import FORMAT, require_known_format
 from mbdg_repro.experiments.store.migrations import migrate_record
@@ -116,6 +117,8 @@ class Record(History):
     """What was amiss in the data's files. They name none."""
     under_g: tuple[float, float] | None = None
     """Without validation images: the balanced accuracy on training images, before and after G."""
+    g_checks: GeneratorChecks | None = None
+    """Of the G that the run learned, or of its learned G at its own size. A record may lack it."""
     white: int | Literal["own"] | None = None
     """What the data was loaded with, so that new 16-bit images are read alike."""
     architecture: dict[str, Any] | None = None
@@ -130,6 +133,11 @@ class Record(History):
     """Of an adapted run: what `adapt` found at the site, and what it changed."""
     superseded: str | None = None
     """In the project's records: its commit, if today's code would train or name it otherwise."""
+
+    @property
+    def g_failure(self) -> str | None:
+        """A sentence on the checks that its learned G failed, if it failed any."""
+        return self.g_checks.describe_failures() if self.g_checks else None
 
     @property
     def target_accuracy(self) -> float | None:

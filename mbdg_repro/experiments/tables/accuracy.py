@@ -159,7 +159,8 @@ def tabulate(
         f"{earlier_code(outcome.superseded for outcome in runs)}."
     )
     notes = [_note(method.label, cell) for method in shown for cell in by_row[method]]
-    table = _as_table(pd.DataFrame(numbers), caption, [note for note in notes if note])
+    of_g = [note for method in shown for note in _failed_generators(method.label, methods[method])]
+    table = _as_table(pd.DataFrame(numbers), caption, [*filter(None, notes), *of_g])
     table = replace(table, label=f"{experiment.dataset} {experiment.profile} {rule.name}")
     if reference is None:
         return table
@@ -231,6 +232,18 @@ def _as_table(numbers: pd.DataFrame, caption: str, notes: Sequence[str]) -> Tabl
     highest = numbers[printed == columns.transform("max")]
     best = set(zip(highest["label"], highest["domain"], strict=True)) if len(cells) > 1 else set()
     return Table(cells, numbers, caption, notes, traces, best)
+
+
+def _failed_generators(label: str, runs: Sequence[Outcome]) -> list[str]:
+    """Their runs stay in the means. Leaving them out would flatter the method."""
+    failed = [run for run in runs if run.g_failure]
+    notes = [
+        f"{label}, {' and '.join(sorted(run.held_out))}, trial {run.trial}: {run.g_failure}"
+        for run in failed[:LACKS_SHOWN]
+    ]
+    if len(failed) > LACKS_SHOWN:
+        notes.append(f"{label}: G failed in {len(failed)} of {len(runs)} runs in all.")
+    return notes
 
 
 def _note(label: str, cell: Cell) -> str | None:

@@ -16,7 +16,7 @@ def outcome_of(record: Record) -> Outcome:
     domains = record.domains or sorted({*record.evaluations[-1].validation, *record.spec.held_out})
     started = record.environments[0].started
     outcome = planned(record.spec, domains, record.evaluations, started, record.title)
-    return replace(outcome, superseded=record.superseded)
+    return replace(outcome, superseded=record.superseded, g_failure=record.g_failure)
 
 
 def planned(

@@ -40,6 +40,8 @@ class Outcome:
     """Whether rules compare balanced accuracies. Tables report the plain one either way."""
     superseded: str | None = None
     """Its commit, if today's code would not repeat it."""
+    g_failure: str | None = None
+    """A sentence on the checks that its learned G failed."""
     arguments: Mapping[str, str] = field(default_factory=dict)
     """Of a run from a fork of DomainBed: those that DomainBed itself lacks."""
 

@@ -82,6 +82,13 @@ def _unknown_g(record: Record) -> str | None:
     )
 
 
+def _failed_g(record: Record) -> str | None:
+    if record.g_failure is None:
+        return None
+    steps = "generator.steps" if record.evaluations else "steps"
+    return f"Its {record.g_failure} Look at run.transformation(). Try more {steps}, or another G."
+
+
 def _no_validation(record: Record) -> str | None:
     if not (record.evaluations and record.spec.validation_share):
         return None
@@ -162,5 +169,12 @@ def _destroyed_class(record: Record) -> str | None:
     )
 
 
-SIGNS_OF_TRAINING = (_unknown_g, _no_validation, _unmet_margin, _slack_margin, _destroyed_class)
+SIGNS_OF_TRAINING = (
+    _unknown_g,
+    _failed_g,
+    _no_validation,
+    _unmet_margin,
+    _slack_margin,
+    _destroyed_class,
+)
 SIGNS = (_repeated_images, _cautions, *SIGNS_OF_TRAINING)

@@ -12,7 +12,7 @@ from typing import IO
 from tqdm.utils import CallbackIOWrapper
 
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.experiments.system import progress_bar
+from mbdg_repro.core.progress import progress_bar
 
 DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, lzma.LZMAError, zlib.error)
 

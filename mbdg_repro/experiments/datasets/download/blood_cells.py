@@ -10,8 +10,8 @@ from urllib.parse import quote
 
 from PIL import Image
 
+from mbdg_repro.core.progress import progress_bar
 from mbdg_repro.experiments.datasets.download.transfer import Remote, fetch
-from mbdg_repro.experiments.system import progress_bar
 
 HOST = "https://raw.githubusercontent.com"
 LIST = Path(__file__).with_suffix(".csv")

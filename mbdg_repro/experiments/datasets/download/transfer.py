@@ -18,7 +18,7 @@ from urllib3 import Retry
 from urllib3.exceptions import HTTPError, ReadTimeoutError
 
 from mbdg_repro.core.errors import InputError, RunError
-from mbdg_repro.experiments.system import progress_bar
+from mbdg_repro.core.progress import progress_bar
 
 STALL_SECONDS = 60.0
 BUSY = (429, 502, 503, 504)
