@@ -35,8 +35,9 @@ SMALL = {
     "discriminator_scales": 2,
     "shared": True,
     "colour_blind_start": True,
+    "headroom": 0.3,
 }
-"""A MUNIT that learns in a minute on a CPU. The last two settings are ours, and not MUNIT's."""
+"""A MUNIT that learns in a minute on a CPU. The last three settings are ours, and not MUNIT's."""
 LARGEST_CHECKED = 128
 """Larger images are checked at this size, or at twice G's own, so that few bytes are kept."""
 

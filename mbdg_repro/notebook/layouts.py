@@ -81,6 +81,7 @@ def compare(records: Sequence[Record], rule: Rule, layout: Layout) -> Table:
         notes.append("* Some of this cell's runs are missing. The CSV lists them.")
     if outcomes and numbers.eval("kind == 'domain' and n == 0").any():
         notes.append(f"{MISSING} This cell has no run.")
+    notes += [note for note in ours.notes if not note.startswith("* ")]
     return Table(
         _cells(numbers, MISSING if outcomes else NOT_RUN),
         numbers,

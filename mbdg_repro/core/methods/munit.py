@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from pydantic import (
+    Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -16,10 +17,10 @@ from torch import Tensor, nn
 
 from ..batch import Batch
 from ..errors import InputError
-from ..networks.layers import centre, start_at_mean_colour
-from ..networks.munit import Autoencoder, Discriminator, least_squares
+from ..networks.layers import start_at_mean_colour
+from ..networks.munit import Autoencoder, Discriminator, Scaling, least_squares
 from ..settings import Setup
-from ..tensors import send, to_rgb
+from ..tensors import send
 from ..transformations.learned import Restyling
 from .base import Algorithm, Task, Terms
 
@@ -54,6 +55,8 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
         """One autoencoder and one discriminator serve both sides, at half the cost."""
         colour_blind_start: bool = False
         """The content encoder starts out unable to tell the channels apart, and may learn to."""
+        headroom: float = Field(default=0.0, ge=0, lt=1)
+        """Ours: how far black and white lie inside the range of the decoder's tanh."""
         adversarial_weight: NonNegativeFloat = 1.0
         image_weight: NonNegativeFloat = 10.0
         content_weight: NonNegativeFloat = 1.0
@@ -66,10 +69,11 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
 
         @model_serializer(mode="wrap")
         def _dump(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-            """A run's name is a hash of this, and stored runs have no `as_released`."""
+            """A run's name is a hash of this, and stored runs lack the two that are left out."""
             values = dump(self)
-            if not self.as_released:
-                del values["as_released"]
+            for name in ("headroom", "as_released"):
+                if not values[name]:
+                    del values[name]
             return values
 
     classifies = False
@@ -77,6 +81,7 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
     def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
         settings = self.hyperparameters
+        self.scaling = Scaling(settings.headroom, settings.as_released)
         sides = range(1 if settings.shared else 2)
         channels = 3 if settings.as_released else task.channels
         autoencoders = [
@@ -112,6 +117,8 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
     @classmethod
     def check(cls, spec: Setup) -> None:
         settings = cls.Hyperparameters.model_validate(spec.hyperparameters)
+        if settings.as_released and settings.headroom:
+            raise InputError("as_released has its own range of images. Leave out headroom.")
         multiple = 2**settings.downsamplings
         smallest = max(
             4,
@@ -140,7 +147,7 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
         return super().rate_factor(step) / 2 ** (step // self.hyperparameters.halve_rate_every)
 
     def update(self, batch: Batch) -> Terms:
-        images = self.inputs(batch.images)
+        images = self.scaling.to_networks(self.chosen(batch.images))
         if batch.step == 0 and not self.hyperparameters.as_released:
             for side, _, _ in self.directions:
                 start_at_mean_colour(side.decoder.output, images)
@@ -154,12 +161,12 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
         self.descend("autoencoders", loss, batch.step)
         return {"discriminator": discriminator, **terms, "loss": loss}
 
-    def inputs(self, images: Tensor) -> Tensor:
-        """The images that a step trains on, in the networks' range."""
+    def chosen(self, images: Tensor) -> Tensor:
+        """Those of a batch that a step trains on."""
         if not self.hyperparameters.as_released:
-            return centre(images)
-        chosen = torch.randperm(len(images))[: self.spec.batch_size]
-        return to_rgb(images[send(chosen, images)])
+            return images
+        positions = torch.randperm(len(images))[: self.spec.batch_size]
+        return images[send(positions, images)]
 
     def discriminator_loss(self, images: Tensor, codes: list[Codes]) -> Tensor:
         losses = []
@@ -213,5 +220,4 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
     def as_transformation(self) -> Restyling:
         """The learned G, from side A to side B."""
         side_a, side_b, _ = self.directions[0]
-        as_released = self.hyperparameters.as_released
-        return Restyling(side_a, side_b, self.spec.pixels, self.task.sources, as_released)
+        return Restyling(side_a, side_b, self.spec.pixels, self.task.sources, self.scaling)

@@ -1,18 +1,43 @@
 """MUNIT's networks (Huang et al., 2018): an image ↔ content and style, and the discriminator."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..tensors import from_rgb, to_rgb
 from .layers import (
     AdaptiveResidualBlock,
     ResidualBlock,
+    centre,
     convolution,
     initialise,
     instance_norm,
     perceptron,
+    uncentre,
     upsampling,
 )
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Between images in [0, 1] and what the networks read and paint, which is within [−1, 1]."""
+
+    headroom: float = 0.0
+    """Black and white lie this far inside the tanh's range. At its ends, no gradient is left."""
+    as_released: bool = False
+    """RGB in [0, 1] on the way in and out, as in the MBDG authors' code."""
+
+    def to_networks(self, images: Tensor) -> Tensor:
+        if self.as_released:
+            return to_rgb(images)
+        return (1 - self.headroom) * centre(images)
+
+    def to_images(self, outputs: Tensor, channels: int) -> Tensor:
+        if self.as_released:
+            return from_rgb(outputs.clamp(min=0), channels)
+        return uncentre(outputs / (1 - self.headroom)).clamp(0, 1)
 
 
 class ContentEncoder(nn.Sequential):
@@ -68,7 +93,7 @@ class Decoder(nn.Module):
 
 
 class Autoencoder(nn.Module):
-    """Both encoders and the decoder. Images are in [−1, 1]: see `centre`."""
+    """Both encoders and the decoder. Images are in the units of a `Scaling`."""
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """G from a trained MUNIT."""
 
 import copy
+from dataclasses import asdict
 from typing import Any, Self
 
 import torch
@@ -10,9 +11,8 @@ from ..batch import Batch
 from ..detail import with_detail
 from ..errors import InputError
 from ..generator_checks import GeneratorChecks
-from ..networks.layers import centre, uncentre
-from ..networks.munit import Autoencoder
-from ..tensors import from_rgb, resize, send, to_rgb
+from ..networks.munit import Autoencoder, Scaling
+from ..tensors import resize, send
 from .base import Transformation
 from .registry import register_transformation
 
@@ -31,8 +31,7 @@ class Restyling(Transformation):
     large images.
     """
 
-    as_released = False
-    """Whether its networks read and paint RGB in [0, 1], as the MBDG authors' do."""
+    scaling = Scaling()
     checks: GeneratorChecks | None = None
     """What `learn_transformation` measured."""
 
@@ -42,7 +41,7 @@ class Restyling(Transformation):
         side_b: Autoencoder,
         pixels: int,
         seen: tuple[str, ...] | None,
-        as_released: bool = False,
+        scaling: Scaling,
     ) -> None:
         self.content_encoder = copy.deepcopy(side_a.content_encoder)
         self.style_encoder = copy.deepcopy(side_b.style_encoder)
@@ -51,15 +50,13 @@ class Restyling(Transformation):
         self.of_a_side = side_a.sizes
         self.pixels = pixels
         self.seen = seen
-        self.as_released = as_released
+        self.scaling = scaling
 
     def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         small = resize(images, self.pixels)
         content = self.content_encoder(self._as_input(small))
         output = self.decoder(content, send(codes, images)).tanh()
-        if self.as_released:
-            return with_detail(images, small, from_rgb(output.clamp(min=0), images.shape[1]))
-        return with_detail(images, small, uncentre(output))
+        return with_detail(images, small, self.scaling.to_images(output, images.shape[1]))
 
     def draw_codes(self, count: int) -> Tensor:
         return torch.randn(count, self.of_a_side["style_size"])
@@ -69,24 +66,23 @@ class Restyling(Transformation):
         return self.style_encoder(self._as_input(resize(examples.images, self.pixels)))
 
     def sizes(self) -> dict[str, Any]:
-        sizes = self.of_a_side | {"pixels": self.pixels}
-        # A file's checksum covers these, and the files of format 1 have no such entry.
-        return sizes | {"as_released": True} if self.as_released else sizes
+        sizes: dict[str, Any] = self.of_a_side | {"pixels": self.pixels}
+        if self.scaling != Scaling():  # A file's checksum covers these, and older files lack it.
+            sizes["scaling"] = asdict(self.scaling)
+        return sizes
 
     @classmethod
     def from_sizes(cls, **sizes: Any) -> Self:
         pixels = sizes.pop("pixels")
-        as_released = sizes.pop("as_released", False)
+        scaling = Scaling(**sizes.pop("scaling", {}))
         side = Autoencoder(**sizes)
-        return cls(side, side, pixels, (), as_released)
+        return cls(side, side, pixels, (), scaling)
 
     def _as_input(self, images: Tensor) -> Tensor:
-        if self.as_released:
-            return to_rgb(images)
         channels = self.of_a_side["channels"]
-        if images.shape[1] != channels:
+        if images.shape[1] != channels and not self.scaling.as_released:
             raise InputError(
                 f"This G was learned on images of {channels} channels, and these have "
                 f"{images.shape[1]}. Choose another G."
             )
-        return centre(images)
+        return self.scaling.to_networks(images)
