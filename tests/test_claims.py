@@ -108,6 +108,13 @@ def test_a_method_whose_constraint_did_not_act_is_not_tested():
     assert verdict(with_an_idle_rival.lead("low", ["high"], ["a"])) == "not reproduced"
 
 
+def test_one_failed_generator_leaves_a_claim_not_tested():
+    table = scores(high=[(t, "a", 5 + t) for t in range(3)], low=[(t, "a", 1) for t in range(3)])
+    assert verdict(table.lead("high", ["low"], ["a"])) == "reproduced"
+    with_a_blank_g = replace(table, failed=frozenset({"high0a"}))
+    assert verdict(with_a_blank_g.lead("high", ["low"], ["a"])) == "not tested"
+
+
 def test_a_tables_cell_knows_whether_the_constraint_of_its_runs_acted():
     records = ResultsFolder(ROOT / "figures/11_pacs").read_runs("classifiers")
     mbdg = [r for r in records if r.spec.algorithm == "mbdg" and not r.spec.changed]

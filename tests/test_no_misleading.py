@@ -112,7 +112,7 @@ def test_the_verdict_on_colored_mnist_says_what_it_needs():
     table = (ROOT / "figures/28_claims/mbdg_colored_mnist.md").read_text("utf-8")
     assert "our margin and our dual step" in table
     assert re.search(r"MBDG \(learned G, our start\) beats all 14", table)
-    assert re.search(r"With nothing of ours, MBDG \(learned G\) beats", table)
+    assert re.search(r"Unmodified, MBDG \(learned G\) beats", table)
 
 
 def test_gains_are_compared_between_the_same_trials():

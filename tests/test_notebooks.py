@@ -71,7 +71,7 @@ def test_recorded_runs_are_real_runs_of_reported_trials():
     full_size = [r for r in records if r.spec.profile == "paper" and r.spec.algorithm != "munit"]
     *digits, pacs = full_size
     sizes = [(r.step, r.spec.pixels, r.spec.hyperparameters["width"]) for r in digits]
-    assert sizes == [(5001, 28, 64)] * 2
+    assert sizes == [(5001, 28, 64)] * 13
     assert (pacs.step, pacs.spec.pixels, pacs.spec.backbone) == (300, 224, "resnet50.tv_in1k")
     assert (pacs.spec.batch_size, pacs.spec.backbone_weights) == (32, "pretrained")
     assert max(record.spec.trial for record in records) < 100

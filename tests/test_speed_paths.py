@@ -107,7 +107,12 @@ def test_bfloat16_stays_inside_the_featurizer(colored):
 def test_a_gpu_gets_all_its_paths_unless_the_backbone_is_the_users(colored, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     spec, gpu = mbdg_repro.plan(colored, "erm", profile="paper"), torch.device("cuda")
-    usual = {*Acceleration.model_fields} - {"winograd", "cuda_graphs", "split"}
+    usual = {*Acceleration.model_fields} - {
+        "winograd",
+        "munit_convolutions",
+        "cuda_graphs",
+        "split",
+    }
     assert {*choose_acceleration(spec, gpu).names} == usual
     graphs = mbdg_repro.plan(colored, "munit", profile="smoke", settings={"cuda_graphs": True})
     assert {"compiled", "cuda_graphs"} < {*choose_acceleration(graphs, gpu).names}

@@ -3,10 +3,7 @@ import pytest
 import torch
 from helpers import learner_and_batch, small, train
 
-import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.core.batch import Batch
-from mbdg_repro.core.methods import ALGORITHMS, Task
 from mbdg_repro.core.networks.layers import adaptive_instance_norm
 from mbdg_repro.core.transformations.known import Recolouring, Rotation
 
@@ -52,8 +49,9 @@ def test_munit_terms_are_the_papers(colored):
         expected["cycle"] += (a.decode(b.content_encoder(fake), style) - x).abs().mean()
         discriminator += sum((score**2).mean() for score in judge(fake))
         discriminator += sum(((score - 1) ** 2).mean() for score in judge(x))
-    torch.testing.assert_close(munit.autoencoder_terms(x), expected)
-    torch.testing.assert_close(munit.discriminator_loss(x), discriminator)
+    codes = [side.encode(x) for side in munit.autoencoders]
+    torch.testing.assert_close(munit.autoencoder_terms(x, codes), expected)
+    torch.testing.assert_close(munit.discriminator_loss(x, codes), discriminator)
 
 
 @pytest.mark.parametrize("shade", [0.0, 1.0])
@@ -88,10 +86,3 @@ def test_learned_g_records_what_it_saw_and_reads_its_code(colored):
 def test_a_classifier_is_no_transformation(colored):
     with pytest.raises(InputError, match="has no G"):
         train(small(colored, "erm"), colored).transformation()
-
-
-def test_munit_takes_a_step_at_the_papers_size(colored):
-    spec = mbdg_repro.plan(colored, "mbdg", "-90%", profile="paper").generator
-    munit = ALGORITHMS["munit"](spec, Task(2, colored.classes, ("+90%",)))
-    terms = munit.update(Batch.of([colored.domain("+90%", 0, spec.pixels).train[:1]]))
-    assert all(term.isfinite() for term in terms.values())

@@ -25,7 +25,7 @@ def with_detail(images: Tensor, small: Tensor, redrawn: Tensor) -> Tensor:
     if max(size) > max(small.shape[-2:]):
         detail = images - resize(small, size)
         recoloured = colour_matrices(small, redrawn).to(detail) @ detail.flatten(2)
-        result = result + recoloured.view(detail.shape)
+        result = result + recoloured.view(detail.shape).to(detail)
     return result.clamp(0, 1)
 
 

@@ -65,6 +65,9 @@ class ResultsFolder:
         np.savez_compressed(buffer, format=np.array(FORMAT), **images)  # type: ignore[arg-type]
         write_atomically(self.records / f"{name}.npz", buffer.getbuffer())
 
+    def images_if_any(self, name: str) -> Images:
+        return self.read_images(name) if (self.records / f"{name}.npz").exists() else {}
+
     def read_images(self, name: str) -> Images:
         path = self._recorded(f"{name}.npz")
         with np.load(path, allow_pickle=False) as archive:

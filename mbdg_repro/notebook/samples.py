@@ -84,15 +84,19 @@ def sample_grids(data: Benchmark, records: Sequence[Record]) -> Iterator[Caption
     for prefix, runs in [("", learned), ("", joint), ("released_", first_stages)]:
         for spec in filter(None, runs[:1]):
             model = train(spec, data, progress=False).model()
-            for name, rows in generator_grids(model, _training_images(data, spec)).items():
+            own = _training_images(data, spec.model_copy(update={"pixels": specs[0].pixels}))
+            for name, rows in generator_grids(model, own).items():
                 yield prefix + name, _grid(rows), generated
 
 
 def generator_grids(model: Algorithm, images: Tensor) -> dict[str, dict[str, Tensor]]:
-    """Each grid's labelled rows: MUNIT's styles, or DDG's swaps and interpolation."""
-    images = resize(images, model.spec.pixels)
+    """Each grid's labelled rows: MUNIT's styles, or DDG's swaps and interpolation.
+
+    MUNIT's are what a classifier would get, at the size of `images`. DDG's have its own size.
+    """
     if isinstance(model, MUNIT):
         return {"styles": _styles(model, images)}
+    images = resize(images, model.spec.pixels)
     assert isinstance(model, DDG | FirstStage)
     return {"swaps": _swaps(model, images), "interpolation": _interpolation(model, images)}
 

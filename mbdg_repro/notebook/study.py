@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 from torch import Tensor
@@ -161,6 +162,21 @@ class Study(Runner, Page):
         if {"algorithm", "label"} <= set(frame):  # An earlier row has the label of its day.
             frame["label"] = frame["run"].map({spec.key: label(spec) for spec in specs})
         self.keep_frame(name, frame)
+
+    def draw(
+        self,
+        name: str,
+        specs: Sequence[RunSpec],
+        data: Benchmark,
+        function: Callable[[Run], Tensor],
+    ) -> None:
+        """`keep_images` of `function`, under each run's name. Earlier images are reused."""
+        earlier = self._earlier.images_if_any(name) if self._earlier else {}
+        images = {key: torch.from_numpy(array) / 255 for key, array in earlier.items()}
+        missing = [spec for spec in specs if spec.key not in images]
+        for run in self.train(missing, data):
+            images[run.record.spec.key] = function(run)
+        self.keep_images(name, **{spec.key: images[spec.key] for spec in specs})
 
     def show_yours(self, records: Sequence[Record]) -> None:
         """Their last step, and that of the recorded runs. A mere check is folded away."""

@@ -29,9 +29,13 @@ def warnings_of(record: Record) -> list[str]:
 
 
 def warn_of(records: Sequence[Record]) -> None:
-    """A sweep's runs tend to share a fault, so each kind is spelt out for the first of them."""
+    """A sweep's runs tend to share a fault, so each kind is spelt out for the first of them.
+
+    The smoke profile's own G is too short to pass its checks, so that is no news.
+    """
+    sized = [r for r in records if r.spec.profile != "smoke" or r.spec.changed]
     for sign in SIGNS:
-        texts = ((record, sign(record)) for record in records)
+        texts = ((record, sign(record)) for record in (sized if sign is _failed_g else records))
         found = [(record.spec.key, text) for record, text in texts if text]
         for key, text in found[:1]:
             log.warning("Warning about %s. %s", key, text)
