@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from mbdg_repro.core.learning import learn_transformation as learn_transformation
     from mbdg_repro.core.methods import Algorithm as Algorithm
     from mbdg_repro.core.methods.base import Constrained as Constrained
-    from mbdg_repro.core.methods.ddg import DDGObjective as DDGObjective
     from mbdg_repro.core.methods.ddg_algorithms import DDG as DDG
+    from mbdg_repro.core.methods.ddg_objective import DDGObjective as DDGObjective
     from mbdg_repro.core.methods.mbdg import MBDG as MBDG
     from mbdg_repro.core.methods.mbdg import MBDGObjective as MBDGObjective
     from mbdg_repro.core.methods.mbdg import ModelBased as ModelBased
@@ -56,7 +56,7 @@ _MODULES = {
     "Constrained": "core.methods.base",
     "Constraint": "core.primal_dual",
     "DDG": "core.methods.ddg_algorithms",
-    "DDGObjective": "core.methods.ddg",
+    "DDGObjective": "core.methods.ddg_objective",
     "MBDG": "core.methods.mbdg",
     "MBDGObjective": "core.methods.mbdg",
     "ModelBased": "core.methods.mbdg",

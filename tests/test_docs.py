@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -63,6 +64,48 @@ def test_the_page_on_the_library(run_page, monkeypatch):
     assert page["objective"].terms["multiplier"] != 1
     assert page["G"].seen == ("north", "south")
     assert page["swaps"].shape == page["restyled"].shape == page["images"].shape
+
+
+def test_the_recipes(monkeypatch, tmp_path):
+    """DomainBed and Lightning are no dependencies, so stand-ins make their calls."""
+
+    class ERM(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = own_loop()["model"]
+            self.optimizer = torch.optim.Adam(self.parameters())
+
+    learn = mbdg_repro.learn_transformation
+    monkeypatch.setattr(
+        mbdg_repro, "learn_transformation", lambda x, **given: learn(x, 1, attempts=1, **given)
+    )
+    monkeypatch.setitem(sys.modules, "lightning", Mock(LightningModule=torch.nn.Module))
+    loader = own_loop()["loader"]
+    in_domainbed, in_its_script, in_lightning, in_processes = blocks(
+        ROOT / "docs/recipes.md", "python"
+    )
+    page = {"ERM": ERM, "torch": torch, "train_loaders": [loader, loader], "n_steps": 2}
+    page |= {"args": Mock(algorithm="MBDG", seed=0), "dataset": Mock(input_shape=(3, 32, 32))}
+    exec(in_domainbed, page)
+    page["algorithm"] = page["MBDG"]()
+    exec(in_its_script, page)
+    assert page["algorithm"].update(loader)["multiplier"] != 1
+
+    exec(in_lightning, page)
+    module = page["Invariant"](mbdg_repro.MBDGObjective(own_loop()["model"], lambda x: 1 - x))
+    module.log_dict = Mock()
+    module.training_step(loader[0], 0).backward()
+    module.on_before_optimizer_step(module.configure_optimizers())
+    assert module.log_dict.call_args.args[0]["multiplier"] != 1
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/meet", rank=0, world_size=1)
+    before = module.objective.terms["multiplier"]
+    try:
+        exec(in_processes, {"torch": torch, "objective": module.objective, "loader": loader})
+    finally:
+        torch.distributed.destroy_process_group()
+    assert module.objective.terms["multiplier"] != before
 
 
 def test_every_page_with_python_is_run_below():

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .tensors import resize
+from .tensors import at_least_float32, resize
 
 RIDGE = 1e-4
 """Added to the variance of each colour, so that colours which an image lacks map to nothing."""
@@ -31,13 +31,12 @@ def with_detail(images: Tensor, small: Tensor, redrawn: Tensor) -> Tensor:
 
 def colour_matrices(before: Tensor, after: Tensor) -> Tensor:
     """(N, C, C): for each image, the ridge regression of its centred pixels `after` on `before`."""
-    precise = torch.promote_types(before.dtype, torch.float32)
-    x = _centred_pixels(before.to(precise))
-    y = _centred_pixels(after.to(precise))
+    x = _centred_pixels(at_least_float32(before))
+    y = _centred_pixels(after.to(x.dtype))
     # These are no matrix products, which autocast and TF32 would round too coarsely to invert.
     variances = (x[:, :, None] * x[:, None]).mean(dim=3)
     covariances = (x[:, :, None] * y[:, None]).mean(dim=3)
-    ridge = RIDGE * torch.eye(x.shape[1], dtype=precise, device=x.device)
+    ridge = RIDGE * torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
     return torch.linalg.solve_ex(variances + ridge, covariances).result.mT
 
 

@@ -1,7 +1,7 @@
 """Learning G from a DataLoader."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -13,10 +13,11 @@ from .errors import DivergedError, InputError
 from .loop import train
 from .methods.base import Task, build_algorithm
 from .methods.munit import MUNIT
+from .normalisation import Normalisation, PerChannel
 from .progress import progress_bar
 from .seeding import seed_of
 from .settings import Setup, validate
-from .tensors import require_images, resize
+from .tensors import resize
 from .transformations.learned import Restyling
 from .transformations.quality import IMAGES, check_transformation
 
@@ -38,6 +39,7 @@ SMALL = {
     "headroom": 0.3,
 }
 """A MUNIT that learns in a minute on a CPU. The last three settings are ours, and not MUNIT's."""
+NAMES_OF_IMAGES = ("image", "images", "img", "pixel_values", "x")
 LARGEST_CHECKED = 128
 """Larger images are checked at this size, or at twice G's own, so that few bytes are kept."""
 
@@ -50,6 +52,8 @@ def learn_transformation(
     loader: Iterable[Any],
     steps: int = 500,
     *,
+    mean: PerChannel = None,
+    std: PerChannel = None,
     seen: str | Sequence[str] | None = None,
     pixels: int = 16,
     batch_size: int = 16,
@@ -65,8 +69,10 @@ def learn_transformation(
     one failed.
 
     Args:
-        loader: gives batches of (images, labels), or of images, in [0, 1]. It is read again and
+        loader: gives batches of images, of (images, labels), or dictionaries. It is read again and
             again, and should be shuffled. Larger batches than `batch_size` are split.
+        mean, std: those with which the loader has normalised the images, if it has. G itself
+            always takes images in [0, 1].
         seen: the names of the loader's domains, so that G can be refused where one is held out.
         pixels: the size at which G works. The default is enough for colour and tone.
         attempts: the most trainings. After a G that fails a check, one starts from other weights.
@@ -81,13 +87,14 @@ def learn_transformation(
     if not isinstance(attempts, int) or attempts < 1:
         raise InputError(f"attempts={attempts!r} is not valid: give a whole number from 1.")
 
-    G = _attempt(loader, setup, device, "MUNIT", progress)
+    images = _endless(loader, Normalisation(mean, std))
+    G = _attempt(images, setup, device, "MUNIT", progress)
     for attempt in range(2, attempts + 1):
         if not _failures(G):
             break
         restart = setup.model_copy(update={"trial": seed_of("attempt", trial, attempt)})
         try:
-            another = _attempt(loader, restart, device, f"MUNIT, attempt {attempt}", progress)
+            another = _attempt(images, restart, device, f"MUNIT, attempt {attempt}", progress)
         except (LoaderExhaustedError, DivergedError):
             break
         G = min(G, another, key=_failures)
@@ -103,14 +110,14 @@ def _failures(G: Restyling) -> int:
 
 
 def _attempt(
-    loader: Iterable[Any],
+    images: Iterator[Tensor],
     setup: Setup,
     device: str | torch.device | None,
     title: str,
     progress: bool,
 ) -> Restyling:
     to_check: list[Tensor] = []
-    batches = _batches(loader, setup, to_check)
+    batches = _batches(images, setup, to_check)
     first = next(batches)
     task = Task(first.images.shape[1], classes=(), sources=())
     munit = build_algorithm(MUNIT.name, setup, task).to(device or first.images.device)
@@ -126,12 +133,12 @@ def _attempt(
     return G
 
 
-def _batches(loader: Iterable[Any], setup: Setup, to_check: list[Tensor]) -> Iterator[Batch]:
+def _batches(loaded: Iterator[Tensor], setup: Setup, to_check: list[Tensor]) -> Iterator[Batch]:
     """Images from all through the training are also added to `to_check`, before G's resizing."""
     period = max(1, setup.steps // IMAGES)
     count = max(1, IMAGES // setup.steps)
     largest = max(LARGEST_CHECKED, 2 * setup.pixels)
-    pieces = (piece for images in _endless(loader) for piece in images.split(setup.batch_size))
+    pieces = (piece for images in loaded for piece in images.split(setup.batch_size))
     for step, piece in enumerate(islice(pieces, setup.steps)):
         images = piece.detach().float()
         if step % period == 0:
@@ -145,15 +152,29 @@ def _at_one_size(batches: Sequence[Tensor]) -> Tensor:
     return torch.cat([resize(images, batches[0].shape[-2:]) for images in batches])
 
 
-def _endless(loader: Iterable[Any]) -> Iterator[Tensor]:
+def _endless(loader: Iterable[Any], normalisation: Normalisation) -> Iterator[Tensor]:
     while True:
         images = None
         for batch in loader:
-            images = batch[0] if isinstance(batch, tuple | list) else batch
-            require_images(images)
+            images = normalisation.undo(_images_in(batch))
             yield images
         if images is None:
             raise LoaderExhaustedError(
                 "The loader has run out of batches. Give one that can be read again, such as a "
                 "DataLoader or a list."
             )
+
+
+def _images_in(batch: Any) -> Any:
+    if isinstance(batch, tuple | list):
+        return _images_in(batch[0]) if batch else batch
+    if not isinstance(batch, Mapping):
+        return batch
+    shaped = [key for key, value in batch.items() if isinstance(value, Tensor) and value.ndim == 4]
+    found = [key for key in shaped if key in NAMES_OF_IMAGES] or shaped
+    if len(found) != 1:
+        raise InputError(
+            f"A batch has {len(found)} tensors of shape (N, C, H, W) that could be the images, "
+            f"among {', '.join(map(str, batch))}. Call the right one 'image'."
+        )
+    return batch[found[0]]

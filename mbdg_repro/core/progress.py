@@ -28,5 +28,6 @@ def progress_bar(
         # As text, because a widget would reopen as an error in a saved notebook.
         return tqdm(file=sys.stdout, mininterval=1, smoothing=0.05, ncols=100, **options)
     terminal = sys.__stderr__ if os.environ.get(TO_TERMINAL) else sys.stderr
-    interval = 0.5 if terminal is not None and terminal.isatty() else 30
+    # A program may have replaced the stream by one that only writes, as DomainBed does.
+    interval = 0.5 if getattr(terminal, "isatty", bool)() else 30
     return tqdm(file=terminal, mininterval=interval, maxinterval=60, smoothing=0.05, **options)

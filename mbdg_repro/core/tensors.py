@@ -1,7 +1,7 @@
 """Batches of images as tensors: checking them, resizing them, and sending them to a device."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 import torch
@@ -25,23 +25,42 @@ def send(tensor: Tensor, beside: Tensor) -> Tensor:
     return move(tensor.to(beside.dtype) if tensor.is_floating_point() else tensor, beside.device)
 
 
-def require_images(images: Tensor) -> None:
-    """Refuse anything but (N, C, H, W) in [0, 1]."""
+def at_least_float32(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
+
+
+def require_shape_and_type(images: Tensor) -> None:
     if not (isinstance(images, Tensor) and images.ndim == 4 and len(images)):
         got = tuple(images.shape) if isinstance(images, Tensor) else type(images).__name__
         raise InputError(f"Images must be a tensor of shape (N, C, H, W), and not {got}.")
     if not images.is_floating_point():
         raise InputError(f"Images must be floats in [0, 1], not {images.dtype}. Divide by 255.")
+
+
+def require_images(images: Tensor) -> None:
+    """Refuse anything but (N, C, H, W) in [0, 1]."""
+    require_shape_and_type(images)
     if TRUSTED.get() or images.is_meta or is_in_range(images):
         return
     raise InputError(
         f"Images must be in [0, 1], and these run from {images.min():.3g} to {images.max():.3g}. "
-        "Scale them to that range, and move any normalising from the loader into the model."
+        "Scale them to that range. If your loader is normalising them, give its mean and std to "
+        "the objective or to learn_transformation."
     )
 
 
+@torch.compiler.disable
 def is_in_range(images: Tensor) -> bool:
-    return bool(((images > -ROUNDING) & (images < 1 + ROUNDING)).all())
+    """The bounds are compared in Python. Half precision would round 1.001 to 1."""
+    low, high = torch.stack(images.detach().aminmax()).tolist()
+    slack = max(ROUNDING, 2 * torch.finfo(images.dtype).eps)
+    return low > -slack and high < 1 + slack
 
 
 @contextmanager

@@ -184,11 +184,10 @@ class Algorithm(nn.Module):
         return device_of(self)
 
     def make_constraint(self, count: int | None = None) -> Constraint:
-        """From the hyperparameters of `Constrained`."""
+        """From the hyperparameters of `Constrained`. An algorithm trains in one process."""
         settings = self.hyperparameters
-        return Constraint(
-            settings.margin, settings.dual_step, settings.multiplier, count, self.spec.steps
-        )
+        values = (settings.margin, settings.dual_step, settings.multiplier)
+        return Constraint(*values, count, self.spec.steps, synchronise=False)
 
     def probe(self, risk: Tensor, penalty: Tensor, **others: Tensor) -> None:
         """Note the penalty's share of the classifier's gradient, by norm. No weight changes."""

@@ -10,14 +10,35 @@ from torch import Tensor
 from ..networks.ddg import Generator, strain
 from ..tensors import send
 from .base import Terms
+from .ddg import rebuilding_errors
 from .ddg_settings import AugmentedSettings, JointSettings
 
 
-def with_noise(code: Tensor, generator: Generator, settings: JointSettings) -> Tensor:
+def partner_distance(
+    generator: Generator, x: Tensor, s_of_partners: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Our reading of the constraint: the errors D(s(x⁺), v(x)) − x, and d = mean |errors|."""
+    errors = rebuilding_errors(generator, x, s_of_partners, v)
+    return errors, errors.abs().mean()
+
+
+def partners_among(labels: Tensor) -> Tensor:
+    """For each image, the position of another of its class. One that is alone gets its own."""
+    chances = send(1 + torch.rand(len(labels), len(labels)).fill_diagonal_(-0.5), labels.float())
+    return (chances * (labels[:, None] == labels)).argmax(dim=1)
+
+
+def noise_for(code: Tensor, generator: Generator, settings: JointSettings) -> Tensor:
     """Noise on v, which with the penalty on its size limits what it can carry."""
     noise = settings.variation_noise * torch.randn(code.shape)
     noise[:, : generator.pose_size] = 0
-    return code + send(noise, code)
+    return send(noise, code)
+
+
+def generator_loss(distance: Tensor, terms: Terms, settings: JointSettings, step: int) -> Tensor:
+    """What v and D descend: the distance, and those of `terms` that have a weight."""
+    weights = settings.generator_weights(step)
+    return distance + sum(weight * terms[name] for name, weight in weights.items() if weight)
 
 
 def penalties(code: Tensor, errors: Tensor, labels: Tensor, generator: Generator) -> Terms:

@@ -17,7 +17,7 @@ from ..search import choice
 from ..settings import GENERATOR, WITHOUT_ADDITIONS, Setup
 from . import ddg_additions as additions
 from .base import Algorithm, Needs, Task, Terms
-from .ddg import derangement, excess, rebuilding_errors
+from .ddg import derangement, printed_distance
 from .ddg_settings import AugmentedSettings, DDGSettings, JointSettings
 
 
@@ -52,15 +52,13 @@ class DDG(Algorithm, name="ddg", title="DDG"):
         partners = [batch.partners] if self.needs_partners and batch.partners is not None else []
         s, *s_of_partners = self.through(self.classifier.featurizer, x, *partners)
         code = self.generator.encode(x)
-        v = additions.with_noise(code, self.generator, settings)
+        v = code + additions.noise_for(code, self.generator, settings)
         others = derangement(x)
 
         if settings.reading == "printed":
-            errors = rebuilding_errors(self.generator, x, s, v[others])
-            distance = excess(errors, settings.margin)
+            errors, distance = printed_distance(self.generator, x, s, v[others], settings.margin)
         else:
-            errors = rebuilding_errors(self.generator, x, s_of_partners[0], v)
-            distance = errors.abs().mean()
+            errors, distance = additions.partner_distance(self.generator, x, s_of_partners[0], v)
         on_swaps = self.risk_of_swaps(batch, s, code[others]) if self.augments else 0
         risk = F.cross_entropy(self.classifier.head(s), batch.labels) + on_swaps
 
@@ -68,8 +66,7 @@ class DDG(Algorithm, name="ddg", title="DDG"):
         if self.trains_generator:
             terms |= additions.penalties(code, errors, batch.labels, self.generator)
             terms |= self.swap_terms(batch, s.detach(), v, others)
-            weights = settings.generator_weights(batch.step)
-            terms["generator"] = distance + sum(w * terms[n] for n, w in weights.items() if w)
+            terms["generator"] = additions.generator_loss(distance, terms, settings, batch.step)
         penalty = self.constraint.penalty(distance)
         self.probe(risk, penalty, error=errors.abs().mean())
         return terms | {"loss": risk + penalty}

@@ -4,22 +4,26 @@ x̃ and x̄ are independent draws of G(x, e), ℓ is the cross-entropy, and d is
 KL(f(x) ‖ f(x̃)) over the batch.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..batch import Batch
 from ..errors import InputError
+from ..networks.backbone import device_of
+from ..normalisation import Normalisation, PerChannel
 from ..primal_dual import Constraint, prediction_distance
 from ..search import uniform
 from ..settings import Setup
-from ..tensors import require_images
+from ..tensors import at_least_float32, trusting_images, without_autocast
 from ..transformations.base import Transformation
 from ..transformations.function import BatchFunction, ImageFunction
 from .base import Algorithm, Constrained, Task, Terms
+from .defaults import Distance, Loss, require_fit_for_kl
 from .objective import Objective
 
 
@@ -34,8 +38,12 @@ class MBDGObjective(Objective):
     """Algorithm 1 around your own model. The other arguments are those of `Constraint`.
 
     Args:
-        model: from (N, C, H, W) in [0, 1] to logits.
-        G: a `Transformation`, or any function from a batch of such images to another.
+        model: from the loader's (N, C, H, W) to outputs.
+        G: a `Transformation`, or any function from a batch of images in [0, 1] to another. Of any
+            other module, a frozen copy is used.
+        loss: of outputs and targets. By default, the cross-entropy.
+        distance: of the outputs before and after G, for each image. By default, the KL divergence.
+        mean, std: those with which the loader has normalised the images, if it has.
     """
 
     def __init__(
@@ -46,18 +54,50 @@ class MBDGObjective(Objective):
         dual_step: float | Literal["auto"] = 0.05,
         multiplier: float = 1.0,
         steps: int = 1000,
+        *,
+        loss: Loss | None = None,
+        distance: Distance | None = None,
+        mean: PerChannel = None,
+        std: PerChannel = None,
+        synchronise: bool = True,
     ) -> None:
-        super().__init__(Constraint(margin, dual_step, multiplier, steps=steps))
+        constraint = Constraint(margin, dual_step, multiplier, None, steps, synchronise)
+        super().__init__(constraint, loss, Normalisation(mean, std))
         if not callable(G):
             raise InputError(f"G must be a function, or come from load_transformation, not {G!r}.")
+        if not (distance is None or callable(distance)):
+            raise InputError(f"distance must be a function of two outputs, not {distance!r}.")
         self.model = model
-        self.G = G if isinstance(G, Transformation) else BatchFunction(G)
+        self.G = G.freeze() if isinstance(G, Transformation) else BatchFunction(G)
+        self.distance = distance
+        if isinstance(model, nn.Module):
+            self.constraint.to(device_of(model))
 
-    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
-        require_images(images)
-        transformed = self.G.sample(images)  # x̃ = G(x, e)
-        risk, distances = risk_and_distances(labels, self.model(images), self.model(transformed))
-        return self.lagrangian(risk, distances.mean())
+    def forward(self, images: Tensor, labels: Any) -> Tensor:
+        transformed = self.transform(images)  # x̃ = G(x, e)
+        outputs = self.model(images)
+        risk = self.risk(outputs, labels)
+        distance = self.distances(outputs, self.model(transformed), labels).mean()
+        return self.lagrangian(risk, distance)
+
+    @torch.compiler.disable  # A G may draw its operations in Python, anew for each batch.
+    def transform(self, images: Tensor) -> Tensor:
+        """G gets images in [0, 1], and the model gets them as the loader would give them."""
+        in_range = self.normalisation.undo(images)
+        with trusting_images():
+            return self.normalisation.redo(self.G.sample(in_range))
+
+    def distances(self, outputs: Any, transformed_outputs: Any, labels: Any) -> Tensor:
+        if self.distance is None:
+            require_fit_for_kl(outputs, labels)
+            return prediction_distance(outputs, transformed_outputs)
+        both = tree_map_only(Tensor, _floats_in_float32, (outputs, transformed_outputs))
+        with without_autocast(self.constraint.multiplier.device):
+            return self.distance(*both)
+
+
+def _floats_in_float32(values: Tensor) -> Tensor:
+    return at_least_float32(values) if values.is_floating_point() else values
 
 
 class MBDG(Algorithm, name="mbdg", title="MBDG"):

@@ -44,7 +44,7 @@ class Backbone(Featurizer):
         return self
 
 
-def probe(network: nn.Module, channels: int, pixels: int) -> Tensor:
+def probe(network: nn.Module, channels: int, pixels: int | tuple[int, int]) -> Tensor:
     """The features of two fixed images, or an error that says why `network` cannot serve."""
     images = probe_images(channels, pixels)
     try:
@@ -63,13 +63,26 @@ def probe(network: nn.Module, channels: int, pixels: int) -> Tensor:
     return features
 
 
-def probe_images(channels: int, pixels: int) -> Tensor:
-    return torch.rand(2, channels, pixels, pixels, generator=stream("probe"))
+def probe_images(channels: int, pixels: int | tuple[int, int]) -> Tensor:
+    size = (pixels, pixels) if isinstance(pixels, int) else pixels
+    return torch.rand(2, channels, *size, generator=stream("probe"), dtype=torch.float32)
 
 
-def feature_size(featurizer: nn.Module, channels: int, pixels: int) -> int:
+def frozen_copy(network: nn.Module) -> nn.Module:
+    """In evaluation mode, and without gradients."""
+    # Weight norm and spectral norm keep a computed weight, which torch refuses to copy.
+    computed = {
+        id(value): value.detach().clone()
+        for layer in network.modules()
+        for value in vars(layer).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(network, computed).eval().requires_grad_(False)
+
+
+def feature_size(featurizer: nn.Module, channels: int, pixels: int | tuple[int, int]) -> int:
     """Found on a copy, so that its mode and its statistics stay as they are."""
-    features = probe(copy.deepcopy(featurizer).to(CPU, torch.float32), channels, pixels)
+    features = probe(frozen_copy(featurizer).to(CPU, torch.float32), channels, pixels)
     if features.ndim != 2:
         raise InputError(
             f"For 2 images the featurizer must return (2, F), not {tuple(features.shape)}. End it "

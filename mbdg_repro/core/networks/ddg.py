@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..tensors import at_least_float32
 from .layers import (
     AdaptiveResidualBlock,
     ResidualBlock,
@@ -24,10 +25,12 @@ HIDDEN = 256
 POSE = 6
 """The numbers of an affine map."""
 POSE_UNIT = 0.1
+Shape = tuple[int, int | tuple[int, int]]
+"""The channels, and a side or a height and a width."""
 
 
 class Generator(nn.Module, ABC):
-    """Images are in [0, 1] on both sides. `shape` is (channels, pixels)."""
+    """Images are in [0, 1] on both sides."""
 
     encoder: nn.Module
     limits = (0.0, 1.0)
@@ -35,9 +38,10 @@ class Generator(nn.Module, ABC):
     pose_size = 0
     """How many of a variation's first entries move the image. The rest are its appearance."""
 
-    def __init__(self, shape: tuple[int, int], width: int) -> None:
+    def __init__(self, shape: Shape, width: int) -> None:
         super().__init__()
-        self.channels, self.pixels = shape
+        self.channels, pixels = shape
+        self.size = (pixels, pixels) if isinstance(pixels, int) else pixels
         self.width = width
         self.offset = nn.Parameter(torch.zeros(self.channels, 1, 1))
 
@@ -49,7 +53,8 @@ class Generator(nn.Module, ABC):
         """(N, features) and N variations → (N, C, H, W)."""
         logits = self.paint(semantics, variation[:, self.pose_size :])
         if self.pose_size:
-            logits = warp(logits, affine_map(variation[:, :POSE]))
+            pose = at_least_float32(variation[:, :POSE])
+            logits = warp(logits.to(pose.dtype), affine_map(pose)).to(logits.dtype)
         return (logits + self.offset).sigmoid()
 
     def detail(self, images: Tensor, semantics: Tensor, new_variation: Tensor) -> Tensor:
@@ -69,9 +74,10 @@ class Generator(nn.Module, ABC):
         """Without this, the first updates on dark images saturate the sigmoid."""
         self.offset.copy_(images.mean(dim=(0, 2, 3)).logit(eps=0.025).view_as(self.offset))
 
-    def _level(self, level: int) -> tuple[int, int]:
-        """The channels and the side of the maps after `level` halvings."""
-        return self.width << min(max(level - 1, 0), 3), math.ceil(self.pixels / 2**level)
+    def _level(self, level: int) -> tuple[int, int, int]:
+        """The channels, height and width of the maps after `level` halvings."""
+        down, across = (math.ceil(side / 2**level) for side in self.size)
+        return self.width << min(max(level - 1, 0), 3), down, across
 
     def _shrinking(self, times: int) -> list[nn.Module]:
         layers: list[nn.Module] = []
@@ -84,9 +90,9 @@ class Generator(nn.Module, ABC):
         layers: list[nn.Module] = []
         for level in reversed(range(times)):
             inputs = self._level(level + 1)[0]
-            outputs, side = self._level(level)
-            layers += [nn.Upsample(side), convolution(inputs, outputs, 3), layer_norm(outputs)]
-            layers += [nn.LeakyReLU(SLOPE)]
+            outputs, down, across = self._level(level)
+            layers += [nn.Upsample((down, across)), convolution(inputs, outputs, 3)]
+            layers += [layer_norm(outputs), nn.LeakyReLU(SLOPE)]
         return [*layers, convolution(self.width, self.channels, 3)]
 
 
@@ -100,7 +106,7 @@ class ConcatGenerator(Generator):
 
     def __init__(
         self,
-        shape: tuple[int, int],
+        shape: Shape,
         features: int,
         width: int,
         downsamplings: int,
@@ -111,16 +117,16 @@ class ConcatGenerator(Generator):
     ) -> None:
         super().__init__(shape, width)
         self.pose_size = POSE if warps else 0
-        depth, side = self._level(downsamplings)
+        encoded = self._level(downsamplings)
         self.encoder = nn.Sequential(
             *self._shrinking(downsamplings),
             nn.Flatten(),
-            perceptron(depth * side**2, HIDDEN, self.pose_size + variation_size),
+            perceptron(math.prod(encoded), HIDDEN, self.pose_size + variation_size),
         )
-        depth, side = self._level(upsamplings) if upsamplings else shape
+        painted = self._level(upsamplings) if upsamplings else (self.channels, *self.size)
         self.decoder = nn.Sequential(
-            perceptron(features + variation_size, HIDDEN, depth * side**2),
-            nn.Unflatten(1, (depth, side, side)),
+            perceptron(features + variation_size, HIDDEN, math.prod(painted)),
+            nn.Unflatten(1, painted),
             *(self._enlarging(upsamplings) if upsamplings else []),
         )
         self.tint = nn.Parameter(2 * torch.eye(self.channels)) if tints else None
@@ -143,7 +149,7 @@ class AdaINGenerator(Generator):
 
     def __init__(
         self,
-        shape: tuple[int, int],
+        shape: Shape,
         features: int,
         width: int,
         downsamplings: int,
@@ -151,7 +157,7 @@ class AdaINGenerator(Generator):
         blocks: int,
     ) -> None:
         super().__init__(shape, width)
-        depth, side = self._level(downsamplings)
+        depth, down, across = self._level(downsamplings)
         self.encoder = nn.Sequential(
             *self._shrinking(downsamplings),
             *(ResidualBlock(depth) for _ in range(blocks)),
@@ -159,7 +165,7 @@ class AdaINGenerator(Generator):
         )
         self.widen = nn.Conv2d(variation_size, depth, 1)
         # AdaIN scales whole channels, so s can only place a shape if channels differ by place.
-        self.places = nn.Parameter(torch.randn(depth, side, side))
+        self.places = nn.Parameter(torch.randn(depth, down, across))
         self.statistics = nn.ModuleList(
             perceptron(features, HIDDEN, 4 * depth) for _ in range(blocks)
         )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..batch import Batch
 from ..errors import InputError
-from ..tensors import require_images, send
+from ..tensors import at_least_float32, require_images, send, without_autocast
 
 
 class Transformation(nn.Module, ABC):
@@ -34,7 +34,12 @@ class Transformation(nn.Module, ABC):
     def __call__(self, images: Tensor, codes: Tensor) -> Tensor:
         """(N, C, H, W) in [0, 1] and N codes → (N, C, H, W) in [0, 1]."""
         require_images(images)
-        return super().__call__(images, codes)
+        weights = next(self.parameters(), None)
+        if weights is not None:
+            return super().__call__(images.to(weights.dtype), codes).to(images.dtype)
+        # Half precision saves little without a network, and it would misplace a warp's pixels.
+        with without_autocast(images.device):
+            return super().__call__(at_least_float32(images), codes).to(images.dtype)
 
     @abstractmethod
     def draw_codes(self, count: int) -> Tensor:
@@ -56,6 +61,12 @@ class Transformation(nn.Module, ABC):
     def with_drawn(self, images: Tensor, codes: Tensor) -> Tensor:
         """The call, for codes that are still on the CPU."""
         return self(images, send(codes, images))
+
+    def freeze(self) -> Self:
+        """Turn off the gradients, the dropout and the running statistics of any layers it has."""
+        for child in self.modules():
+            child.training = False
+        return self.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
         """It stays as it is when a module that holds it changes its mode."""

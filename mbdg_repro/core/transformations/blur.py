@@ -1,9 +1,11 @@
 """Our G for sites whose images differ in sharpness."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..tensors import send
@@ -12,6 +14,10 @@ from .registry import register_transformation
 
 WIDEST = 0.02
 """The largest standard deviation, as a share of the image's side."""
+REACH = 5
+"""In standard deviations. What lies beyond is lost in float32's rounding."""
+LEAST_EXPONENT = -30
+"""Smaller weights would give subnormal products, which are slow."""
 
 
 @register_transformation(
@@ -25,7 +31,7 @@ class Blur(Transformation):
 
     def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         shares = WIDEST * self.strength * send(codes, images)
-        return blurred(images, shares).clamp(0, 1)
+        return blurred(images, shares, WIDEST * self.strength).clamp(0, 1)
 
     def draw_codes(self, count: int) -> Tensor:
         return torch.rand(count)
@@ -37,15 +43,24 @@ class Blur(Transformation):
         return replace(self, strength=strength)
 
 
-def blurred(images: Tensor, shares: Tensor) -> Tensor:
-    """`shares` has each image's standard deviation, as a share of its side."""
-    down = _smoothing(shares.flatten(), images.shape[2])
-    across = _smoothing(shares.flatten(), images.shape[3])
-    return down @ images @ across.mT
+def blurred(images: Tensor, shares: Tensor, widest: float) -> Tensor:
+    """`shares` has each image's standard deviation, as a share of its side, up to `widest`."""
+    count, channels, height, width = images.shape
+    shares = shares.flatten().repeat_interleave(channels)
+    down, in_column = _kernels(shares, height, widest)
+    across, in_row = _kernels(shares, width, widest)
+    # Each channel of each image is one channel of a depthwise convolution.
+    maps = images.reshape(1, -1, height, width).contiguous(memory_format=torch.channels_last)
+    maps = F.conv2d(maps, down[:, None, :, None], padding="same", groups=count * channels)
+    maps = F.conv2d(maps, across[:, None, None, :], padding="same", groups=count * channels)
+    return (maps.contiguous() / (in_column[:, :, None] * in_row[:, None, :])).view(images.shape)
 
 
-def _smoothing(shares: Tensor, side: int) -> Tensor:
-    """(N,) → (N, 1, side, side), whose row i holds the weights of the pixels about i."""
-    places = torch.arange(side, device=shares.device, dtype=shares.dtype)
-    deviations = (side * shares).clamp(min=1e-3)[:, None, None, None]
-    return (-((places[:, None] - places) / deviations).square() / 2).softmax(dim=-1)
+def _kernels(shares: Tensor, side: int, widest: float) -> tuple[Tensor, Tensor]:
+    """(N,) → Gaussians (N, taps), and (N, side): how much of each falls inside the image."""
+    radius = min(side - 1, math.ceil(REACH * widest * side))
+    offsets = torch.arange(-radius, radius + 1, device=shares.device)
+    deviations = (side * shares).clamp(min=1e-3)[:, None]
+    kernels = (-(offsets / deviations).square() / 2).clamp(min=LEAST_EXPONENT).exp()
+    places = torch.arange(side, device=shares.device) + offsets[:, None]
+    return kernels, kernels @ ((places >= 0) & (places < side)).to(kernels.dtype)

@@ -46,7 +46,6 @@ class Batched(Seeded):
 
     def __init__(self, name: str, strength: float = 1.0) -> None:
         self.name = name
-        self.recipe, _ = RECIPES[name]
         self.strength = strength
 
     def at_strength(self, strength: float) -> "Batched":
@@ -58,7 +57,8 @@ class Batched(Seeded):
     @torch.no_grad()
     def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         changed = to_rgb(images).clone()
-        drawn = [self.recipe(Amounts(c, self.strength), *images.shape[2:]) for c in codes.tolist()]
+        recipe, _ = RECIPES[self.name]  # Kept as an attribute, it could not be pickled.
+        drawn = [recipe(Amounts(c, self.strength), *images.shape[2:]) for c in codes.tolist()]
         for steps in zip(*drawn, strict=True):
             op.carry_out(changed, op.plan_of(steps))
         return from_rgb(changed, images.shape[1])

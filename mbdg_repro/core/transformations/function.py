@@ -1,12 +1,12 @@
 """A G made from a function of the user's."""
 
-import copy
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..networks.backbone import frozen_copy
 from ..seeding import seeded
 from ..tensors import is_in_range
 from .base import Seeded
@@ -33,7 +33,8 @@ class OwnTransformation(Seeded):
         return _in_range(torch.cat(changed))
 
     def applied_to(self, images: Tensor) -> Tensor:
-        result = self.function(images.clone())
+        weights = next(self.parameters(), images)
+        result = self.function(images.to(weights.dtype, copy=True))
         if isinstance(result, Tensor) and result.shape == images.shape:
             return result.to(images)
         got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
@@ -44,11 +45,39 @@ class OwnTransformation(Seeded):
 
 
 class BatchFunction(OwnTransformation):
-    """`sample` calls the function once, on the whole batch."""
+    """`sample` calls the function on the whole batch, unless its images would share one draw."""
+
+    def __init__(self, function: ImageFunction) -> None:
+        self.function = frozen_copy(function) if isinstance(function, nn.Module) else function
+        self.shares_its_draws: bool | None = True if _is_of_torchvision(function) else None
+        """None until the first batch shows it."""
 
     @torch.no_grad()
     def sample(self, images: Tensor) -> Tensor:
-        return _in_range(self.applied_to(images))
+        before = torch.get_rng_state() if self.shares_its_draws is None else None
+        parts = images.split(1) if self.shares_its_draws else [images]
+        changed = torch.cat([self.applied_to(part) for part in parts])
+        if before is not None:
+            self.shares_its_draws = self._drew_once_for(images, before)
+            if self.shares_its_draws:
+                return self.sample(images)
+        return _in_range(changed)
+
+    def _drew_once_for(self, images: Tensor, before: Tensor) -> bool:
+        """Whether it has drawn, and would draw no more for a batch of twice the size."""
+        after = torch.get_rng_state()
+        if torch.equal(before, after):
+            return False
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(before)
+            self.applied_to(torch.cat([images, images]))
+            return torch.equal(torch.get_rng_state(), after)
+
+
+def _is_of_torchvision(function: ImageFunction) -> bool:
+    """Its transforms take a batch for the frames of one video."""
+    parts = function.modules() if isinstance(function, nn.Module) else [function]
+    return any(type(part).__module__.startswith("torchvision.transforms") for part in parts)
 
 
 def _in_range(changed: Tensor) -> Tensor:
@@ -61,5 +90,5 @@ def _in_range(changed: Tensor) -> Tensor:
 
 
 def on_device(function: ImageFunction, device: torch.device) -> ImageFunction:
-    """A module is copied, so that the user's own stays where it is."""
-    return copy.deepcopy(function).to(device) if isinstance(function, nn.Module) else function
+    """A module is copied and frozen, so that the user's own stays as it is."""
+    return frozen_copy(function).to(device) if isinstance(function, nn.Module) else function

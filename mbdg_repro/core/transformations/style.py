@@ -37,7 +37,7 @@ def textured(images: Tensor, amounts: Tensor) -> Tensor:
 
 def flattened(images: Tensor, amounts: Tensor) -> Tensor:
     """A few flat tones, with dark outlines where the edges were."""
-    smooth = blurred(images, between(0.004, 0.012, amounts[:, 0]))
+    smooth = _blurred_between(images, 0.004, 0.012, amounts[:, 0])
     tones = between(2, 5, amounts[:, 1]).round()
     flat = (smooth * tones).round() / tones
     return flat * (1 - _strokes(images, amounts[:, 2:]))
@@ -52,7 +52,7 @@ def inked(images: Tensor, amounts: Tensor) -> Tensor:
 
 def outlined(images: Tensor, amounts: Tensor) -> Tensor:
     """Thin black lines on white, along the strongest edges between large shapes."""
-    smooth = blurred(images, between(0.008, 0.016, amounts[:, 0]))
+    smooth = _blurred_between(images, 0.008, 0.016, amounts[:, 0])
     slopes = torch.gradient(smooth, dim=(2, 3))
     down, across = (part.square().sum(dim=1, keepdim=True) for part in slopes)
     slope = (down + across).sqrt()
@@ -62,7 +62,7 @@ def outlined(images: Tensor, amounts: Tensor) -> Tensor:
     usual = slope.square().mean(dim=(2, 3), keepdim=True).sqrt()
     least = between(0.5, 1.1, amounts[:, 1])
     is_strong = (3 * (slope / (usual + TINY**2) - least)).clamp(0, 1)
-    lines = blurred(on_ridge * is_strong, between(0.002, 0.005, amounts[:, 2]))
+    lines = _blurred_between(on_ridge * is_strong, 0.002, 0.005, amounts[:, 2])
     return (1 - 1.5 * lines).expand_as(images)
 
 
@@ -74,11 +74,15 @@ def tinted(images: Tensor, amounts: Tensor) -> Tensor:
     return coloured ** exponents.exp()
 
 
+def _blurred_between(images: Tensor, narrowest: float, widest: float, amounts: Tensor) -> Tensor:
+    return blurred(images, between(narrowest, widest, amounts), widest)
+
+
 def _strokes(images: Tensor, amounts: Tensor) -> Tensor:
     """(N, 1, H, W) in [0, 1]: where an image is darker than its surroundings."""
     grey = images.mean(dim=1, keepdim=True)
-    width = between(0.004, 0.01, amounts[:, 0])
-    darker = blurred(grey, 2 * width) - blurred(grey, width)
+    surroundings = _blurred_between(grey, 0.008, 0.02, amounts[:, 0])
+    darker = surroundings - _blurred_between(grey, 0.004, 0.01, amounts[:, 0])
     usual = darker.square().mean(dim=(2, 3), keepdim=True).sqrt()
     least = between(0.2, 0.8, amounts[:, 1])
     return (darker / (usual + TINY) - least).clamp(min=0).tanh()
