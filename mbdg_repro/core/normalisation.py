@@ -55,7 +55,6 @@ def _per_channel(values: float | Sequence[float] | Tensor) -> Tensor:
     return torch.as_tensor(values, dtype=torch.float64, device="cpu").reshape(-1, 1, 1)
 
 
-@torch.compiler.disable
 def _require_nearly_in_range(images: Tensor) -> None:
     low, high = map(float, images.detach().aminmax())
     if low > -OVERSHOOT and high < 1 + OVERSHOOT:

@@ -55,12 +55,11 @@ def require_images(images: Tensor) -> None:
     )
 
 
-@torch.compiler.disable
 def is_in_range(images: Tensor) -> bool:
-    """The bounds are compared in Python. Half precision would round 1.001 to 1."""
-    low, high = torch.stack(images.detach().aminmax()).tolist()
+    """The bounds are compared in float32. Half precision would round 1.001 to 1."""
+    low, high = torch.stack(images.detach().aminmax()).float()
     slack = max(ROUNDING, 2 * torch.finfo(images.dtype).eps)
-    return low > -slack and high < 1 + slack
+    return bool((low > -slack) & (high < 1 + slack))
 
 
 @contextmanager

@@ -128,6 +128,7 @@ class DDGObjective(Objective):
         """The same values, through which λ times the gradient flows back."""
         return s.detach() + self.constraint.multiplier.clone() * (s - s.detach())
 
+    @torch.compiler.disable
     def _in_range(self, images: Tensor) -> Tensor:
         """In [0, 1], and in the generator's precision."""
         x = self.normalisation.undo(images)
