@@ -57,11 +57,15 @@ def _tables(
     profile: str, families: Sequence[str], sections: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
     for name, section, family in product(_lineage(profile), sections, families):
-        table = dict(PROFILES[name].get(family, {}).get(section, {}))
-        other = table.pop("like", None)
-        if other:
-            yield PROFILES[other][family][section]
-        yield table
+        yield from _section(name, family, section)
+
+
+def _section(profile: str, family: str, section: str) -> Iterator[dict[str, Any]]:
+    """The tables that this section starts from, and then its own."""
+    table = dict(PROFILES[profile].get(family, {}).get(section, {}))
+    if other := table.pop("like", None):
+        yield from _section(other, family, section)
+    yield table
 
 
 def _lineage(profile: str) -> list[str]:
