@@ -56,3 +56,8 @@ def main() -> None:
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"Error: Cannot use {error.filename}: {error.strerror}.", file=sys.stderr)
+        sys.exit(1)

@@ -96,7 +96,7 @@ def evaluate(
     benchmark = reading.load(data, skip_unreadable)
     scores = opened.evaluate(benchmark, device=device, selection=selection, positive=positive)
     if scores.empty:
-        raise InputError(f"{run} trained on all of these images, so none is scored. Give others.")
+        raise InputError(f"{run} may know all of these images, so none is scored. Give others.")
     print(scores.to_json(orient="records") if as_json else scores_table(scores))
 
 

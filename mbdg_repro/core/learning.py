@@ -16,7 +16,7 @@ from .methods.munit import MUNIT
 from .normalisation import Normalisation, PerChannel
 from .progress import progress_bar
 from .seeding import seed_of
-from .settings import Setup, validate
+from .settings import Setup, require_within_limits, validate
 from .tensors import resize
 from .transformations.learned import Restyling
 from .transformations.quality import IMAGES, check_transformation
@@ -83,6 +83,7 @@ def learn_transformation(
     sizes = {"steps": steps, "pixels": pixels, "batch_size": batch_size, "trial": trial}
     hyperparameters = validate(MUNIT.Hyperparameters, SMALL | settings).model_dump()
     setup = validate(Setup, {**sizes, "hyperparameters": hyperparameters})
+    require_within_limits(dict(setup) | hyperparameters)
     MUNIT.check(setup)
     if not isinstance(attempts, int) or attempts < 1:
         raise InputError(f"attempts={attempts!r} is not valid: give a whole number from 1.")

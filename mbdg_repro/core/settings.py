@@ -44,6 +44,19 @@ def _describe(problem: Mapping[str, Any], prefix: str) -> str:
     return f"{name}={problem['input']!r} is not valid: {message[0].lower()}{message[1:]}."
 
 
+LIMITS = {"pixels": 4096, "batch_size": 65_536, "stored_draws": 1000}
+LARGEST_SIZE, LARGEST_NUMBER = 4096, 1e30
+"""Of a hyperparameter: a network's width or size, and any other, which float32 must hold."""
+
+
+def require_within_limits(values: Mapping[str, object], prefix: str = "") -> None:
+    for name, value in values.items():
+        sizes = name.endswith(("width", "_size", "_blocks", "_layers", "samplings", "_scales"))
+        limit = LIMITS.get(name, LARGEST_SIZE if sizes else LARGEST_NUMBER)
+        if isinstance(value, int | float) and abs(value) > limit:
+            raise InputError(f"{prefix}{name}={value} is over the limit of {limit:,g}. Lower it.")
+
+
 Value = bool | int | float | str | None
 
 

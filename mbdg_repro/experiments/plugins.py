@@ -1,14 +1,10 @@
 """Algorithms, Gs and backbones from outside the package: loading them, and knowing their code."""
 
-import ast
 import hashlib
-import inspect
 import os
-import re
 import sys
-import sysconfig
 import traceback
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import import_module, invalidate_caches, util
 from pathlib import Path
@@ -16,23 +12,40 @@ from typing import Any
 
 from mbdg_repro.core import BUILT_IN
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.settings import Settings
+from mbdg_repro.experiments.source_code import (
+    Dependencies,
+    file_of,
+    methods_of,
+    other_members_of,
+    with_imports,
+)
 from mbdg_repro.experiments.spec import RunSpec
-
-PACKAGE = __name__.partition(".")[0]
-INSTALLED = {Path(sysconfig.get_path(name)).resolve() for name in ("purelib", "platlib")}
-NO_PART_OF_THE_RESULT = re.compile(r"name|title|search|_abc_impl|__\w+__")
-"""Of a class's members. What a search draws is in the spec."""
-WRAPPED = ("__wrapped__", "func", "fget", "fset")
 
 
 @dataclass(frozen=True)
 class Code:
-    digest: str
-    plugin: str | None
+    """A registered class or function."""
+
+    sources: list[bytes]
+    plugin: str | None = None
     """What another process can load it from. A notebook or a script has no such thing."""
-    earlier: str | None = None
-    """Its digest before format 3, which covered only plain methods. Such runs still open."""
+    definition: Any = None
+    """If it is from a notebook or a script, whose functions and values may change at any time."""
+
+    @property
+    def digest(self) -> str:
+        """Of its source and the code that it calls. After a dot, of the values that they read."""
+        if self.definition is None:
+            return _digest(self.sources)
+        found = Dependencies.of(self.definition)
+        of_code = _digest([*self.sources, *map(str.encode, found.code)])
+        return f"{of_code}.{_digest(map(str.encode, found.values))}" if found.values else of_code
+
+    def can_open(self, stored: str) -> bool:
+        """Values may have moved on since training. Earlier releases covered less of the code."""
+        earlier = [] if self.definition is None else [[methods_of(self.definition).encode()]]
+        known = [self.digest.partition(".")[0], *map(_digest, [self.sources, *earlier])]
+        return stored.partition(".")[0] in known
 
 
 CODE: dict[tuple[str, str], Code] = {}
@@ -73,7 +86,7 @@ def load_plugin(plugin: str | os.PathLike[str]) -> None:
 
 def _run_file(file: Path) -> None:
     """Its neighbours are imported afresh too, and not taken from an earlier plug-in's folder."""
-    for source in _with_imports(file, file.parent, set()):
+    for source in with_imports(file, file.parent, set()):
         name = ".".join(source.relative_to(file.parent).with_suffix("").parts)
         name = name.removesuffix(".__init__")
         loaded = getattr(sys.modules.get(name), "__file__", None)
@@ -91,92 +104,19 @@ def _run_file(file: Path) -> None:
 def note_code(kind: str, name: str, definition: Any) -> None:
     """Call it as soon as a class or a function is registered, before its file can be edited."""
     definition = definition if hasattr(definition, "__qualname__") else type(definition)
-    module = definition.__module__ or "__main__"
-    location = getattr(sys.modules.get(module), "__file__", None)
-    if not location or module == "__main__":
-        methods = _methods_of(definition)
-        source = methods + _other_members_of(definition)
-        CODE[kind, name] = Code(_digest([source.encode()]), None, _digest([methods.encode()]))
+    file = file_of(definition)
+    if file is None:
+        source = methods_of(definition) + other_members_of(definition)
+        CODE[kind, name] = Code([source.encode()], definition=definition)
+        Dependencies.of(definition)  # This reads their source while it is still what runs.
         return
-    file = Path(location).resolve()
-    levels = module.count(".") + (file.name == "__init__.py")
-    sources = sorted(
-        source.read_bytes() for source in _with_imports(file, file.parents[levels], set())
-    )
-    CODE[kind, name] = Code(_digest(sources), module if levels else str(file))
+    levels = definition.__module__.count(".") + (file.name == "__init__.py")
+    sources = sorted(each.read_bytes() for each in with_imports(file, file.parents[levels], set()))
+    CODE[kind, name] = Code(sources, definition.__module__ if levels else str(file))
 
 
-def _digest(sources: list[bytes]) -> str:
+def _digest(sources: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(sources)).hexdigest()[:12]
-
-
-def _methods_of(definition: Any) -> str:
-    """Python keeps the source of a notebook's functions, and not of its classes."""
-    if inspect.isclass(definition):
-        members = (member for _, member in _members_of(definition))
-        return "".join(_methods_of(member) for member in members if inspect.isfunction(member))
-    with suppress(OSError, TypeError):
-        return inspect.getsource(definition)
-    return ""
-
-
-def _other_members_of(definition: Any) -> str:
-    """Its static and class methods, properties, constants and inner classes."""
-    texts = []
-    for name, member in _members_of(definition) if inspect.isclass(definition) else ():
-        if inspect.isfunction(member) or NO_PART_OF_THE_RESULT.fullmatch(name):
-            continue
-        text = _text_of(member, definition)
-        if text:
-            texts.append(f"{name}={text}\n")
-    return "".join(texts)
-
-
-def _text_of(member: Any, owner: type) -> str:
-    if inspect.isclass(member) and issubclass(member, Settings):  # The spec has their values.
-        own = (each for _, each in _members_of(member) if member.__module__ == owner.__module__)
-        return "".join(_methods_of(function) for each in own for function in _functions_in(each))
-    if inspect.isclass(member) and member.__module__ == owner.__module__:
-        return _methods_of(member) + _other_members_of(member)
-    sources = "".join(map(_methods_of, _functions_in(member)))
-    if sources:
-        return sources + repr([getattr(member, part, None) for part in ("args", "keywords")])
-    value = sorted(member, key=repr) if isinstance(member, set | frozenset) else member
-    return re.sub(r" at 0x\w+", "", repr(value))
-
-
-def _functions_in(member: Any) -> list[Any]:
-    """The member, or what a decorator such as `property` or `staticmethod` holds."""
-    parts = (getattr(member, part, None) for part in WRAPPED)
-    inner = [found for part in parts if part is not None for found in _functions_in(part)]
-    return [member] if inspect.isfunction(member) else inner
-
-
-def _members_of(definition: type) -> list[tuple[str, Any]]:
-    bases = [base for base in definition.__mro__ if base.__module__ == definition.__module__]
-    return [pair for base in bases for pair in vars(base).items()]
-
-
-def _with_imports(file: Path, root: Path, found: set[Path]) -> set[Path]:
-    """`file`, and what it imports from under `root`, but for other installed packages."""
-    found.add(file)
-    for node in ast.walk(ast.parse(file.read_bytes(), str(file))):
-        if not isinstance(node, ast.Import | ast.ImportFrom):
-            continue
-        level = getattr(node, "level", 0)
-        module = getattr(node, "module", None)
-        for alias in node.names:
-            parts = [*(module.split(".") if module else []), *alias.name.split(".")]
-            foreign = root in INSTALLED and not file.is_relative_to(root / parts[0])
-            if not level and (parts[0] == PACKAGE or foreign):
-                continue
-            place = file.parents[level - 1] if level else root
-            for part in parts:
-                place /= part
-                for other in (place.with_suffix(".py"), place / "__init__.py"):
-                    if other.is_file() and other not in found:
-                        _with_imports(other, root, found)
-    return found
 
 
 def _names(spec: RunSpec) -> dict[str, str]:
@@ -223,10 +163,8 @@ def require_loaded(spec: RunSpec, to_train: bool = False) -> None:
                 "--plugin, or load_plugin in Python."
             )
         elif loaded[kind] != spec.code[kind]:
-            earlier = "+".join(
-                code.earlier or code.digest for code in _code_of(kind, name).values()
-            )
-            if earlier == spec.code[kind] and not to_train:
+            pairs = zip(_code_of(kind, name).values(), spec.code[kind].split("+"), strict=False)
+            if not to_train and all(code.can_open(stored) for code, stored in pairs):
                 continue
             raise InputError(
                 f"The code of the {kind} {name} was edited after {spec.key} was planned, so it "

@@ -63,6 +63,11 @@ def committed_figures() -> Path:
     return (checkout() or Path.cwd()) / "figures"
 
 
+def staging_folder(notebook: str) -> Path:
+    """Where a notebook writes what will replace its folder of `figures`, if it is complete."""
+    return committed_figures() / ".staging" / notebook
+
+
 def _from_environment(variable: str, default: Path) -> Path:
     return Path(os.environ.get(variable) or default).expanduser().absolute()
 

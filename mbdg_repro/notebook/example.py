@@ -12,6 +12,7 @@ from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.datasets.digits import installed_digits
 from mbdg_repro.experiments.datasets.wilds import TEST, official_split
 from mbdg_repro.experiments.spec import OOD_VALIDATION
+from mbdg_repro.experiments.store.folder import require_writable_store
 from mbdg_repro.experiments.system import home_folder
 
 EXAMPLE = "painted-digits"
@@ -28,7 +29,10 @@ PER_CLASS = 40
 def example_folder() -> Path:
     """DOMAIN/CLASS/N.png under `MBDG_HOME`, written on first use. It is no benchmark."""
     folder = home_folder() / "examples" / EXAMPLE
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    if folder.is_dir():
+        return folder
+    require_writable_store()
+    folder.parent.mkdir(exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.is_dir():
             unfinished = folder.with_suffix(".partial")

@@ -254,5 +254,10 @@ def spread(summary: pd.DataFrame, rows: str, columns: str, digits: int = 1) -> p
     text = [
         estimate(*pair, digits) for pair in zip(summary["mean"], summary["stderr"], strict=True)
     ]
+    if "missing" in summary:
+        text = [
+            cell + "*" * bool(lacks)
+            for cell, lacks in zip(text, summary["missing"].fillna(""), strict=True)
+        ]
     wide = summary.assign(text=text).pivot(index=rows, columns=columns, values="text")
     return wide.reindex(index=summary[rows].unique(), columns=summary[columns].unique())

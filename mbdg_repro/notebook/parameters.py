@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -79,7 +80,7 @@ def read_parameters(values: Mapping[str, Any]) -> Parameters:
             for name in _assigned_names(cell):
                 require_choice("notebook parameter", name, values)
     cells = [cell for cell in variables.get("In", []) if not cell.startswith(INJECTED)]
-    own = [cell for cell in cells if {"profile", "device"} <= set(_assigned_names(cell))]
+    own = [cell for cell in cells if {"profile", "device", *values} <= set(_assigned_names(cell))]
     added = [name for cell in own[-1:] for name in _assigned_names(cell) if name not in values]
     if not added:
         return validate(Parameters, values)
@@ -123,9 +124,13 @@ def _kernels_variables() -> Mapping[str, Any]:
 
 
 def _assigned_names(source: str) -> list[str]:
-    """What a cell of `name = literal` lines assigns to. A misspelling such as `hold-out` counts."""
-    lines = (line for line in source.splitlines() if not line.lstrip().startswith("#"))
-    return [line.partition("=")[0].strip() for line in lines if "=" in line]
+    """What a cell's own statements assign to. A misspelling such as `hold-out` counts."""
+    try:
+        statements = ast.parse(source).body
+    except SyntaxError:
+        return re.findall(r"(?m)^(\w[\w.-]*) = ", source)
+    assignments = [statement for statement in statements if isinstance(statement, ast.Assign)]
+    return [t.id for each in assignments for t in each.targets if isinstance(t, ast.Name)]
 
 
 def find_notebooks(names: Sequence[str]) -> list[Path]:

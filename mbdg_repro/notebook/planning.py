@@ -5,18 +5,21 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.experiments.datasets.catalog import download_command
+from mbdg_repro.experiments.datasets.catalog import PUBLISHED, download_command
 from mbdg_repro.experiments.datasets.outlines import Outline
 from mbdg_repro.experiments.devices import USABLE_SHARE, Card
 from mbdg_repro.experiments.sweeps.estimate import Cost, Estimator
 from mbdg_repro.experiments.sweeps.jobs import unfinished
+from mbdg_repro.experiments.system import bundled
 from mbdg_repro.experiments.tables.tables import MISSING, Table
+from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.grids import Request
 from mbdg_repro.notebook.parameters import declared_parameters
 
@@ -45,10 +48,28 @@ class Plan:
         return {run.key for spec in specs for run in (spec, *spec.prerequisites)}
 
     @property
+    def has_other_data(self) -> bool:
+        """Whether its data is not that of the project's records, as a sample of PACS is not."""
+        recorded = _recorded_data()
+        complete = set(PUBLISHED) - {name for name, _ in recorded}
+        return any(
+            request.data.name not in complete
+            and (request.data.name, request.data.fingerprint) not in recorded
+            for request in self.requests
+        )
+
+    @property
     def missing_data(self) -> list[str]:
         return list(
             dict.fromkeys(r.data.name for r in self.requests if isinstance(r.data, Outline))
         )
+
+
+@cache
+def _recorded_data() -> set[tuple[str, str]]:
+    folders = map(ResultsFolder, bundled("figures").glob("*/"))
+    specs = [record.spec for folder in folders for record in folder.all_runs()]
+    return {(spec.dataset, spec.fingerprint) for spec in specs}
 
 
 def requests_of(notebook: Path, values: Mapping[str, Any]) -> list[Request]:

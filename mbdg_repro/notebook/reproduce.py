@@ -2,7 +2,9 @@
 
 import math
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,11 +20,10 @@ from mbdg_repro.core.errors import InputError, RunError, require_choice
 from mbdg_repro.core.settings import validate
 from mbdg_repro.experiments.profiles import is_full_size
 from mbdg_repro.experiments.system import (
-    bundled,
     capacity,
     committed_figures,
     default_outputs,
-    write_atomically,
+    staging_folder,
 )
 from mbdg_repro.notebook.kernels import OwnKernel, RetrainingKernel, SharingKernel
 from mbdg_repro.notebook.parameters import (
@@ -42,8 +43,6 @@ if TYPE_CHECKING:
 Tables = list[dict[str, Any]]
 MOST_AT_ONCE = 8
 NO_DATA = "MissingDataError"
-UNFINISHED = "unfinished"
-"""A file in a notebook's folder while it trains. Its records may then not all be of one batch."""
 WHERE_IT_RUNS = {"profile", "device", "output", "executor", "slurm"}
 
 
@@ -152,8 +151,9 @@ def reproduce_all(
     batch.require_a_card()
     try:
         batch.folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=batch.folder).close()
     except OSError as error:
-        reason = f"Cannot create {batch.folder}: {error.strerror}. Choose an --output."
+        reason = f"Cannot write to {batch.folder}: {error.strerror}. Choose an --output."
         raise RunError(reason) from error
 
     # Real training needs the whole machine, so only smoke checks share it.
@@ -161,20 +161,26 @@ def reproduce_all(
     kernel: type = RetrainingKernel if retrain else OwnKernel
     if workers > 1:
         kernel = SharingKernel
-    rewrites = profile == "laptop" and batch.figures == bundled("figures")
+    rewrites = profile != "smoke" and batch.figures == committed_figures()
     if rewrites:
         sys.stderr.write(f"Writing to {batch.figures}. To leave it alone, give --output.\n")
     plans = {} if profile == "smoke" else {p.notebook: p for p in batch.plans(retrain)[0]}
     places = {name: place for place, name in enumerate(plans)}
     notebooks = sorted(batch.notebooks, key=lambda path: places.get(path.stem, len(places)))
+    outputs = dict.fromkeys(notebooks, batch.figures)
+    for notebook in notebooks if rewrites else ():
+        plan = plans.get(notebook.stem)
+        if profile != "laptop" or (plan and plan.has_other_data):
+            outputs[notebook] = batch.folder / "figures"
+            sys.stderr.write(f"{notebook.stem} would not repeat its records, so they stay.\n")
 
     def attempt(notebook: Path) -> Tables | Stop:
         sys.stderr.write(f"Running {notebook.stem} at the {profile} profile\n")
-        values = batch.notebooks[notebook]
+        values = batch.notebooks[notebook] | {"output": str(outputs[notebook])}
         executed = batch.folder / notebook.name
         try:
-            if rewrites and notebook.stem in plans and set(values) <= WHERE_IT_RUNS:
-                return _bring_up_to_date(plans[notebook.stem], notebook, executed, values, kernel)
+            if rewrites and outputs[notebook] == batch.figures:
+                return _rewrite(plans.get(notebook.stem), notebook, executed, values, kernel)
             return _execute(notebook, executed, values, kernel)
         except papermill.PapermillExecutionError as error:
             return Stop(error.ename, error.evalue)
@@ -191,31 +197,54 @@ def reproduce_all(
                 continue
             for table in shown:
                 print(table["data"]["text/plain"], end="\n\n", flush=True)
-                succeeded &= not table["metadata"].get(FAILED)
-            print(f"Figures and tables: {batch.figures / notebook.stem}")
+            succeeded &= not _has_failures(shown)
+            place = outputs[notebook] / notebook.stem
+            if rewrites and _has_failures(shown) and staging_folder(notebook.stem).exists():
+                print(f"Some runs failed, so {place} stays as it was.")
+                place = staging_folder(notebook.stem)
+            print(f"Figures and tables: {place}")
             print(f"Executed notebook:  {executed}\n", flush=True)
     return succeeded
 
 
-def _bring_up_to_date(
-    plan: "Plan", notebook: Path, executed: Path, values: dict[str, Any], kernel: type
+def _rewrite(
+    plan: "Plan | None", notebook: Path, executed: Path, values: dict[str, Any], kernel: type
 ) -> Tables:
-    """If every run that it asks for is recorded, it is only redrawn, as a smoke check does."""
-    mark = Path(values["output"], notebook.stem, UNFINISHED)
-    if kernel is not RetrainingKernel and not mark.exists():
+    """The notebook writes to a new folder, which replaces its own only if no run failed.
+
+    If every run that it asks for is recorded, it is only redrawn, as a smoke check does.
+    """
+    if plan and kernel is not RetrainingKernel and set(values) <= WHERE_IT_RUNS:
         missing = {spec.key for request in plan.requests for spec in request.unrecorded}
         sys.stderr.write(f"Runs that its records lack: {len(missing)}\n")
         if not missing:
             return _execute(notebook, executed, values | {"profile": "smoke"}, kernel)
-    write_atomically(mark, b"")
-    try:
-        tables = _execute(notebook, executed, values, kernel)
-    except papermill.PapermillExecutionError as error:
-        if error.ename == NO_DATA:
-            mark.unlink()
-        raise
-    mark.unlink()
+    folder = committed_figures() / notebook.stem
+    staged = staging_folder(notebook.stem)
+    shutil.rmtree(staged, ignore_errors=True)
+    tables = _execute(notebook, executed, values, kernel)
+    if staged.exists() and not _has_failures(tables):
+        _replace(folder, staged)
     return tables
+
+
+def _replace(folder: Path, staged: Path) -> None:
+    """What the notebook did not write again is kept. The last two steps need no room on a disk."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        kept = staged / file.relative_to(folder)
+        if not kept.exists():
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(file, kept)
+    earlier = staged.with_suffix(".earlier")
+    shutil.rmtree(earlier, ignore_errors=True)
+    if folder.exists():
+        folder.rename(earlier)
+    staged.rename(folder)
+    shutil.rmtree(earlier, ignore_errors=True)
+
+
+def _has_failures(tables: Tables) -> bool:
+    return any(table["metadata"].get(FAILED) for table in tables)
 
 
 @contextmanager

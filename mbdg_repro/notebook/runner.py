@@ -19,11 +19,10 @@ from mbdg_repro.experiments.datasets.catalog import BLOOD_CELLS, DIGITS, INSTALL
 from mbdg_repro.experiments.datasets.outlines import OUTLINES
 from mbdg_repro.experiments.devices import choose_device
 from mbdg_repro.experiments.profiles import is_full_size, profile_settings
-from mbdg_repro.experiments.runs.plan import plan
+from mbdg_repro.experiments.runs.plan import learns_a_generator, plan
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.runs.settings import share_of
 from mbdg_repro.experiments.runs.trainer import Trainer, require_a_card_for
-from mbdg_repro.experiments.runs.transformations import learning
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.store.record import Record
@@ -54,6 +53,8 @@ class Runner:
         self.failures: dict[str, FailedRun] = {}
         self._known: dict[str, Record] = {}
         self._measured: Collection[str] = ()
+        self._data: Benchmark | None = None
+        self._unused_settings = set(parameters.run_settings)
 
     def reuse(self, folders: Sequence[ResultsFolder]) -> None:
         """Their runs need no training, unless weights are wanted. The last is this notebook's."""
@@ -91,7 +92,10 @@ class Runner:
     def load(self, dataset: str | None = None) -> Benchmark:
         """The notebook's dataset, or for a smoke check of its usual one, a stand-in."""
         require_unchanged(self._values)
-        name = dataset or self.parameters.dataset
+        self._data = self._or_stand_in(dataset or self.parameters.dataset)
+        return self._data
+
+    def _or_stand_in(self, name: str) -> Benchmark:
         is_installed = name == EXAMPLE or name.endswith(INSTALLED)
         if not self.is_smoke or "dataset" in self.changed or is_installed:
             return self._load(name)
@@ -109,6 +113,7 @@ class Runner:
 
     def locate(self, dataset: str) -> str:
         """A name as it is. A relative path may start from the working folder, or from the clone."""
+        dataset = dataset or self.parameters.dataset
         if dataset == EXAMPLE:
             return str(example_folder())
         if dataset in (*DIGITS, *PUBLISHED, BLOOD_CELLS):
@@ -126,9 +131,10 @@ class Runner:
 
     def domain(self, data: Benchmark, name: str) -> str:
         """`name`, or the last domain of other data than that name was written for."""
+        name = self.parameters.held_out if name == "" else name
         stands_in = data.name.startswith(EXAMPLE) and self.parameters.dataset != EXAMPLE
         left_behind = "dataset" in self.changed and "held_out" not in self.changed
-        if str(name) in data.domains or not (stands_in or left_behind):
+        if name != "" and (str(name) in data.domains or not (stands_in or left_behind)):
             return str(name)
         return (data.official_held_out or data.domains)[-1]
 
@@ -138,8 +144,18 @@ class Runner:
         wanted = fixed | self.parameters.run_settings
         taken = set(fixed)
         for name in set(algorithms) & set(ALGORITHMS):
-            taken.update(share_of(name, wanted, partial(_learns_g, name)))
+            taken.update(share_of(name, wanted, partial(self._learns_a_generator, name)))
+        self._unused_settings -= taken
         return {name: value for name, value in wanted.items() if name in taken}
+
+    def _learns_a_generator(self, algorithm: str, settings: Mapping[str, Any]) -> bool:
+        return learns_a_generator(self._data or self.load(), algorithm, "smoke", settings)
+
+    def require_every_setting_used(self) -> None:
+        """Call it once all of the notebook's runs are planned."""
+        if self._unused_settings:
+            names = ", ".join(sorted(self._unused_settings))
+            raise InputError(f"No run of this notebook has the setting {names}. Leave it out.")
 
     def plan(
         self,
@@ -159,6 +175,8 @@ class Runner:
 
     def stop_if_dry(self, specs: Sequence[RunSpec], data: Benchmark, more: bool = False) -> None:
         require_unchanged(self._values)
+        if not more:
+            self.require_every_setting_used()
         if self.parameters.dry_run:
             self._request(specs, data)
             if not more:
@@ -167,6 +185,9 @@ class Runner:
     def train(self, specs: Sequence[RunSpec], data: Benchmark) -> list[Run]:
         """One after another, in this process. Finished runs are only opened."""
         self.stop_if_dry(specs, data)
+        return self._train(specs, data)
+
+    def _train(self, specs: Sequence[RunSpec], data: Benchmark) -> list[Run]:
         require_a_card_for(specs, self._execution().device)
         trainer = Trainer(data, choose_device(self.device), self.shows_progress)
         return [trainer.train(spec) for spec in specs]
@@ -183,7 +204,7 @@ class Runner:
         if self.is_smoke:
             for spec in specs:
                 try:
-                    self.train([spec], data)
+                    self._train([spec], data)
                 except RunError as error:
                     causes[spec.key] = str(error)
         else:
@@ -198,9 +219,7 @@ class Runner:
         if failed:
             table = failure_table(failed.values())
             forms = {"text/html": table._repr_html_(), "text/plain": repr(table)}
-            # A random draw may diverge for good, which is no failure of the batch.
-            is_needed = any(run.spec.draw == 0 for run in failed.values())
-            display(forms, raw=True, metadata={FAILED: is_needed})
+            display(forms, raw=True, metadata={FAILED: True})
 
     def sweep(
         self,
@@ -281,8 +300,3 @@ class Runner:
             if not self.parameters.dry_run or name not in OUTLINES:
                 raise
             return OUTLINES[name]
-
-
-def _learns_g(algorithm: str, settings: Mapping[str, Any]) -> bool:
-    G = settings.get("transformation", "learned")
-    return ALGORITHMS[algorithm].uses_transformation and bool(learning(G, 0))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import pandas as pd
 import torch
 from IPython.core.getipython import get_ipython
@@ -20,7 +21,7 @@ from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.runs.settings import OF_GENERATOR, setting_names
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.record import Record
-from mbdg_repro.experiments.system import committed_figures, default_figures
+from mbdg_repro.experiments.system import committed_figures, default_figures, staging_folder
 from mbdg_repro.experiments.tables.labels import label
 from mbdg_repro.experiments.tables.tables import counted
 from mbdg_repro.notebook.folder import ResultsFolder
@@ -41,6 +42,7 @@ from mbdg_repro.notebook.runner import Runner
 SAME_RESULTS = ("profile", "device", "output", "executor", "slurm", "dry_run")
 """The parameters that leave the experiment as it is."""
 TOO_SHORT = 'At the smoke profile a run is too short to learn. To compare, set profile = "laptop".'
+NO_WINDOW = ("agg", "cairo", "pdf", "pgf", "ps", "svg", "template")
 NOT_SAVED = "At the smoke profile, figures are shown and not saved. To save them, set `output`."
 
 
@@ -68,6 +70,10 @@ class Study(Runner, Page):
         parameters = read_parameters(values)
         _require_settings(parameters, varies)
         usual = Parameters.model_validate(recorded_parameters(notebook))
+        left_open = {
+            key: getattr(usual, key) for key in ("dataset", "held_out") if values.get(key) == ""
+        }
+        parameters = parameters.model_copy(update=left_open)
         experiment = parameters.model_dump(include=set(values) - set(SAME_RESULTS))
         changed = {key: value for key, value in experiment.items() if value != getattr(usual, key)}
         if parameters.settings != values.get("settings", ""):
@@ -77,7 +83,10 @@ class Study(Runner, Page):
         output = parameters.output
         root = Path(output).expanduser() if output else default_figures(parameters.profile)
         folder = None if root is None else ResultsFolder(root / name / _subfolder(changed))
-        destination = None if parameters.dry_run else folder
+        into_figures = root == committed_figures()
+        becomes_the_record = into_figures and not changed and not self.is_smoke
+        destination = ResultsFolder(staging_folder(name)) if becomes_the_record else folder
+        destination = None if parameters.dry_run else destination
         Page.__init__(self, destination)
         self._records_to = None if self.is_smoke else destination
         self._earlier = None if self.is_smoke or os.environ.get(RETRAIN) else folder
@@ -86,8 +95,6 @@ class Study(Runner, Page):
 
         self.recorded = Recorded(name, destination)
         self._recorded_runs = self.recorded.of_notebook(runs_of or name)
-        into_figures = root == committed_figures()
-        becomes_the_record = into_figures and not changed and not self.is_smoke
         self.yours = Yours(
             root or self.recorded.root,
             None if into_figures and self.is_smoke else destination,
@@ -97,6 +104,7 @@ class Study(Runner, Page):
         self.yours.failures = self.failures
         if root is None and not parameters.dry_run and get_ipython() is not None:
             print(NOT_SAVED)
+        _show_figures_inline()
         use_theme()
 
     def domain(self, data: Benchmark, name: str) -> str:
@@ -198,6 +206,13 @@ class Study(Runner, Page):
         display(yours)
         if recorded:
             display(last_steps(recorded, RECORDED))
+
+
+def _show_figures_inline() -> None:
+    """A server may set MPLBACKEND=Agg, under which a kernel would show no figure."""
+    shell = get_ipython()
+    if hasattr(shell, "kernel") and matplotlib.get_backend().lower() in NO_WINDOW:
+        shell.run_line_magic("matplotlib", "inline")  # type: ignore[union-attr]
 
 
 def _settings(spec: RunSpec) -> dict[str, Any]:

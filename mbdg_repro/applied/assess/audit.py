@@ -108,11 +108,7 @@ def audit(
             examples = [*worst.get(name, []), *(replace(e, domain=domain) for e in examples)]
             worst[name] = sorted(examples, key=lambda example: -example.distance)[:WORST]
     given = torch.cat(answers)
-    if len(given.unique()) == 1:
-        warnings.append(
-            f"It gives one answer, {predictor.classes[given[0]]}, to every image. Such a "
-            "classifier seldom flips, and is of no use."
-        )
+    only_answer = predictor.classes[given[0]] if len(given.unique()) == 1 else None
 
     def scores() -> pd.DataFrame:
         return score_parts(predictor, [part for part in parts if part.name != TRAINED_ON], data)
@@ -123,7 +119,8 @@ def audit(
     numbers = pd.DataFrame(rows)
     words = {name: _in_words(name, transformations) for name in chosen}
     found = (numbers, worst, scores, subject.run, warnings, words, site)
-    return Audit(predictor.name, data, *found, _beats_chance(measured) if measured else None)
+    beats_chance = _beats_chance(measured) if measured else None
+    return Audit(predictor.name, data, *found, beats_chance, only_answer)
 
 
 def _in_words(name: str, asked: Asked) -> str:
@@ -141,8 +138,8 @@ def _parts(subject: Subject, data: Benchmark) -> tuple[list[Part], list[str]]:
     if any(len(part.images) for part in parts):
         return parts, describe_left_out(parts)
     warning = (
-        "The run trained on all of these images. So no accuracy is given, and new images may flip "
-        "more often. Audit it on others."
+        "The run trained on all of these images, or cannot rule that out. So no accuracy is given, "
+        "and new images may flip more often. Audit it on others."
     )
     return [replace(part, name=TRAINED_ON) for part in everything], [warning]
 

@@ -6,12 +6,11 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from mbdg_repro.applied.images.evidence import Evidence
 from mbdg_repro.core.errors import InputError, require_choice
 from mbdg_repro.core.methods import ALGORITHMS
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.profiles import require_fit
-from mbdg_repro.experiments.runs.plan import draft, learns_a_generator, plan
+from mbdg_repro.experiments.runs.plan import draft, learns_a_generator, plan, supported_g
 from mbdg_repro.experiments.runs.settings import (
     require_taken,
     share_of,
@@ -62,11 +61,10 @@ def plan_candidates(
     for name, profile, own in _requests(data, algorithms, profiles, settings):
         planned = partial(plan, data, name, profile=profile, trial=trial)
         if "transformation" in own and "transformation" not in settings:
-            evidence = Evidence(data, draft(data, name, held_out, profile, trial, own))
-            own["transformation"] = evidence.transformation(own["transformation"])
+            # The folds score the G that is shipped, whatever their own images would support.
+            drafted = draft(data, name, held_out, profile, trial, own)
+            own["transformation"] = supported_g(data, drafted, own["transformation"])
         final = planned(held_out, settings=own)
-        # The folds score the recipe that is shipped, whatever their own images would support.
-        own["augmentation"] = final.augmentation
         inner = [planned([*held_out, *fold], settings=own) for fold in folds]
         candidates[final.key] = Candidate(_title(final), inner, final)
     return list(candidates.values())

@@ -45,8 +45,8 @@ def compare(
     """Score candidates on source domains that they did not train on, and train the one to ship.
 
     More than five domains are dealt into five folds. Every run balances its classes and has
-    validation_share=0. A candidate whose weights cannot be fetched, or whose run fails, is left out
-    and named. MTL and ARM can join no ensemble, and have no threshold.
+    validation_share=0. A candidate is left out and named if its weights cannot be fetched, its G
+    is of unknown origin, or its run fails. MTL and ARM can join no ensemble, and have no threshold.
 
     Args:
         algorithms, profiles: each algorithm is tried at each profile. By default, a short list.
@@ -66,7 +66,7 @@ def compare(
     held_out = held_out_of(data, hold_out)
     algorithms, profiles = ([n] if isinstance(n, str) else n for n in (algorithms, profiles))
     planned = plan_candidates(data, algorithms, profiles, held_out, trial, settings)
-    lacks = {candidate.title: _lacks_weights(candidate) for candidate in planned}
+    lacks = {candidate.title: _objection_to(candidate) for candidate in planned}
     left_out = {title: cause for title, cause in lacks.items() if cause}
     planned = _without(planned, left_out)
 
@@ -117,7 +117,12 @@ def _goal(data: Benchmark, metric: str, positive: str | None, sensitivity: float
     return Goal(metric, sought, sensitivity)
 
 
-def _lacks_weights(candidate: Candidate) -> str | None:
+def _objection_to(candidate: Candidate) -> str | None:
+    if any(spec.g_may_know_the_target for spec in candidate.folds):
+        return (
+            "Its G is from a file that does not show what it was learned on. It may have seen "
+            "every domain, so no score says how it does at a new one. Name a G to be learned."
+        )
     try:
         fetch_for(unfinished([*candidate.folds, candidate.final]))
     except InputError as error:

@@ -80,7 +80,7 @@ class Comparison(Standing):
         finding = verdict.finding(self)
         table = self.table(with_verdict=False)
         sections = [
-            pages.Section("Finding", finding, command=verdict.next_command(self, "DATA")),
+            pages.Section("Finding", finding, command=verdict.next_command(self, with_paths=False)),
             pages.Section("Candidates", details, [table], warnings=self.warnings),
             pages.of_data(self.contents | {"warnings": []}),
             pages.of_scores(self.by_domain, self._about_the_errors()),
@@ -110,7 +110,7 @@ class Comparison(Standing):
         frame = pd.DataFrame(cells, [row["title"] for row in rows], columns)
         notes = [*self._details(), *(f"Warning: {text}" for text in self.warnings)]
         notes += verdict.finding(self)
-        notes.append(f"Next: {verdict.next_command(self, self.data.origin.data)}")
+        notes.append(f"Next: {verdict.next_command(self, with_paths=True)}")
         bold = {(self.winner.title, "")} if self.winner else set()
         return Table(frame, self.candidates, caption, notes if with_verdict else [], best=bold)
 

@@ -1,6 +1,5 @@
 """What `audit` found."""
 
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from mbdg_repro.applied.assess import pages
+from mbdg_repro.applied.assess.commands import PROGRAM, on_data, on_run
 from mbdg_repro.applied.assess.site import Site
 from mbdg_repro.applied.images.inspection import inspect
 from mbdg_repro.applied.shipping.ensemble import can_join
@@ -58,16 +58,23 @@ class Audit:
     """Of a folder without labels."""
     beats_chance: bool | None
     """By its balanced accuracy. None if nothing was scored."""
+    only_answer: str | None
+    """The class that it gives every image, if it never gives another."""
 
     def finding(self) -> list[str]:
         """Two sentences."""
         flips = self._flip_rates()
         most = max(flips, key=lambda name: flips[name])
         accuracy = self._accuracies()["accuracy"]
-        if self.site is not None:
+        if self.only_answer is not None:
+            first = (
+                f"The model gives one answer, {self.only_answer}, to every image. Unless they are "
+                "all of that class, it is of no use here, however seldom it flips."
+            )
+        elif self.site is not None:
             first = str(self.site)
         elif accuracy is None:
-            first = "The model trained on all of these images, so its accuracy is not measured."
+            first = "The model may know all of these images, so its accuracy is not measured."
         else:
             doubt = "" if self.beats_chance else ", which does not show that it beats guessing"
             first = f"The model reads {accuracy:.0%} of these images rightly{doubt}."
@@ -75,19 +82,17 @@ class Audit:
         second = f"The model's answers change most, for {flips[most]:.0%} of the images, under"
         return [first, f"{second} the G called {most}, which {does}"]
 
-    def next_command(self, data: str | None = None) -> str:
-        """`data` stands for the audited images. By default, their path does."""
-        data = data or self.data.origin.data
-        if self.run is None:
-            return shlex.join(["mbdg-repro", "compare", "LABELLED_IMAGES" if self.site else data])
-        name = self.run.record.spec.key
-        if self.site is not None and _gains_from_centring(self.run):
-            return shlex.join(["mbdg-repro", "adapt", name, data])
+    def next_command(self, with_paths: bool = True) -> str:
+        run = self.run
+        if run is None and self.site is None and len(self.data.domains) > 1:
+            return on_data("compare", self.data, with_paths)
+        if run is None or self.only_answer is not None or self.beats_chance is False:
+            return f"{PROGRAM} compare TRAINING_IMAGES"
+        if self.site is not None and _gains_from_centring(run):
+            return on_run("adapt", run, self.data.origin.data if with_paths else "DATA", with_paths)
         if self.beats_chance is None:
-            return f"mbdg-repro evaluate {name} NEW_LABELLED_IMAGES"
-        if self.beats_chance:
-            return f"mbdg-repro export {name} classifier.onnx"
-        return "mbdg-repro compare TRAINING_IMAGES"
+            return on_run("evaluate", run, "NEW_LABELLED_IMAGES", with_paths)
+        return on_run("export", run, "classifier.pt2", with_paths)
 
     def _flip_rates(self) -> dict[str, float]:
         return {name: found["flip_rate"] for name, found in self._by_transformation().items()}
@@ -165,7 +170,9 @@ class Audit:
             if self.run
             else "Of every image. If the classifier trained on some, these scores flatter it."
         )
-        sections = [pages.Section("Finding", self.finding(), command=self.next_command("DATA"))]
+        sections = [
+            pages.Section("Finding", self.finding(), command=self.next_command(with_paths=False))
+        ]
         if self.site is not None:
             sections.append(pages.Section("This site", [NO_ACCURACY], self.site.tables()))
         sections.append(pages.Section("Sensitivity", MEANING, [self.table()]))

@@ -12,11 +12,10 @@ from torch import Tensor, nn
 
 from mbdg_repro.applied.shipping.export import open_exported
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.settings import Settings, validate
+from mbdg_repro.core.settings import LIMITS, Settings, validate
 from mbdg_repro.core.tensors import CPU
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.devices import choose_device
-from mbdg_repro.experiments.runs.checks import LIMITS
 from mbdg_repro.experiments.runs.predictor import OfImages, Predictor, Preprocessing
 from mbdg_repro.experiments.runs.run import Run, open_run, run_at
 from mbdg_repro.experiments.store.folder import RunFolder

@@ -1,15 +1,21 @@
 """A comparison in words: its finding, the command to run next, and the reasons."""
 
-import shlex
-
+from mbdg_repro.applied.assess.commands import on_data, on_run
 from mbdg_repro.applied.assess.standing import Standing
 from mbdg_repro.core.transformations.registry import in_words
+from mbdg_repro.experiments.datasets.catalog import is_users_own
+from mbdg_repro.experiments.runs.run import open_run
 
 
 def finding(result: Standing) -> list[str]:
     """The choice, and what to expect of it."""
     metric = result.metric.replace("_", " ")
     span = result.expected[result.metric]
+    if result.winner is None and _is_smoke(result):
+        return [
+            "No model is recommended. The smoke profile only checks the code, and its runs are too "
+            "short to learn, so these scores say nothing about your images."
+        ]
     if result.winner is None:
         return [
             "No model is recommended, since none is clearly better than chance at a new domain.",
@@ -38,14 +44,17 @@ def _sensitivity(result: Standing) -> list[str]:
     return [f"For {result.data.classes[positive]}, your domains gave {' and '.join(scores)}."]
 
 
-def next_command(result: Standing, data: str) -> str:
-    """`data` stands for the dataset."""
+def next_command(result: Standing, with_paths: bool) -> str:
     if result.winner is None:
-        is_smoke = all(candidate.final.profile == "smoke" for candidate in result.shortlist)
-        return shlex.join(["mbdg-repro", "compare" if is_smoke else "inspect", data])
+        return on_data("compare" if _is_smoke(result) else "inspect", result.data, with_paths)
+    run = open_run(result.winner.spec.key)
     if not result.winner.can_join:
-        return f"mbdg-repro evaluate {result.winner.spec.key} LABELLED_IMAGES_OF_THE_NEW_SITE"
-    return f"mbdg-repro adapt {result.winner.spec.key} FOLDER_OF_THE_NEW_SITE"
+        return on_run("evaluate", run, "LABELLED_IMAGES_OF_THE_NEW_SITE", with_paths)
+    return on_run("adapt", run, "FOLDER_OF_THE_NEW_SITE", with_paths)
+
+
+def _is_smoke(result: Standing) -> bool:
+    return all(candidate.final.profile == "smoke" for candidate in result.shortlist)
 
 
 def details(result: Standing) -> list[str]:
@@ -54,11 +63,10 @@ def details(result: Standing) -> list[str]:
     lines = [in_words(name) for name in names]
     if names:
         lines.insert(0, "MBDG trains a model to answer alike on an image and on its copy after G.")
-    if result.data.families[0] == "images":
-        augmentations = ", ".join(dict.fromkeys(spec.augmentation for spec in finals))
+    if is_users_own(result.data) and {spec.augmentation for spec in finals} == {"none"}:
         lines.append(
-            f"The candidates' augmentations are: {augmentations}. Unless you name them, an "
-            "augmentation and a G make only the changes that your training images support."
+            "No image was mirrored or turned. If yours have no up or down, and no left or right, "
+            "try --set augmentation=turns."
         )
     last = result.contenders[-1]
     if len(last.members) > 1:
@@ -68,6 +76,8 @@ def details(result: Standing) -> list[str]:
         lines.append(f"The ensemble averages these, weighted by their {scores}: {listed}.")
     if result.winner is not None:
         lines += _about_the_winner(result)
+        if _is_smoke(result):
+            lines.append("The smoke profile's runs are too short to ship. Leave out --profile.")
     if result.held_out:
         lines.append(f"Held out, with no part in the choice: {', '.join(result.held_out)}.")
     return lines

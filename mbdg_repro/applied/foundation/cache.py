@@ -64,7 +64,7 @@ class FeatureCache:
 
     def lock(self, keys: Sequence[int]) -> BaseFileLock:
         """For the process that computes these, so that a sweep's workers share the work."""
-        store_folder(CACHE)
+        store_folder(CACHE, "features")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:

@@ -1,6 +1,6 @@
-"""No default assumes that a change keeps the class, unless a run's training images show it.
+"""No default G assumes that a change keeps the class, unless a run's training images show it.
 
-A profile names an augmentation and a G. What those images do not support is taken out of them.
+A profile names a G. The links that those images do not support are taken out of it.
 """
 
 from functools import cached_property
@@ -10,21 +10,17 @@ import torch
 from torch import Tensor
 
 from mbdg_repro.applied.images.cues import colour_tells, size_tells
-from mbdg_repro.applied.images.own_images import OwnImages
-from mbdg_repro.applied.images.upright import EVERY_WAY, LEFT_RIGHT, is_symmetric
 from mbdg_repro.core.seeding import stream
 from mbdg_repro.core.tensors import CPU, resize
 from mbdg_repro.core.transformations.registry import links_of
 from mbdg_repro.experiments.backbones.by_name import centre_of
 from mbdg_repro.experiments.datasets import Benchmark, Split
-from mbdg_repro.experiments.datasets.images import ImageBenchmark
 from mbdg_repro.experiments.runs.predictor import apply_to
 from mbdg_repro.experiments.spec import RunSpec
 
 PIXELS = 32
 FEWEST_IMAGES, MOST_IMAGES = 40, 1000
-TURN, MIRROR, ZOOM, COLOUR = "a turn", "a mirror", "a zoom", "a change of colour"
-OF_AUGMENTATIONS = {"none": (), "turns": (TURN,), "domainbed": (MIRROR, ZOOM, COLOUR)}
+ZOOM, COLOUR = "a zoom", "a change of colour"
 OF_LINKS = {"colour": (COLOUR,), "hue": (COLOUR,), "zoom": (ZOOM,)}
 """The changes that each of them makes."""
 MILDEST_G = "blur"
@@ -40,9 +36,6 @@ class Evidence:
         self.data = data
         self.spec = spec
 
-    def augmentation(self, wanted: str) -> str:
-        return wanted if all(map(self.keeps_the_class, OF_AUGMENTATIONS[wanted])) else "none"
-
     def transformation(self, wanted: str) -> str:
         links = links_of(wanted)
         kept = [link for link in links if all(map(self.keeps_the_class, OF_LINKS.get(link, ())))]
@@ -50,9 +43,6 @@ class Evidence:
         return "+".join([MILDEST_G, *kept] if lost_colour else kept) or MILDEST_G
 
     def keeps_the_class(self, change: str) -> bool:
-        """A named benchmark keeps its usual protocol, of which turns are no part."""
-        if not isinstance(self.data, ImageBenchmark if change == TURN else OwnImages):
-            return True
         spec = self.spec
         self.data.prepare(spec.pixels)
         split = (spec.held_out, spec.trial, spec.validation_share)
@@ -67,10 +57,7 @@ class Evidence:
             return False
         if change == COLOUR:
             return not colour_tells(images, labels, domains, units)
-        if change == ZOOM:
-            return not size_tells(images, labels, units)
-        mirrors = EVERY_WAY if change == TURN else LEFT_RIGHT
-        return is_symmetric(images, labels, domains, units, mirrors)
+        return not size_tells(images, labels, units)
 
     @cached_property
     def _sample(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -21,7 +21,7 @@ from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.seeding import seeded
 from mbdg_repro.experiments.datasets.decoding import as_rgb
 from mbdg_repro.experiments.failures import unwritable_home
-from mbdg_repro.experiments.store.access import DATASETS, store_folder
+from mbdg_repro.experiments.store.access import DATASETS, PRIVATE, store_folder
 from mbdg_repro.experiments.system import PARTIAL
 
 MANIFEST = "torch-datasets.csv"
@@ -45,6 +45,7 @@ def write_datasets(datasets: Mapping[str, Any]) -> Path:
                 csv.writer(file).writerows(rows)
             final = store / sha.hexdigest()[:16]
             if not final.exists():
+                folder.chmod(store_folder(PRIVATE).stat().st_mode)
                 folder.rename(final)
     except OSError as error:
         raise unwritable_home(store, error) from error

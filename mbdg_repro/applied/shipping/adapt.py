@@ -55,7 +55,7 @@ class Adaptation:
 
     def __init__(self, run: Run, device: str) -> None:
         self.run = run
-        self.members = run.members if isinstance(run, CombinedRun) else [run]
+        self.members = run.members
         models = [member.model() for member in self.members]
         if not all(map(can_join, models)):
             raise InputError(
@@ -102,7 +102,7 @@ class Adaptation:
             raise InputError(
                 f"{data.name} has only test images, and adapt never learns from those."
             )
-        trained = training_traces(self.run)
+        trained = training_traces(self.run, data)
         new = images if trained is None else images[~data.repeats(images, trained)]
         if not len(new):
             raise InputError(

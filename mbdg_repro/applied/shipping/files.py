@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.experiments.datasets.decoding import DARK, UnreadableImageError, truncated_images
+from mbdg_repro.experiments.datasets.decoding import UnreadableImageError, truncated_images
 from mbdg_repro.experiments.datasets.files import find_files
 from mbdg_repro.experiments.datasets.images import describe_files, describe_note
 from mbdg_repro.experiments.datasets.table import tidy
@@ -29,7 +29,6 @@ def predict_files(
     names = [tidy(str(file)) for file in files]
     answers: dict[int, tuple[int, list[float]]] = {}
     unreadable = {}
-    dark = []
     noted = defaultdict(list)
     for positions in predictor.batches(len(files)):
         images = {}
@@ -39,8 +38,6 @@ def predict_files(
             except UnreadableImageError as error:
                 unreadable[names[at]] = str(error)
                 continue
-            if decoded.peak is not None and decoded.peak < DARK:
-                dark.append(names[at])
             for note in decoded.notes:
                 noted[note].append(names[at])
         if images and (skip_unreadable or not unreadable):
@@ -56,12 +53,6 @@ def predict_files(
         )
     if unreadable:
         log.warning("Left out %s", describe_files(unreadable))
-    if dark and predictor.preprocessing.white is None:
-        log.warning(
-            "%d of the 16-bit images use so little of their range that they are black. Say which "
-            "value is white, as in --white 4095 for 12 bits.",
-            len(dark),
-        )
     for note, concerned in noted.items():
         log.warning("%s", describe_note(note, len(concerned), f"such as {concerned[0]}"))
     rows = [

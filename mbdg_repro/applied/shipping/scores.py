@@ -13,6 +13,7 @@ from mbdg_repro.applied.shipping.metrics import INTERVALS, all_scores, positive_
 from mbdg_repro.applied.shipping.recall import COLUMNS
 from mbdg_repro.applied.shipping.traces import traces_of, training_traces
 from mbdg_repro.experiments.datasets import Benchmark, Domain, Split
+from mbdg_repro.experiments.datasets.table import ONLY_DOMAIN, tidy
 from mbdg_repro.experiments.runs.predictor import Predictor
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.store.folder import RunFolder
@@ -53,13 +54,53 @@ def unseen_by(run: Run, data: Benchmark) -> list[Part]:
     spec = run.record.spec
     if data.fingerprint == spec.fingerprint:
         parts = own_parts(data.domains_for(spec), spec.held_out)
-    else:
-        trained = training_traces(run) if data.families[0] == "images" else None
+    elif data.families[0] != "images":
+        parts = unseen_parts(data, spec.pixels, None)
+    elif (trained := training_traces(run, data)) is not None:
         parts = unseen_parts(data, spec.pixels, trained)
+    else:
+        parts = _from_other_domains(run, data)
+    parts = _with_what_g_saw(run, data, parts)
     if not (spec.members and spec.hyperparameters.get("labelled")):
         return parts
     labelled = traces_of(RunFolder(run.path), "labelled images")
     return parts if labelled is None else [without_known(part, data, labelled) for part in parts]
+
+
+def _from_other_domains(run: Run, data: Benchmark) -> list[Part]:
+    """A copied run lacks the list of its images, so no domain of a name that it knows is scored."""
+    spec = run.record.spec
+    known = {*run.record.seen, spec.dataset} - {ONLY_DOMAIN}
+    doubtful = [domain for domain in data.domains if _site_of(domain, data) in known]
+    if doubtful:
+        log.warning(
+            "Leaving out %s, which %s may have trained on. To score those, give the whole of the "
+            "data that it was trained on, or use the store that made it.",
+            *(", ".join(_site_of(domain, data) for domain in doubtful), spec.key),
+        )
+    return [part for part in unseen_parts(data, spec.pixels, None) if part.domain not in doubtful]
+
+
+def _with_what_g_saw(run: Run, data: Benchmark, parts: list[Part]) -> list[Part]:
+    """A domain is not new to a run whose G, from a file, was learned on it. Its part says so."""
+    members = [member for member in run.members if member.record.spec.transformation_file]
+    seen = [member.transformation().seen for member in members if member.record.spec.transformation]
+    named = {tidy(name) for domains in seen for name in domains or ()}
+    is_unknown = None in seen or any(m.record.spec.g_may_know_the_target for m in members)
+    marked = []
+    for part in parts:
+        site = _site_of(part.domain, data)
+        if site not in run.record.seen and (site in named or is_unknown):
+            verb = "has seen" if site in named else "may have seen"
+            log.warning("The run's G %s %s, which flatters the score there.", verb, site)
+            part = replace(part, name=f"G {verb} it")
+        marked.append(part)
+    return marked
+
+
+def _site_of(domain: str, data: Benchmark) -> str:
+    """A folder without domains is known by its own name."""
+    return data.name if domain == ONLY_DOMAIN else domain
 
 
 def own_parts(domains: Iterable[Domain], held_out: Sequence[str]) -> list[Part]:

@@ -6,6 +6,7 @@ import os
 from torch import Tensor
 
 from mbdg_repro.core.errors import InputError
+from mbdg_repro.experiments.datasets import Benchmark, Split
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.store.folder import RunFolder
@@ -38,5 +39,9 @@ def traces_of(folder: RunFolder, images: str) -> dict[str, Tensor] | None:
     return traces
 
 
-def training_traces(run: Run) -> dict[str, Tensor] | None:
-    return traces_of(run.training_folder(), "training images")
+def training_traces(run: Run, data: Benchmark) -> dict[str, Tensor] | None:
+    """If `data` is the run's own, its split is rebuilt, and no stored list is needed."""
+    spec = run.members[0].record.spec
+    if data.fingerprint != spec.fingerprint:
+        return traces_of(run.training_folder(), "training images")
+    return data.traces(Split.joined([domain.train for domain in data.sources_for(spec)]))

@@ -93,6 +93,12 @@ class Algorithm(nn.Module):
 
     def __init_subclass__(cls, name: str | None = None, title: str | None = None) -> None:
         super().__init_subclass__()
+        for method in ("loss", "terms"):
+            if method in vars(cls) and _is_bypassed(cls, method):
+                raise InputError(
+                    f"{cls.__name__} writes `{method}`, which the step that it inherits never "
+                    "calls. Write `update`, or subclass Algorithm or ModelBased."
+                )
         if name is not None:
             cls.name = name
             cls.title = title or name
@@ -261,6 +267,18 @@ class Algorithm(nn.Module):
                 loss.backward(inputs=trainable, retain_graph=position < len(losses))
         for name in losses:
             self.optimizers[name].step()
+
+
+def _is_bypassed(algorithm: type[Algorithm], method: str) -> bool:
+    """Whether a built-in step never reaches `method`. The class would then train as its base."""
+    owners = [base for base in algorithm.__mro__ if "update" in vars(base)]
+    if not owners[0].__module__.startswith(f"{__package__}."):
+        return False
+    named = [vars(owner)["update"].__code__.co_names for owner in owners]
+    of_step = next(names for names in named if "update" not in names)  # Others call super().
+    if "loss" not in of_step:
+        return True
+    return "loss" not in vars(algorithm) and method not in algorithm.loss.__code__.co_names
 
 
 def _gradient_norm(loss: Tensor, weights: list[nn.Parameter]) -> Tensor:

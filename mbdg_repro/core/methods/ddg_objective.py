@@ -11,7 +11,7 @@ from ..networks.ddg import ConcatGenerator
 from ..normalisation import Normalisation, PerChannel
 from ..primal_dual import Constraint
 from ..processes import SharedBatch
-from ..settings import validate
+from ..settings import require_within_limits, validate
 from ..tensors import at_least_float32, without_autocast
 from . import ddg_additions as ours
 from .ddg import derangement, printed_distance
@@ -181,6 +181,8 @@ class DDGObjective(Objective):
         self.head = head
         self.swap_weight = swap_weight
         size = (pixels, pixels) if isinstance(pixels, int) else (pixels[0], pixels[1])
+        sizes = {"pixels": max(size), "width": width, "variation_size": variation_size}
+        require_within_limits(sizes)
         self.shape = (channels, *size)
         self.additions = _our_settings(channels, warp) if additions else None
 

@@ -128,9 +128,8 @@ class ImageCache:
         return pixels in self._checked
 
     def _build(self, pixels: int | None) -> None:
-        store_folder(CACHE)
+        store_folder(CACHE, self.folder.parent.name)
         try:
-            self.folder.parent.mkdir(exist_ok=True)
             with FileLock(self.folder.parent / "lock"):
                 self._survey = self._survey or self._saved_survey()
                 if self._survey is None or (pixels and not self._has(pixels)):

@@ -135,6 +135,11 @@ def load(
     return benchmark
 
 
+def is_users_own(data: Benchmark) -> bool:
+    """Whether it is none of the named datasets, whose classes we know."""
+    return data.families == ("images",) and data.name != BLOOD_CELLS
+
+
 def reopened(origin: Origin) -> Benchmark:
     return load(origin.data, **origin.model_dump(exclude={"data"}))
 

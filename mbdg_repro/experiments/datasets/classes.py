@@ -1,7 +1,7 @@
 """Renaming classes, and refusing names that cannot all mean what they say.
 
 Refused are two spellings of one name, a domain or split that has one class in place of another,
-numbers that are shifted between domains, and -1 beside 0.
+numbers that are shifted between domains, -1 beside 0, and a label that lists several classes.
 """
 
 import re
@@ -27,6 +27,7 @@ MAPPING = (
     "Map it to itself if it really is a class of its own."
 )
 PLACES_SHOWN = 12
+BETWEEN_LABELS = re.compile(r"[|;,+&/]| and ")
 
 
 def match_classes(table: ImageTable, class_map: Mapping[str, str]) -> ImageTable:
@@ -45,6 +46,12 @@ def match_classes(table: ImageTable, class_map: Mapping[str, str]) -> ImageTable
     alike = spelt_alike(sorted(names - kept_apart), _plain_class)
     if alike:
         raise InputError(f"{table.source} has the classes {alike}. {MAPPING}")
+    for name in sorted(names - confirmed):
+        if _lists_several(name, names):
+            raise InputError(
+                f"{table.source} has the label {name!r}, which seems to list several classes. An "
+                f"image can have only one. {MAPPING} To leave its images out, map it to unlabelled."
+            )
     if {"-1", "0"} <= names and "-1" not in confirmed:
         raise InputError(
             f"{table.source} has the label -1, which often marks an unlabelled image. Leave out "
@@ -84,6 +91,17 @@ def _without_unlabelled(table: ImageTable) -> ImageTable:
     unlabelled = rows["label"].isin(marks)
     left_out = {tidy(path): "it has no label" for path in rows["path"][unlabelled]}
     return replace(table, rows=rows[~unlabelled], left_out=table.left_out | left_out)
+
+
+def _lists_several(label: str, names: Iterable[str]) -> bool:
+    """By a bar, or by parts that are classes too. "tench, Tinca tinca" is one class."""
+    parts = [part.strip("[]'\" ") for part in BETWEEN_LABELS.split(label)]
+    if len(list(filter(None, parts))) < 2:
+        return False
+    classes = {name.strip("[]'\" ").casefold() for name in names}
+    are_classes = [part.casefold() in classes for part in parts]
+    is_a_list = ";" in label or label.startswith("[")
+    return "|" in label or all(are_classes) or (is_a_list and any(are_classes))
 
 
 def _plain_class(name: str) -> str:

@@ -33,14 +33,14 @@ def _space_of(image: Image.Image) -> str:
 
 @lru_cache(maxsize=32)
 def _transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
+    steps = np.arange(0, 256, 15, dtype=np.uint8)
+    colours = np.stack(np.meshgrid(steps, steps, steps), axis=-1).reshape(1, -1, 3)
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         mode = MODES[source.profile.xcolor_space]
         transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-    except (OSError, KeyError, ImageCms.PyCMSError):  # A viewer ignores such a profile too.
+        chart = Image.fromarray(colours).convert(mode)
+        change = np.asarray(transform.apply(chart), int) - np.asarray(chart.convert("RGB"), int)
+    except Exception:  # Damage surfaces as almost any exception. A viewer ignores such a profile.
         return None
-    steps = np.arange(0, 256, 15, dtype=np.uint8)
-    colours = np.stack(np.meshgrid(steps, steps, steps), axis=-1).reshape(1, -1, 3)
-    chart = Image.fromarray(colours).convert(mode)
-    change = np.asarray(transform.apply(chart), int) - np.asarray(chart.convert("RGB"), int)
     return transform if np.abs(change).max() > ROUNDING else None

@@ -16,6 +16,13 @@ PATCHES = dict(zip(HOSPITALS, (59_436, 34_904, 85_054, 129_838, 146_722), strict
 WILDS_ROLES = {HOSPITALS[1]: OOD_VALIDATION, HOSPITALS[2]: TEST}
 YEARS = {str(year): 8_031 for year in range(2002, 2013)}
 """FMoW's images before 2013, as if each year had as many."""
+FINGERPRINTS = {
+    "colored-mnist": "c2069063c1105f2b",
+    "rotated-mnist": "c2069063c1105f2b",
+    "pacs": "165af8fa85e93a2b",
+    BLOOD_CELLS: "7b13f5169780290f",
+}
+"""Of the copies behind the project's records, so that a plan without the images finds those."""
 CELLS = {"barcelona": 600, "bccd": 339, "cellavision": 97, "tecom": 299}
 
 
@@ -30,7 +37,7 @@ class Outline(Benchmark):
     native_pixels: int | None = None
 
     def __post_init__(self) -> None:
-        self.fingerprint = "outline"
+        self.fingerprint = FINGERPRINTS.get(self.name, "outline")
         self.domains = tuple(self.counts)
         self.classes = tuple(map(str, range(self.class_count)))
         self.official_held_out = (TEST,) if TEST in self.counts else ()

@@ -1,9 +1,8 @@
 """Settings that are each valid, and do not fit together or do not fit the data."""
 
-from collections.abc import Mapping
-
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.methods import ALGORITHMS
+from mbdg_repro.core.settings import require_within_limits
 from mbdg_repro.experiments.backbones.by_name import kind_of
 from mbdg_repro.experiments.backbones.sources import timm_name
 from mbdg_repro.experiments.backbones.timm_models import require_stages, require_timm_model
@@ -11,18 +10,6 @@ from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.runs.inputs import inputs_of
 from mbdg_repro.experiments.runs.transformations import can_aim, require_fitting
 from mbdg_repro.experiments.spec import VALIDATION_SHARE, RunSpec
-
-LIMITS = {"pixels": 4096, "batch_size": 65_536, "stored_draws": 1000}
-LARGEST_SIZE, LARGEST_NUMBER = 4096, 1e30
-"""Of a hyperparameter: a network's width or size, and any other, which float32 must hold."""
-
-
-def require_within_limits(values: Mapping[str, object], prefix: str = "") -> None:
-    for name, value in values.items():
-        sizes = name.endswith(("width", "_size", "_blocks", "_layers", "samplings", "_scales"))
-        limit = LIMITS.get(name, LARGEST_SIZE if sizes else LARGEST_NUMBER)
-        if isinstance(value, int | float) and abs(value) > limit:
-            raise InputError(f"{prefix}{name}={value} is over the limit of {limit:,g}. Lower it.")
 
 
 def check_settings(data: Benchmark, spec: RunSpec, prefix: str) -> None:

@@ -25,6 +25,13 @@ from mbdg_repro.experiments.runs.loop import Callback
 from mbdg_repro.experiments.runs.plan import complete, supported
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.runs.trainer import Trainer, require_a_card_for
+from mbdg_repro.experiments.source_code import (
+    Dependencies,
+    file_of,
+    is_the_users,
+    literal,
+    methods_of,
+)
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables.warnings import warn_of
@@ -115,6 +122,28 @@ def _name(thing: object, behaviour: Tensor, description: str = "") -> str:
     definition: Any = thing if inspect.isroutine(thing) else type(thing)
     with suppress(OSError, TypeError):
         description += inspect.getsource(definition)
+    description += _further_code(thing)
     weights = thing.state_dict() if isinstance(thing, nn.Module) else {}
     description += checkpoints.digest({**weights, "": behaviour})
     return f"{OWN}{definition.__name__}:{hashlib.sha256(description.encode()).hexdigest()[:12]}"
+
+
+def _further_code(thing: Any) -> str:
+    """What only shows in training: a notebook's classes, inner modules, helpers and attributes."""
+    parts = list(thing.modules()) if isinstance(thing, nn.Module) else [thing]
+    kinds = (part if inspect.isroutine(part) else type(part) for part in parts)
+    definitions = [kind for kind in dict.fromkeys(kinds) if is_the_users(kind)]
+    unread = [
+        kind
+        for kind in definitions
+        if inspect.isclass(kind) and (kind is not type(thing) or not file_of(kind))
+    ]
+    attributes = [
+        f"{name}={literal(value)}"
+        for part in parts
+        if type(part) in definitions
+        for name, value in vars(part).items()
+        if not name.startswith("_") and name != "training"
+    ]
+    found = Dependencies.of(*definitions)
+    return "".join([*map(methods_of, unread), *attributes, *found.code, *found.values])

@@ -8,7 +8,7 @@ from mbdg_repro.core.methods import ALGORITHMS, Algorithm
 from mbdg_repro.core.settings import GENERATOR, Value, validate
 from mbdg_repro.core.transformations.registry import OWN
 from mbdg_repro.experiments.datasets import Benchmark
-from mbdg_repro.experiments.datasets.catalog import opened
+from mbdg_repro.experiments.datasets.catalog import is_users_own, opened
 from mbdg_repro.experiments.datasets.table import tidy
 from mbdg_repro.experiments.failures import explaining_memory
 from mbdg_repro.experiments.plugins import code_fields
@@ -24,6 +24,9 @@ from mbdg_repro.experiments.store.folder import open_record
 from mbdg_repro.experiments.store.migrations import with_earlier_name
 from mbdg_repro.experiments.system import PathLike
 
+UPRIGHT = ("pacs", "vlcs")
+"""The named datasets whose classes have an up and a down."""
+
 
 def plan(
     data: Benchmark | PathLike,
@@ -36,8 +39,8 @@ def plan(
 ) -> RunSpec:
     """Resolve a run: the algorithm's defaults, then the profile, the draw and `settings`.
 
-    The profile's augmentation and G are used only as far as the training images show that they
-    keep the class. One that you name is used as it is.
+    Your own images are augmented only if you set `augmentation`. The profile's G is used only as
+    far as the training images show that it keeps the class. One that you name is used as it is.
 
     Args:
         data: what `load` returned, or a name or path for it.
@@ -63,7 +66,7 @@ def supported(
     trial: int,
     settings: Mapping[str, Any],
 ) -> RunSpec:
-    """A draft whose default augmentation and G assume only what its training images show."""
+    """A draft whose default augmentation and G are safe for its data."""
     spec = draft(data, algorithm, hold_out, profile, trial, settings)
     with explaining_memory():
         instead = _unsupported(data, spec, settings)
@@ -76,30 +79,31 @@ def supported(
     return spec.model_copy(update={"changed": changed})
 
 
-def as_far_as_shown(data: Benchmark, spec: RunSpec, setting: str, wanted: str) -> str:
-    """What the training images of a draft support of an augmentation or a transformation."""
-    if data.families[0] != "images":
+def supported_g(data: Benchmark, spec: RunSpec, wanted: str) -> str:
+    """The links of the default G `wanted` that the training images of a draft support."""
+    if not is_users_own(data):
         return wanted
     from mbdg_repro.applied.images.evidence import Evidence
 
-    return getattr(Evidence(data, spec), setting)(wanted)
+    return Evidence(data, spec).transformation(wanted)
 
 
 def _unsupported(data: Benchmark, spec: RunSpec, asked: Mapping[str, Any]) -> dict[str, str]:
-    """The profile's settings in a draft that its images do not support, each with its stand-in.
+    """The profile's settings in a draft that may destroy a class, each with its replacement.
 
-    The smoke profile only checks the code, and is left as it is.
+    A mirror can swap two classes, as it does left and right gloves, and no test of the images
+    rules that out. The smoke profile only checks the code, and is left as it is.
     """
     if spec.profile == "smoke":
         return {}
-    usual: dict[str, str] = (
-        {} if "augmentation" in spec.changed else {"augmentation": spec.augmentation}
-    )
+    safer = {}
+    turns_upright_images = spec.augmentation == "turns" and data.families[-1] in UPRIGHT
+    if "augmentation" not in spec.changed and (is_users_own(data) or turns_upright_images):
+        safer["augmentation"] = "none"
     names_g = any(name.startswith(("transformation", GENERATOR)) for name in asked)
     if spec.transformation and not names_g:
-        usual["transformation"] = spec.transformation
-    found = {name: as_far_as_shown(data, spec, name, value) for name, value in usual.items()}
-    return {name: value for name, value in found.items() if value != usual[name]}
+        safer["transformation"] = supported_g(data, spec, spec.transformation)
+    return {name: value for name, value in safer.items() if value != getattr(spec, name)}
 
 
 def learns_a_generator(

@@ -14,8 +14,10 @@ from mbdg_repro.core.seeding import stream
 from mbdg_repro.core.tensors import CPU, from_rgb
 from mbdg_repro.experiments.datasets import Benchmark, Split
 from mbdg_repro.experiments.datasets.decoding import (
+    DARK,
     DEEP_WHITE,
     Decoded,
+    UnreadableImageError,
     White,
     read_image,
     to_square,
@@ -37,6 +39,11 @@ class Preprocessing:
     def read(self, file: Path) -> tuple[Tensor, Decoded]:
         """(C, H, W) in [0, 1], and what decoding found."""
         decoded = read_image(file, self.white)
+        if self.white is None and decoded.peak is not None and decoded.peak < DARK:
+            raise UnreadableImageError(
+                f"it uses {decoded.peak:.0%} of the range of 16 bits, and would be read as black. "
+                "Say which value is white, as in --white 4095 for 12 bits"
+            )
         square = torch.tensor(to_square(decoded.image, self.pixels))
         return from_rgb(square[None] / 255, self.channels)[0], decoded
 

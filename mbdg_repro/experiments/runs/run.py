@@ -56,6 +56,11 @@ class Run:
         """Whether the margin was left unmet or G seems to destroy the class, and what to try."""
         return warnings_of(self.record)
 
+    @property
+    def members(self) -> list["Run"]:
+        """The trained runs behind its answers. An ensemble has several."""
+        return [self]
+
     def step(self, selection: str | None = None) -> int:
         """The step that a selection rule picks from this run. By default, the last."""
         return self.record.step if selection is None else step_by(selection, self.record, self.path)

@@ -1,5 +1,6 @@
 """A G from a file in a run: its name, what it has seen, and the copy that the run keeps."""
 
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def name_and_file(G: Transformation | PathLike) -> tuple[str, str]:
     if not isinstance(G, Transformation):
         file = Path(G).expanduser().resolve()
         return _name_of(file), str(file)
-    file = store_folder(CACHE) / TRANSFORMATIONS_FOLDER / checksum(G)[:16] / G_FILE
+    file = store_folder(CACHE, TRANSFORMATIONS_FOLDER) / checksum(G)[:16] / G_FILE
     G.save(file)
     return _name_of(file), str(file)
 
@@ -36,6 +37,12 @@ def name_and_file(G: Transformation | PathLike) -> tuple[str, str]:
 def saved_g(spec: RunSpec, folder: RunFolder) -> Transformation:
     """From the run's own copy, or from where it was when the run was planned."""
     return load_transformation(_file_of(spec, folder))
+
+
+def keep_a_copy(spec: RunSpec, folder: RunFolder) -> None:
+    """Put the run's saved G into its folder, unless a whole copy is there."""
+    if spec.transformation_file and _file_of(spec, folder) != folder.transformation_file:
+        saved_g(spec, folder).save(folder.transformation_file)
 
 
 def pixels_of_saved_g(spec: RunSpec) -> list[int]:
@@ -47,8 +54,9 @@ def pixels_of_saved_g(spec: RunSpec) -> list[int]:
 
 def _file_of(spec: RunSpec, folder: RunFolder) -> Path:
     for file in (folder.transformation_file, Path(str(spec.transformation_file))):
-        if file.is_file() and _name_of(file) == spec.name_of_g:
-            return file
+        with suppress(InputError):  # A damaged copy gives way to the original.
+            if file.is_file() and _name_of(file) == spec.name_of_g:
+                return file
     raise InputError(
         f"{spec.transformation_file} has changed or moved since {spec.key} was planned. Restore "
         "it, or plan the run again."

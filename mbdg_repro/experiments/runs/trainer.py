@@ -35,13 +35,14 @@ from mbdg_repro.experiments.runs.inputs import Inputs, inputs_of
 from mbdg_repro.experiments.runs.loop import Callback, Loop, environment_of, replay
 from mbdg_repro.experiments.runs.revisions import require_current
 from mbdg_repro.experiments.runs.run import Run
-from mbdg_repro.experiments.runs.saved_g import saved_g
+from mbdg_repro.experiments.runs.saved_g import keep_a_copy
 from mbdg_repro.experiments.runs.scoring import Scorer
 from mbdg_repro.experiments.runs.transformations import roles_of_g, transformation_of
 from mbdg_repro.experiments.runs.twins import adopt_twin, twin_of
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.store.folder import RunFolder
+from mbdg_repro.experiments.store.progress import note_as_begun
 from mbdg_repro.experiments.store.record import History, Record
 from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables.warnings import warn_of
@@ -110,6 +111,7 @@ class Trainer:
             if role in roles_of_g(spec).values() or not run.learns:
                 self.train(run)
         with suppress(RunError, InputError):  # A store that is only read still serves.
+            keep_a_copy(spec, folder)
             self._after_training(record, folder, afresh=False)
 
     def _after_training(self, record: Record, folder: RunFolder, afresh: bool) -> None:
@@ -184,8 +186,8 @@ class Trainer:
         spec = loop.spec
         folder = loop.folder
         _say_if_damaged(folder)
-        if spec.transformation_file is not None:
-            saved_g(spec, folder).save(folder.transformation_file)
+        note_as_begun(folder, spec)
+        keep_a_copy(spec, folder)
         history = loop.run(self.progress, callback)
         kept = loop.scorer.candidates if loop.scorer else {}
         for step, weights in kept.items():

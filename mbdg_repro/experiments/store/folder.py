@@ -11,7 +11,6 @@ its two newest checkpoints.
 import json
 import logging
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -22,7 +21,7 @@ from filelock import FileLock, Timeout
 
 from mbdg_repro.core.errors import InputError, RunError
 from mbdg_repro.experiments.failures import unreadable, unwritable_home
-from mbdg_repro.experiments.store.access import PRIVATE, RUNS, store_folder
+from mbdg_repro.experiments.store.access import ENTRIES, PRIVATE, RUNS, store_folder
 from mbdg_repro.experiments.store.formats import FORMAT
 from mbdg_repro.experiments.store.record import Record, is_sealed
 from mbdg_repro.experiments.system import PARTIAL, home_folder, read_stored, write_atomically
@@ -31,8 +30,9 @@ log = logging.getLogger(__name__)
 
 IMAGES, LOG, ERROR = "images.pt", "log.txt", "error.txt"
 """The private files that lay in the run's own folder before format 3."""
+PROGRESS = "progress.json"
 G_FILE = "G.safetensors"
-KEY = re.compile(r".+-[0-9a-f]{16}")
+KEY = ENTRIES[RUNS]
 
 
 class RunFolder:
@@ -44,7 +44,7 @@ class RunFolder:
         self.weights_file = path / "weights.pt"
         self.site_file = path / "site.pt"
         self.transformation_file = path / G_FILE
-        self.progress_file = path / "progress.json"
+        self.progress_file = path / PROGRESS
         self.job_file = path / "slurm.json"
         store = path.parent.parent if path.parent.name == RUNS else home_folder()
         self.private = store / PRIVATE / path.name
@@ -102,7 +102,7 @@ class RunFolder:
         return record.model_copy(update={"skipped": record.skipped or self._read_skipped()})
 
     def write_record(self, record: Record) -> None:
-        self._move_private_files()
+        self.move_private_files()
         if record.skipped:
             content = {"format": FORMAT, "skipped": record.skipped}
             write_atomically(self.skipped_file, json.dumps(content).encode())
@@ -136,18 +136,22 @@ class RunFolder:
 
     def _migrate(self, record: Record, stored: bytes) -> None:
         """Only in the user's own store. A record that names no file is left as it is."""
-        if self.path.resolve().parent != (home_folder() / RUNS).resolve():
+        if not self.is_in_the_store:
             return
-        store_folder(PRIVATE)
-        self._move_private_files()
+        self.move_private_files()
         if record.skipped or record.cautions:
             write_atomically(self.private / "earlier-record.json", stored)
             self.write_record(record)
 
-    def _move_private_files(self) -> None:
+    @property
+    def is_in_the_store(self) -> bool:
+        return self.path.resolve().parent == (home_folder() / RUNS).resolve()
+
+    def move_private_files(self) -> None:
+        """Out of the folder of a run from before format 3."""
         for name in (IMAGES, LOG, ERROR):
             if (self.path / name).exists():
-                self.private.mkdir(exist_ok=True)
+                store_folder(PRIVATE, self.path.name)
                 shutil.move(self.path / name, self.private / name)
 
     def kept_file(self, step: int) -> Path:
@@ -169,6 +173,8 @@ class RunFolder:
                 return False
         except Timeout:
             return True
+        except OSError:  # The lock of a store that can only be read cannot be tried.
+            return False
 
     def state(self) -> str:
         """Of a run that has not finished."""
@@ -180,9 +186,8 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Be the only writer. The system releases the lock if the process dies."""
         lock = FileLock(self.path / "lock")
-        store_folder(RUNS)
+        store_folder(RUNS, self.path.name)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except Timeout:
             log.warning("Another process is training %s. Waiting for it.", self.path.name)
@@ -198,9 +203,13 @@ class RunFolder:
 
 
 def stored_runs() -> list[RunFolder]:
+    """The folder `runs` may hold another program's too, such as TensorBoard's."""
     runs = home_folder() / RUNS
     try:
-        return [RunFolder(path) for path in sorted(runs.iterdir()) if path.is_dir()]
+        folders = [RunFolder(path) for path in sorted(runs.iterdir()) if path.is_dir()]
+        return [
+            f for f in folders if KEY.fullmatch(f.path.name) or os.access(f.record_file, os.F_OK)
+        ]
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:

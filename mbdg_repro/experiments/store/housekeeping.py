@@ -98,8 +98,11 @@ def _status_of(folder: RunFolder) -> tuple[str, Record | Progress | None]:
     if record is not None:
         return "done", record
     status = folder.state()
-    if status != "running" and folder.record_file.exists():
-        status = "damaged"
-    elif status != "running" and folder.error_file.exists():
-        status = "failed"
+    if status != "running":
+        with suppress(OSError, RunError):  # A store that is only read still serves.
+            folder.move_private_files()
+        if folder.record_file.exists():
+            status = "damaged"
+        elif folder.error_file.exists():
+            status = "failed"
     return status, progress_in(folder)

@@ -22,6 +22,12 @@ def write_progress(folder: RunFolder, spec: RunSpec, history: History) -> None:
     write_atomically(folder.progress_file, progress.model_dump_json().encode())
 
 
+def note_as_begun(folder: RunFolder, spec: RunSpec) -> None:
+    """So that a table knows what it lacks, should the run fail before its first checkpoint."""
+    if not (folder.progress_file.exists() or folder.checkpoint_files() or folder.read_record()):
+        write_progress(folder, spec, History())
+
+
 def progress_in(folder: RunFolder) -> Progress | None:
     """An earlier release kept it in the checkpoints alone."""
     with suppress(ValueError):

@@ -12,13 +12,14 @@ from mbdg_repro.core.errors import InputError, require_choice
 from mbdg_repro.core.methods import ALGORITHMS
 from mbdg_repro.core.settings import Settings, validate
 from mbdg_repro.experiments.datasets import Benchmark
+from mbdg_repro.experiments.datasets.catalog import is_users_own
 from mbdg_repro.experiments.profiles import profile_settings
 from mbdg_repro.experiments.runs.plan import (
-    as_far_as_shown,
     draft,
     held_out_of,
     learns_a_generator,
     plan,
+    supported_g,
 )
 from mbdg_repro.experiments.runs.settings import (
     require_taken,
@@ -75,30 +76,40 @@ def plan_grid(
         domains for target in targets for domains in rule.needs(target, data.domains)
     )
     trials = range(counts.first_trial, counts.first_trial + counts.trials)
+    if not {"transformation", "validate_under"} & set(settings):
+        splits = list(product(trials, needed))
+        for name, share in shares.items():
+            share |= _common_g(data, name, profile, share, splits)
     specs = []
     for trial, draw, name, held_out in product(trials, range(counts.draws), names, needed):
         own = shares[name] | {"draw": draw}
-        if "validate_under" in own and not {"validate_under", "transformation"} & set(settings):
-            spec = draft(data, name, [*held_out], profile, trial, own)
-            own["validate_under"] = as_far_as_shown(
-                data, spec, "transformation", own["validate_under"]
-            )
         specs.append(plan(data, name, [*held_out], profile=profile, trial=trial, settings=own))
-    _require_one_g(specs)
     return Grid(rule, targets, [_or_fuller(spec) for spec in specs])
 
 
-def _require_one_g(specs: Sequence[RunSpec]) -> None:
-    """Each run's default follows its own training images, and a row of a table has one G."""
-    first: dict[str, str | None] = {}
-    for spec in specs:
-        other = first.setdefault(spec.algorithm, spec.name_of_g)
-        if other != spec.name_of_g:
-            setting = "transformation" if spec.transformation else "validate_under"
-            raise InputError(
-                f"The training images of some runs support the G {other}, and those of others "
-                f"{spec.name_of_g}. A sweep needs one: choose with --set {setting}={other}."
-            )
+def _common_g(
+    data: Benchmark,
+    algorithm: str,
+    profile: str,
+    settings: Mapping[str, Any],
+    splits: Sequence[tuple[int, frozenset[str]]],
+) -> dict[str, str]:
+    """A row of a table has one G: the links of the default that every split's images support.
+
+    Args:
+        splits: each trial, with the domains that it holds out.
+    """
+    if profile == "smoke" or not is_users_own(data):
+        return {}
+    drafts = [draft(data, algorithm, [*held], profile, trial, settings) for trial, held in splits]
+    usual = drafts[0].name_of_g
+    if usual is None:
+        return {}
+    common = usual
+    for spec in drafts:
+        common = supported_g(data, spec, common)
+    setting = "transformation" if drafts[0].transformation else "validate_under"
+    return {} if common == usual else {setting: common}
 
 
 def fully_scored(spec: RunSpec) -> RunSpec:

@@ -16,7 +16,9 @@ from mbdg_repro.core.errors import InputError, RunError
 from mbdg_repro.experiments.datasets.benchmark import Benchmark, Origin
 from mbdg_repro.experiments.datasets.catalog import reopened
 from mbdg_repro.experiments.spec import RunSpec
+from mbdg_repro.experiments.store.access import PRIVATE, RUNS, store_folder
 from mbdg_repro.experiments.store.folder import RunFolder, require_writable_store
+from mbdg_repro.experiments.store.progress import note_as_begun
 from mbdg_repro.experiments.system import data_folder, home_folder
 
 HEARTBEAT_SECONDS = 0.5
@@ -59,10 +61,11 @@ def carry_out(job: Job) -> bool:
     os.environ.update(job.environment)
     folder = RunFolder.of(job.spec.key)
     require_writable_store()
-    for place in (folder.path, folder.private):
-        place.mkdir(exist_ok=True)
+    for place in (RUNS, PRIVATE):
+        store_folder(place, job.spec.key)
     with _logged_to(folder):
         try:
+            note_as_begun(folder, job.spec)
             for generator in job.spec.prerequisites:
                 if not is_finished(generator):
                     raise RunError(f"Its generator, {generator.key}, did not finish.")

@@ -12,6 +12,7 @@ import pandas as pd
 
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.spec import OOD_VALIDATION
+from mbdg_repro.experiments.store.folder import KEY
 from mbdg_repro.experiments.tables.cells import Cell
 from mbdg_repro.experiments.tables.labels import Row, one_row_called, rows_called
 from mbdg_repro.experiments.tables.published import published_row, row_number
@@ -84,7 +85,8 @@ def summaries(cells: Sequence[Cell]) -> list[Cell]:
 def _grid(outcomes: Sequence[Outcome]) -> Grid:
     found: dict[tuple[int, int], dict[frozenset[str], Outcome]] = defaultdict(dict)
     for outcome in sorted(
-        outcomes, key=lambda o: (bool(o.evaluations), o.scores_every_step, o.started, o.run)
+        outcomes,
+        key=lambda o: (bool(o.evaluations), o.is_done, o.scores_every_step, o.started, o.run),
     ):
         runs = found[outcome.trial, outcome.draw]
         other = runs.get(outcome.held_out)
@@ -96,7 +98,9 @@ def _grid(outcomes: Sequence[Outcome]) -> Grid:
 
 
 def _disagree(first: Outcome, second: Outcome) -> bool:
-    return bool(first.evaluations) and first.evaluations[-1].target != second.evaluations[-1].target
+    if not (first.evaluations and second.evaluations):
+        return False
+    return first.evaluations[-1].target != second.evaluations[-1].target
 
 
 def _lacks(rule: Rule, target: str, domains: Sequence[str], runs: Runs, place: str) -> list[str]:
@@ -127,10 +131,12 @@ def tabulate(
     targets: Sequence[str] | None = None,
     rows: Sequence[str] = (),
     baseline: str | None = None,
+    damaged: Sequence[str] = (),
 ) -> Table:
     """Held-out accuracy on `targets`, which default to every domain that can be held out.
 
     `rows` and `baseline` are names of algorithms, or labels. By default, every row is shown.
+    `damaged` names the runs that could not be read, and that a row may therefore lack.
     """
     experiments = sorted({outcome.experiment for outcome in outcomes})
     if len(experiments) != 1:
@@ -142,6 +148,11 @@ def tabulate(
 
     methods = rows_among(outcomes, rule)
     by_row = {method: row_of(runs, rule, targets) for method, runs in methods.items()}
+    for method, cells in by_row.items():
+        unread = [
+            f"{run}, if that damaged run is its own" for run in damaged if _may_be_of(method, run)
+        ]
+        by_row[method] = [replace(cell, missing=[*cell.missing, *unread]) for cell in cells]
     reference = None if baseline is None else one_row_called(baseline, methods)
     shown = [*filter(None, [reference]), *rows_called(rows, methods)] if rows else [*methods]
     shown = list(dict.fromkeys(shown))
@@ -167,6 +178,11 @@ def tabulate(
     from mbdg_repro.experiments.tables.differences import with_differences  # It loads SciPy.
 
     return with_differences(table, {method: by_row[method] for method in shown}, reference)
+
+
+def _may_be_of(method: Row, run: str) -> bool:
+    """A stored run's name begins with its algorithm. Any other name says nothing."""
+    return not KEY.fullmatch(run) or run.rpartition("-")[0] == method.algorithm
 
 
 def rows_among(outcomes: Sequence[Outcome], rule: Rule) -> dict[Row, list[Outcome]]:
@@ -229,7 +245,8 @@ def _as_table(numbers: pd.DataFrame, caption: str, notes: Sequence[str]) -> Tabl
     traces = {(row.label, row.domain): row.runs for row in rows}
     printed = numbers["mean"].map("{:.1f}".format).astype(float)  # Rows that look equal, tie.
     columns = printed.groupby([numbers["kind"], numbers["domain"]])
-    highest = numbers[printed == columns.transform("max")]
+    # A mean of the trials that survived is never set in bold.
+    highest = numbers[(printed == columns.transform("max")) & (numbers["missing"] == "")]
     best = set(zip(highest["label"], highest["domain"], strict=True)) if len(cells) > 1 else set()
     return Table(cells, numbers, caption, notes, traces, best)
 

@@ -25,7 +25,10 @@ def with_differences(table: Table, rows: Mapping[Row, Sequence[Cell]], baseline:
     for row in (row for row in rows if row != baseline):
         difference = _mean_over(domains, rows[row]) - reference
         low, high = (end if math.isfinite(end) else math.nan for end in difference.interval)
-        texts[row.label] = _in_words(difference, low, high)
+        is_incomplete = any(
+            cell.missing for cell in (*rows[row], *rows[baseline]) if cell.name in domains
+        )
+        texts[row.label] = _in_words(difference, low, high) + ("*" if is_incomplete else "")
         numbers.append(
             shared
             | {"algorithm": row.algorithm, "label": row.label}

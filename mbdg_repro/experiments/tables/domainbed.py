@@ -1,15 +1,16 @@
 """Reading the run folders that DomainBed's sweeps write.
 
 Runs that share one results.jsonl are told apart by their arguments. A fork's own arguments give a
-row for each value, except those like job_id. A fork that changes the file's form, as SWAD does, is
-reported and left out.
+row for each value, except those like job_id, and so do the hyperparameters that no search drew.
+Runs that differ in --seed alone are further trials. A fork that changes the file's form, as SWAD
+does, is reported and left out.
 """
 
 import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,10 @@ UNIMPORTANT = (
     "skip_model_save",
     "save_model_every_checkpoint",
 )
+NEVER_SEARCHED = re.compile(
+    r"resnet(18|50\w*)|vit\w*|dinov2|freeze_bn|data_augmentation|\w*classifier|class_balanced"
+)
+"""The hyperparameters that choose the network or the data, and are the same in every draw."""
 BOOKKEEPING = re.compile(
     r"(^|_)(dir|path|root|name|id|gpus?|device|workers|log|wandb|time|timestamp|seed|port)($|_)"
 )
@@ -80,9 +85,10 @@ def _read_runs(file: Path) -> list[Outcome]:
         raise ValueError("it has no checkpoint")
     marks = [f"#{n}" for n in range(1, len(runs) + 1)] if len(runs) > 1 else [""]
     found = [_outcome(file.parent.name + m, s) for m, s in zip(marks, runs.values(), strict=True)]
-    if not (file.parent / "done").exists():
-        log.warning("%s is not marked done. Its last step may not be the final one.", file.parent)
-    return found
+    if (file.parent / "done").exists():
+        return found
+    log.warning("%s is not marked done. Its last step may not be the final one.", file.parent)
+    return [replace(outcome, is_done=False) for outcome in found]
 
 
 def _outcome(name: str, steps: dict[int, dict[str, Any]]) -> Outcome:
@@ -96,6 +102,7 @@ def _outcome(name: str, steps: dict[int, dict[str, Any]]) -> Outcome:
         f"{n}={arguments[n]}" for n, usual in SETTINGS.items() if arguments.get(n, usual) != usual
     ]
     algorithm = str(arguments["algorithm"])
+    draw = int(arguments["hparams_seed"])
     return Outcome(
         run=name,
         experiment=Experiment(dataset, PROFILE),
@@ -103,17 +110,73 @@ def _outcome(name: str, steps: dict[int, dict[str, Any]]) -> Outcome:
         domains=tuple(domains),
         held_out=held_out,
         trial=int(arguments["trial_seed"]),
-        draw=int(arguments["hparams_seed"]),
+        draw=draw,
         evaluations=[_evaluation(steps[step], domains, held_out) for step in sorted(steps)],
         arguments={
             key: str(value)
             for key, value in arguments.items()
             if key not in (*IDENTITY, *SETTINGS, *UNIMPORTANT)
         },
+        hyperparameters={
+            key: str(value)
+            for key, value in first.get("hparams", {}).items()
+            if not BOOKKEEPING.search(key) and (draw == 0 or NEVER_SEARCHED.fullmatch(key))
+        },
+        seed=str(arguments.get("seed", "")),
     )
 
 
 def told_apart(outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
+    """With each run in a place of its own, in a row whose runs have the same settings."""
+    methods: dict[Row, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        methods[outcome.method].append(outcome)
+    rows = [_by_hyperparameters(_without_crashes(runs)) for runs in methods.values()]
+    return _by_seed(_by_arguments([outcome for runs in rows for outcome in runs]))
+
+
+def _without_crashes(runs: Sequence[Outcome]) -> list[Outcome]:
+    """A run that stopped before the others of its row is lacking, unless it was made again."""
+    last = max(run.evaluations[-1].step for run in runs)
+    finished = [run for run in runs if run.is_done or run.evaluations[-1].step == last]
+    made = {(*_place(run), run.seed) for run in finished}
+    crashed = [run for run in runs if (*_place(run), run.seed) not in made]
+    return finished + [replace(run, evaluations=()) for run in crashed]
+
+
+def _by_hyperparameters(runs: Sequence[Outcome]) -> list[Outcome]:
+    """DomainBed's defaults have changed over the years, so a row's runs may have two networks."""
+    values: dict[str, set[str]] = defaultdict(set)
+    for run in runs:
+        for name, value in run.hyperparameters.items():
+            values[name].add(value)
+    varying = sorted(name for name in values if len(values[name]) > 1)
+    return [_labelled(run, run.hyperparameters, varying) for run in runs]
+
+
+def _by_seed(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """The second seed of a trial becomes a trial after the last, and so on."""
+    seeds: dict[object, set[str]] = defaultdict(set)
+    for outcome in outcomes:
+        seeds[_place(outcome)].add(outcome.seed)
+    trials = 1 + max(outcome.trial for outcome in outcomes)
+    return [
+        replace(run, trial=run.trial + trials * sorted(seeds[_place(run)]).index(run.seed))
+        for run in outcomes
+    ]
+
+
+def _place(run: Outcome) -> tuple[object, ...]:
+    return run.method, run.held_out, run.trial, run.draw
+
+
+def _labelled(run: Outcome, values: Mapping[str, str], names: Sequence[str]) -> Outcome:
+    found = [f"{name}={values[name]}" for name in names if name in values]
+    size = ", ".join(filter(None, [run.method.size, *found]))
+    return replace(run, method=replace(run.method, size=size))
+
+
+def _by_arguments(outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
     """With a row for each value of a fork's own arguments."""
     values: dict[str, set[str | None]] = {name: set() for o in outcomes for name in o.arguments}
     for name, found in values.items():
@@ -123,23 +186,12 @@ def told_apart(outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
     )
 
     def places(names: Sequence[str]) -> int:
-        return len(
-            {
-                (o.method, o.held_out, o.trial, o.draw, *map(o.arguments.get, names))
-                for o in outcomes
-            }
-        )
+        return len({(*_place(o), o.seed, *map(o.arguments.get, names)) for o in outcomes})
 
     used = [name for name in varying if not BOOKKEEPING.search(name)]
     for name in varying:
         used += [name] if places([*used, name]) > places(used) else []
-
-    def labelled(outcome: Outcome) -> Outcome:
-        found = [f"{name}={outcome.arguments[name]}" for name in used if name in outcome.arguments]
-        size = ", ".join(filter(None, [outcome.method.size, *found]))
-        return replace(outcome, method=replace(outcome.method, size=size))
-
-    return list(map(labelled, outcomes)) if used else outcomes
+    return [_labelled(outcome, outcome.arguments, used) for outcome in outcomes]
 
 
 def _rows(lines: list[str], file: Path) -> list[dict[str, Any]]:

@@ -12,12 +12,15 @@ from pathlib import Path
 
 from mbdg_repro.core.errors import InputError, require_choice
 from mbdg_repro.experiments.failures import unreadable
+from mbdg_repro.experiments.spec import RunSpec
+from mbdg_repro.experiments.store.folder import PROGRESS, RunFolder
+from mbdg_repro.experiments.store.progress import progress_in
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables import domainbed
 from mbdg_repro.experiments.tables.accuracy import rows_among, tabulate, why_unscored
 from mbdg_repro.experiments.tables.labels import rows_called
-from mbdg_repro.experiments.tables.outcomes import outcome_of
+from mbdg_repro.experiments.tables.outcomes import outcome_of, planned
 from mbdg_repro.experiments.tables.selection import RULES, Experiment, Outcome, rule_called
 from mbdg_repro.experiments.tables.tables import Table
 
@@ -60,7 +63,7 @@ def table(
     datasets, hold_out, rows = (
         [x] if isinstance(x, str) else x for x in (datasets, hold_out, rows)
     )
-    experiments = _experiments(folders, datasets)
+    experiments, damaged = _experiments(folders, datasets)
     domains = [name for outcomes in experiments.values() for name in outcomes[0].domains]
     for name in hold_out:
         require_choice("domain", name, dict.fromkeys(domains))
@@ -87,7 +90,7 @@ def table(
         if (rows and not rows_called(rows, own)) or (hold_out and not targets):
             objections.append(f"{experiment.dataset} lacks those rows or domains.")
             continue
-        result = tabulate(outcomes, rule, targets, rows, baseline)
+        result = tabulate(outcomes, rule, targets, rows, baseline, damaged)
         if names[experiment.dataset, experiment.profile] > 1:
             caption = f"{result.caption} Data: {experiment.fingerprint}."
             label = f"{result.label} {experiment.fingerprint}"
@@ -96,7 +99,12 @@ def table(
             tables.append(result)
     if not tables:
         unserved = "No run holds out one domain alone, so there is nothing to report."
-        for run in (o for group in experiments.values() for o in group if len(o.held_out) == 1):
+        for run in (
+            o
+            for group in experiments.values()
+            for o in group
+            if o.evaluations and len(o.held_out) == 1
+        ):
             lack = why_unscored(RULES["training-domain"], run)
             unserved = f"No rule can select a checkpoint: the runs lack {lack}. Try last-step."
         raise InputError(" ".join(objections) if selection or rows or hold_out else unserved)
@@ -105,22 +113,31 @@ def table(
 
 def _experiments(
     folders: PathLike | Iterable[PathLike], datasets: Sequence[str]
-) -> dict[Experiment, Sequence[Outcome]]:
+) -> tuple[dict[Experiment, Sequence[Outcome]], list[str]]:
+    """The runs of each table, and the names of those whose files cannot be read."""
     found: dict[Experiment, list[Outcome]] = defaultdict(list)
+    damaged: list[str] = []
     for folder in [folders] if isinstance(folders, str | os.PathLike) else folders:
-        for outcome in read_outcomes(Path(folder).expanduser()):
+        for outcome in read_outcomes(Path(folder).expanduser(), damaged):
             found[outcome.experiment].append(outcome)
     for name in datasets:
         require_choice("dataset", name, sorted({experiment.dataset for experiment in found}))
-    return {
+    experiments = {
         experiment: domainbed.told_apart(outcomes)
+        if experiment.profile == domainbed.PROFILE
+        else outcomes
         for experiment, outcomes in sorted(found.items())
         if not datasets or experiment.dataset in datasets
     }
+    return experiments, damaged
 
 
-def read_outcomes(folder: Path) -> list[Outcome]:
-    """Of a run store, a notebook's records or DomainBed's output. Damaged files are reported."""
+def read_outcomes(folder: Path, damaged: list[str] | None = None) -> list[Outcome]:
+    """Of a run store, a notebook's records or DomainBed's output, with the runs that failed.
+
+    Args:
+        damaged: gains the name of each run or file that cannot be read.
+    """
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
     try:
@@ -128,7 +145,8 @@ def read_outcomes(folder: Path) -> list[Outcome]:
     except OSError as error:
         raise unreadable(folder, error) from None
     outcomes: list[Outcome] = []
-    for file in files:
+    unfinished = [progress_in(RunFolder(file.parent)) for file in files if file.name == PROGRESS]
+    for file in (file for file in files if file.name != PROGRESS):
         try:
             outcomes += _read(file)
         except InputError:
@@ -136,13 +154,32 @@ def read_outcomes(folder: Path) -> list[Outcome]:
         except (OSError, ValueError, TypeError) as error:
             reason = " ".join(str(getattr(error, "strerror", error)).split())[:200]
             log.warning("Leaving out %s, which cannot be read: %s.", file, reason.rstrip("."))
+            if damaged is not None:
+                damaged.append(file.name if file.parent.name == "records" else file.parent.name)
     tested = [outcome for outcome in outcomes if outcome.held_out]
     if not tested:
         raise InputError(
             f"{folder} holds no finished run with a held-out domain. Give MBDG_HOME, a notebook's "
             "folder under figures, or DomainBed's output folder."
         )
-    return tested
+    return tested + _lacking([progress.spec for progress in unfinished if progress], tested)
+
+
+def _lacking(specs: Sequence[RunSpec], finished: Sequence[Outcome]) -> list[Outcome]:
+    """Of the classifiers that began and did not finish, and whose table has other runs."""
+    if not specs:
+        return []
+    from mbdg_repro.core.methods import ALGORITHMS  # It loads torch.
+
+    generators = {name for name, algorithm in ALGORITHMS.items() if not algorithm.classifies}
+    domains = {outcome.experiment: outcome.domains for outcome in finished}
+    titles = {outcome.method.algorithm: outcome.method.title for outcome in finished}
+    lacking = []
+    for spec in specs:
+        experiment = Experiment(spec.dataset, spec.profile, spec.fingerprint)
+        if spec.held_out and experiment in domains and spec.algorithm not in generators:
+            lacking.append(planned(spec, domains[experiment], title=titles.get(spec.algorithm, "")))
+    return lacking
 
 
 def _record_files(folder: Path) -> Iterator[Path]:
@@ -162,7 +199,9 @@ def _record_files(folder: Path) -> Iterator[Path]:
         folders.sort()
         kept = parent.endswith("records")
         for name in sorted(files):
-            if name in ("record.json", domainbed.RESULTS) or (kept and name.endswith(".jsonl")):
+            has_begun = name == PROGRESS and "record.json" not in files
+            is_a_list = name == domainbed.RESULTS or (kept and name.endswith(".jsonl"))
+            if name == "record.json" or has_begun or is_a_list:
                 yield Path(parent, name)
 
 

@@ -44,6 +44,11 @@ class Outcome:
     """A sentence on the checks that its learned G failed."""
     arguments: Mapping[str, str] = field(default_factory=dict)
     """Of a run from a fork of DomainBed: those that DomainBed itself lacks."""
+    hyperparameters: Mapping[str, str] = field(default_factory=dict)
+    """Of a run of DomainBed: those that no random search drew."""
+    seed: str = ""
+    is_done: bool = True
+    """Whether DomainBed marked it so."""
 
     def scores(self, evaluation: Evaluation) -> Evaluation | Balanced:
         return evaluation.balanced if self.by_balanced else evaluation

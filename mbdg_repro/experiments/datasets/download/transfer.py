@@ -1,10 +1,12 @@
 """Files over HTTP, with resume, and from the Hugging Face Hub. A failure names its cause."""
 
 import hashlib
+import logging
 import os
 import re
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,17 +15,22 @@ from typing import Any
 import requests
 from huggingface_hub import HfApi
 from huggingface_hub.hf_api import RepoFile
-from requests.adapters import HTTPAdapter
 from urllib3 import Retry
-from urllib3.exceptions import HTTPError, ReadTimeoutError
+from urllib3.exceptions import HTTPError, InvalidHeader, ProtocolError, ReadTimeoutError
 
 from mbdg_repro.core.errors import InputError, RunError
 from mbdg_repro.core.progress import progress_bar
+
+log = logging.getLogger(__name__)
 
 STALL_SECONDS = 60.0
 BUSY = (429, 502, 503, 504)
 RETRIES, BACKOFF_SECONDS = 8, 1.0
 """A host that names no time is asked again after waits that double, for four minutes in all."""
+LONGEST_WAIT = 300
+"""In seconds. If a host asks for more, the download stops and says so."""
+DROPS = 3
+"""The most times that a dropped connection is made again."""
 BLOCK = 2**20
 OTHERWISE = "If you have the data, install it with --archive FILE, or name a mirror with --url."
 RESUME = "Run the same command to go on from there."
@@ -37,43 +44,51 @@ class Remote:
     """The name of a hash in hashlib, and the file's digest."""
 
 
+class BusyError(RunError):
+    """The host asks us to come back later, after `seconds` if it names a time."""
+
+    def __init__(self, answer: str, response: requests.Response) -> None:
+        self.answer = answer
+        self.seconds: float | None = None
+        with suppress(KeyError, InvalidHeader):
+            self.seconds = Retry().parse_retry_after(response.headers["Retry-After"])
+        super().__init__(f"{answer}. Wait a while. Running the same command again resumes.")
+
+
+class DroppedError(RunError):
+    """The connection ended before the whole file had arrived."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(f"The transfer from {url} was cut off. {RESUME}")
+
+
 @cache
 def _session() -> requests.Session:
-    """It keeps its connections, and waits for a busy host as long as that asks."""
-    retries = Retry(
-        connect=0,
-        read=False,
-        other=0,
-        status=RETRIES,
-        status_forcelist=BUSY,
-        backoff_factor=BACKOFF_SECONDS,
-        raise_on_status=False,
-    )
-    session = requests.Session()
-    for scheme in ("http://", "https://"):
-        session.mount(scheme, HTTPAdapter(max_retries=retries))
-    return session
+    """One session keeps its connections from file to file."""
+    return requests.Session()
 
 
 @contextmanager
-def _request(url: str, headers: dict[str, str] | None = None) -> Iterator[requests.Response]:
+def _request(url: str, headers: dict[str, str]) -> Iterator[requests.Response]:
     """A streamed GET that succeeded, or a 416 to a request for a range."""
     if not url.startswith(("http://", "https://")):
         raise InputError(f"{url!r} is not an http or https address. For a file, use --archive.")
-    headers = {"Accept-Encoding": "identity"} | (headers or {})
+    headers = {"Accept-Encoding": "identity"} | headers
     try:
         with _session().get(url, headers=headers, stream=True, timeout=STALL_SECONDS) as response:
+            answer = f"{url} answered {response.status_code} {response.reason}"
+            if response.status_code in BUSY:
+                raise BusyError(answer, response)
             if not response.ok and not (response.status_code == 416 and "Range" in headers):
-                status = f"{response.status_code} {response.reason}"
-                later = "Wait a while. Running the same command again resumes."
-                remedy = later if response.status_code in BUSY else OTHERWISE
-                raise RunError(f"{url} answered {status}. {remedy}")
+                raise RunError(f"{answer}. {OTHERWISE}")
             yield response
     except (requests.Timeout, ReadTimeoutError):
         raise RunError(f"{url} stalled: no data for {STALL_SECONDS:g} seconds. {RESUME}") from None
     except HTTPError:
-        raise RunError(f"The transfer from {url} was cut off. {RESUME}") from None
+        raise DroppedError(url) from None
     except requests.RequestException as error:
+        if any(isinstance(cause, ProtocolError) for cause in error.args):
+            raise DroppedError(url) from None
         raise RunError(f"Cannot reach {url}: {error}. {OTHERWISE}") from None
 
 
@@ -85,7 +100,7 @@ def fetch(remote: Remote, folder: Path, show: bool = True) -> Path:
     partial = folder / "partial"
     if path.is_file():
         return path
-    _receive(remote, partial, folder / "version", show)
+    _receive_patiently(remote, partial, folder / "version", show)
     if remote.checksum is not None:
         _verify(partial, remote.url, *remote.checksum)
     return partial.replace(path)
@@ -131,33 +146,58 @@ def _verify(path: Path, origin: str, kind: str, expected: str) -> None:
         )
 
 
+def _receive_patiently(remote: Remote, partial: Path, version: Path, show: bool) -> None:
+    """Wait for a busy host, and connect again after a dropped connection."""
+    waits = 0
+    drops = 0
+    while True:
+        try:
+            return _receive(remote, partial, version, show)
+        except DroppedError:
+            drops += 1
+            if drops > DROPS:
+                raise
+            log.warning("The connection to %s dropped. Connecting again.", remote.url)
+        except BusyError as busy:
+            seconds = BACKOFF_SECONDS * 2**waits if busy.seconds is None else busy.seconds
+            waits += 1
+            if waits > RETRIES or seconds > LONGEST_WAIT:
+                raise
+            log.warning("%s. Waiting for %.0f seconds.", busy.answer, seconds)
+            time.sleep(seconds)
+
+
 def _receive(remote: Remote, partial: Path, version: Path, show: bool) -> None:
-    have = partial.stat().st_size if partial.is_file() else 0
+    """It resumes only if the host's version of the file, or our checksum, shows it unchanged."""
+    known = version.read_text() if version.is_file() else ""
+    can_resume = partial.is_file() and bool(known or remote.checksum)
+    have = partial.stat().st_size if can_resume else 0
     headers = {"Range": f"bytes={have}-"} if have else {}
-    known = version.read_text() if have and version.is_file() else ""
-    if known:
+    if have and known:
         headers["If-Range"] = known
     with _request(remote.url, headers) as response:
+        current = response.headers.get("ETag", response.headers.get("Last-Modified", ""))
         span = response.headers.get("Content-Range", "")
-        if response.status_code == 416 and span == f"bytes */{have}":
-            return
+        is_unchanged = current == known or remote.checksum is not None
         if response.status_code == 200:
             have = 0
-        elif not span.startswith(f"bytes {have}-"):
+        elif is_unchanged and response.status_code == 416 and span == f"bytes */{have}":
+            return
+        elif not (is_unchanged and span.startswith(f"bytes {have}-")):
             partial.unlink(missing_ok=True)
-            raise RunError(f"{remote.url} cannot resume. Run the same command to start afresh.")
+            raise DroppedError(remote.url)
         block = response.raw.read1(BLOCK)
         _refuse_a_web_page(remote.url, response, b"" if have else block)
-        version.write_text(response.headers.get("ETag", response.headers.get("Last-Modified", "")))
         length = response.headers.get("Content-Length", "")
         total = have + int(length) if length.isdecimal() else None
         bar = progress_bar(remote.name, total, have, "B", show)
         with partial.open("ab" if have else "wb") as file, bar:
+            version.write_text(current)
             while block:
                 bar.update(file.write(block))
                 block = response.raw.read1(BLOCK)
     if total is not None and partial.stat().st_size < total:
-        raise RunError(f"The transfer from {remote.url} was cut off. {RESUME}")
+        raise DroppedError(remote.url)
 
 
 def _refuse_a_web_page(url: str, response: requests.Response, start: bytes) -> None:
