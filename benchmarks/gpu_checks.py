@@ -30,8 +30,7 @@ from mbdg_repro.core.tensors import CPU
 from mbdg_repro.experiments.datasets.batches import feed
 from mbdg_repro.experiments.devices import in_precision
 from mbdg_repro.experiments.runs import loop, trainer
-from mbdg_repro.experiments.runs.acceleration import choose_acceleration
-from mbdg_repro.experiments.runs.fitting import fitted_to_the_card
+from mbdg_repro.experiments.runs.acceleration import choose_acceleration, fitted_to_the_card
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.system import home_folder
 from mbdg_repro.notebook.example import example_folder

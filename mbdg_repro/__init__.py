@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from mbdg_repro.experiments.runs.run import open_run as open_run
     from mbdg_repro.experiments.runs.trainer import train as train
     from mbdg_repro.experiments.spec import RunSpec as RunSpec
-    from mbdg_repro.experiments.store.caches import clear_caches as clear_caches
-    from mbdg_repro.experiments.store.caches import list_caches as list_caches
+    from mbdg_repro.experiments.store.housekeeping import clear_caches as clear_caches
+    from mbdg_repro.experiments.store.housekeeping import list_caches as list_caches
     from mbdg_repro.experiments.store.housekeeping import list_runs as list_runs
     from mbdg_repro.experiments.store.housekeeping import remove_runs as remove_runs
     from mbdg_repro.experiments.store.progress import history_of as history_of
@@ -65,12 +65,12 @@ _MODULES = {
     "Transformation": "core.transformations",
     "audit": "applied.assess.audit",
     "check_transformation": "core.transformations.quality",
-    "clear_caches": "experiments.store.caches",
+    "clear_caches": "experiments.store.housekeeping",
     "compare": "applied.assess.compare",
     "fit": "experiments.runs.fit",
     "history_of": "experiments.store.progress",
     "learn_transformation": "core.learning",
-    "list_caches": "experiments.store.caches",
+    "list_caches": "experiments.store.housekeeping",
     "list_runs": "experiments.store.housekeeping",
     "load": "experiments.datasets",
     "load_plugin": "experiments.plugins",

@@ -5,7 +5,7 @@ import torch
 from helpers import cross_entropy, kl, ready, small, train
 
 from mbdg_repro.core.seeding import seeded
-from mbdg_repro.experiments.tables import acting
+from mbdg_repro.experiments.tables import constraint_activity
 from mbdg_repro.experiments.tables.warnings import warnings_of
 from mbdg_repro.notebook import frames
 
@@ -40,11 +40,13 @@ def with_curves(few):
 
 
 def test_a_constraint_acts_if_it_binds_and_reaches_the_gradient(with_curves):
-    assert acting.binding_share(with_curves([0.3, 0.09, 0.3, 0.01], [1, 1, 0, 1])) == 0.5
-    assert acting.acted(with_curves([0.3], [1], 0.0, 0.04))
-    assert acting.acted(with_curves([0.3], [1]))
-    assert not acting.acted(with_curves([0.3], [1], 0.0, 0.004))
-    assert not acting.acted(with_curves([0.01], [1], 0.5))
+    assert (
+        constraint_activity.binding_share(with_curves([0.3, 0.09, 0.3, 0.01], [1, 1, 0, 1])) == 0.5
+    )
+    assert constraint_activity.acted(with_curves([0.3], [1], 0.0, 0.04))
+    assert constraint_activity.acted(with_curves([0.3], [1]))
+    assert not constraint_activity.acted(with_curves([0.3], [1], 0.0, 0.004))
+    assert not constraint_activity.acted(with_curves([0.01], [1], 0.5))
     table = frames.constraint_table([with_curves([0.3], [1], 0.5), with_curves([0.01], [1], 0.1)])
     assert table.cells.iloc[0, -3:].tolist() == ["50%", "30.0%", "1 of 2"]
 
@@ -68,5 +70,7 @@ def test_the_distance_in_a_table_is_the_error_whatever_the_margin(few):
     assert frames.endings(records)["distance"].tolist() == pytest.approx(3 * [error], rel=1e-3)
     without_probes = records[1].model_copy(update={"probes": []})
     assert frames.constraint_table([without_probes]).cells["distance"].item().startswith("≤")
-    assert acting.binding_share(without_probes) == 1 and not acting.acted(without_probes)
+    assert constraint_activity.binding_share(without_probes) == 1 and not constraint_activity.acted(
+        without_probes
+    )
     assert frames.endings([without_probes])["distance"].item() >= error - 1e-4

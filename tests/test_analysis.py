@@ -6,8 +6,13 @@ from scipy.stats import norm
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.experiments.theory.divergence import a_distance, source_and_target_features
-from mbdg_repro.experiments.theory.recolouring import Change, change_between, change_by
+from mbdg_repro.experiments.theory.measures import (
+    Change,
+    a_distance,
+    change_between,
+    change_by,
+    source_and_target_features,
+)
 
 
 def gaussians(shift, sizes=(1000, 1000), width=2):

@@ -16,7 +16,7 @@ from mbdg_repro.core.settings import validate
 from mbdg_repro.experiments.runs.acceleration import Acceleration, accelerate
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.tables.labels import label
-from mbdg_repro.experiments.tables.outcomes import outcome_of, planned
+from mbdg_repro.experiments.tables.selection import outcome_of, planned
 
 PLUGIN = """
 import torch.nn.functional as F

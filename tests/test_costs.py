@@ -68,7 +68,7 @@ def test_the_estimate_is_within_a_factor_of_two_of_the_records(notebook, speed, 
     """
     in_bfloat16 = gain > 1
     monkeypatch.setattr(
-        "mbdg_repro.experiments.runs.speed.has_bfloat16", lambda device: in_bfloat16
+        "mbdg_repro.experiments.runs.acceleration.has_bfloat16", lambda device: in_bfloat16
     )
     records = ResultsFolder(ROOT / "figures" / notebook).read_runs("classifiers")
     records = [r for r in records if ("bfloat16" in r.environments[0].acceleration) == in_bfloat16]

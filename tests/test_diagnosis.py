@@ -8,8 +8,7 @@ from sklearn.metrics import recall_score, roc_auc_score
 
 from mbdg_repro import InputError
 from mbdg_repro.applied.shipping.metrics import all_scores, effective_images, positive_class
-from mbdg_repro.applied.shipping.recommendation import ensemble_shares, recommend
-from mbdg_repro.applied.shipping.thresholds import choose_threshold
+from mbdg_repro.applied.shipping.recommendation import choose_threshold, ensemble_shares, recommend
 
 
 @pytest.mark.parametrize("size", [2, 4])

@@ -14,7 +14,7 @@ from mbdg_repro.core.methods import ALGORITHMS
 from mbdg_repro.core.tensors import CPU
 from mbdg_repro.experiments.runs.inputs import inputs_of
 from mbdg_repro.experiments.runs.trainer import Trainer
-from mbdg_repro.experiments.tables.outcomes import outcome_of
+from mbdg_repro.experiments.tables.selection import outcome_of
 
 STORED = {"stored_features": True, "augmentation": "none"}
 WITH_G = STORED | {"transformation": "colour", "stored_draws": 2}

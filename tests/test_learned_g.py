@@ -23,7 +23,7 @@ from mbdg_repro.core.tensors import resize
 from mbdg_repro.core.transformations.function import BatchFunction
 from mbdg_repro.experiments.datasets.digits import installed_digits
 from mbdg_repro.experiments.runs.convolutions import use_faster_convolutions
-from mbdg_repro.experiments.tables.outcomes import outcome_of
+from mbdg_repro.experiments.tables.selection import outcome_of
 from mbdg_repro.notebook import LAST_STEP, Layout, compare
 
 RED_AND_GREEN = torch.tensor([[1.0, 0.0], [0.0, 1.0]])

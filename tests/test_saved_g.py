@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import mbdg_repro
 from mbdg_repro import InputError, learn_transformation, load_transformation
-from mbdg_repro.core.transformations.chain import Chain
+from mbdg_repro.core.transformations.base import Chain
 from mbdg_repro.core.transformations.colour import ColourShift
 from mbdg_repro.core.transformations.known import Recolouring, Rotation
 from mbdg_repro.core.transformations.registry import fixed_transformations

@@ -15,10 +15,10 @@ from sklearn.metrics import balanced_accuracy_score, confusion_matrix
 
 import mbdg_repro
 from mbdg_repro import InputError
-from mbdg_repro.applied.shipping.recall import scores_of
+from mbdg_repro.applied.shipping.metrics import scores_of
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.store.record import Balanced, Evaluation
-from mbdg_repro.experiments.tables.outcomes import chosen_step
+from mbdg_repro.experiments.tables.selection import chosen_step
 
 UNSTEADY = {"steps": 12, "evaluate_every": 2, "learning_rate": 0.05}
 STORED = {"stored_features": True, "augmentation": "none"}

@@ -12,12 +12,12 @@ from one_device import untrained_loop
 import mbdg_repro
 from mbdg_repro import InputError, RunError
 from mbdg_repro.core.methods import ALGORITHMS
-from mbdg_repro.core.networks.backbone import Backbone
+from mbdg_repro.core.networks.classifiers import Backbone
 from mbdg_repro.core.seeding import seeded
 from mbdg_repro.core.tensors import CPU
 from mbdg_repro.experiments.datasets.outlines import OUTLINES
 from mbdg_repro.experiments.devices import Card
-from mbdg_repro.experiments.runs import fitting, loop
+from mbdg_repro.experiments.runs import acceleration, loop
 from mbdg_repro.experiments.runs.acceleration import Acceleration
 from mbdg_repro.experiments.runs.counting import META, Counting
 from mbdg_repro.experiments.runs.passes import frozen_generators, in_bfloat16, splitting
@@ -124,7 +124,7 @@ def test_a_run_that_runs_out_of_memory_goes_on_in_smaller_passes(few, new_home, 
         return take_step(self, batch)
 
     monkeypatch.setattr(loop.Loop, "_step", step)
-    monkeypatch.setattr(fitting, "CPU", None)  # So that the processor passes for a card.
+    monkeypatch.setattr(acceleration, "CPU", None)  # So that the processor passes for a card.
     fitting_splits = []
     with pytest.raises(RunError, match="Out of memory"):
         train(spec, data)
@@ -142,7 +142,7 @@ def test_a_card_is_asked_for_its_free_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     for free, expected in {24e9: how, 6e9: Acceleration(split=32, resident=True)}.items():
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free, 24e9))
-        assert fitting.fitted_to_the_card(how, spec, pacs, torch.device("cuda")) == expected
+        assert acceleration.fitted_to_the_card(how, spec, pacs, torch.device("cuda")) == expected
 
 
 @pytest.mark.skipif(torch.cuda.is_available() or torch.mps.is_available(), reason="has a card")

@@ -13,12 +13,11 @@ from mbdg_repro.core.methods import ALGORITHMS
 from mbdg_repro.core.seeding import seeded
 from mbdg_repro.core.transformations.known import Recolouring
 from mbdg_repro.experiments.devices import has_bfloat16
-from mbdg_repro.experiments.runs import loop, scoring, winograd
+from mbdg_repro.experiments.runs import convolutions, loop, scoring
 from mbdg_repro.experiments.runs.acceleration import Acceleration, accelerate, choose_acceleration
 from mbdg_repro.experiments.sweeps.grid import plan_grid
 from mbdg_repro.experiments.tables.accuracy import tabulate
-from mbdg_repro.experiments.tables.outcomes import outcome_of
-from mbdg_repro.experiments.tables.selection import RULES
+from mbdg_repro.experiments.tables.selection import RULES, outcome_of
 
 GPU_LIKE = Acceleration(channels_last=True, fused=True, joint_passes=True, prefetch=True)
 
@@ -44,7 +43,7 @@ def test_winograd_gives_a_convolution_and_its_gradients(side, tile, dtype, limit
 
     exact = results(partial(torch.conv2d, padding=1), torch.float64)
     for ours, expected in zip(
-        results(partial(winograd.convolve, tile=tile), dtype), exact, strict=True
+        results(partial(convolutions.convolve, tile=tile), dtype), exact, strict=True
     ):
         assert (ours - expected).norm() < limit * expected.norm()
 
@@ -53,8 +52,8 @@ def test_winograd_gives_a_convolution_and_its_gradients(side, tile, dtype, limit
     "algorithm", ["erm", "mbdg", "irm", "mldg", "dann", "sagnet", "arm", "ddg"]
 )
 def test_winograd_changes_no_step(colored, monkeypatch, algorithm):
-    calls, convolve = [], winograd.convolve
-    monkeypatch.setattr(winograd, "convolve", lambda *call: calls.append(1) or convolve(*call))
+    calls, convolve = [], convolutions.convolve
+    monkeypatch.setattr(convolutions, "convolve", lambda *call: calls.append(1) or convolve(*call))
     size = {"pixels": 28, "batch_size": 16}
     (plain, batch), (fast, _) = ready(colored, algorithm, **size), ready(colored, algorithm, **size)
     accelerate(fast, Acceleration(channels_last=True, winograd=True))
@@ -69,13 +68,13 @@ def test_winograd_serves_a_resnets_later_stages(monkeypatch, pixels, served):
     torch.nn.init.ones_(network.layer2[0].bn2.weight)
     torch.nn.init.ones_(network.layer3[0].bn2.weight)
     torch.nn.init.ones_(network.layer4[0].bn2.weight)
-    sides, convolve = [], winograd.convolve
+    sides, convolve = [], convolutions.convolve
     monkeypatch.setattr(
         winograd, "convolve", lambda *call: sides.append(call[0].shape[2]) or convolve(*call)
     )
     with torch.no_grad():
         expected = network(images)
-        winograd.use_winograd(network)
+        convolutions.use_winograd(network)
         assert (network(images) - expected).norm() < 1e-4 * expected.norm()
     assert sides == served
 

@@ -16,7 +16,7 @@ from scipy.stats import kstest
 import mbdg_repro
 from mbdg_repro import InputError
 from mbdg_repro.core.methods import ALGORITHMS
-from mbdg_repro.core.search import draw_values, power, uniform
+from mbdg_repro.core.settings import draw_values, power, uniform
 from mbdg_repro.experiments.profiles import PROFILES
 from mbdg_repro.experiments.sweeps import local
 from mbdg_repro.experiments.sweeps.grid import plan_grid

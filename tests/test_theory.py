@@ -13,7 +13,7 @@ from scipy.optimize import linprog, minimize_scalar
 from scipy.stats import entropy
 
 from mbdg_repro import Constraint
-from mbdg_repro.experiments.theory import duality
+from mbdg_repro.experiments.theory import problems
 from mbdg_repro.experiments.theory.problems import TwoColours, painted_shapes
 
 LIT_SHAPES, Hypotheses = defined_in("18").world, defined_in("19").Hypotheses
@@ -75,8 +75,8 @@ def test_the_knapsack_agrees_with_a_linear_program(margin, epsilon, seed):
 
 
 def test_the_dual_of_a_finite_class_is_the_best_mixture():
-    assert duality.dual_of([0, 1], [0.6, 0.2], 0.3) == pytest.approx((0.75, 2.5))
-    assert duality.dual_of([0, 1], [0.6, 0.2], 0.1) == (math.inf, math.inf)
+    assert problems.dual_of([0, 1], [0.6, 0.2], 0.3) == pytest.approx((0.75, 2.5))
+    assert problems.dual_of([0, 1], [0.6, 0.2], 0.1) == (math.inf, math.inf)
 
 
 def test_the_nearest_mixture_agrees_with_a_line_search():
@@ -101,7 +101,7 @@ def test_the_bound_on_total_variation_holds_as_often_as_it_says():
 
 def check_convergence():
     problem, margin = TwoColours(), 0.2
-    path = duality.ascend(problem.respond, margin, dual_step=0.1, steps=200)
+    path = problems.ascend(problem.respond, margin, dual_step=0.1, steps=200)
     bound = defined_in("17").ascent_bound(problem.multiplier(margin), 0.1, violation=0.5, steps=200)
     assert (defined_in("17").gaps_of(path, problem.value(margin)) <= bound).all()
     assert path.multipliers[-1] == pytest.approx(0.25, abs=1e-12)

@@ -14,8 +14,7 @@ import typer
 from mbdg_repro import __version__
 from mbdg_repro.cli.assess import audit, compare
 from mbdg_repro.cli.models import adapt, evaluate, export, predict
-from mbdg_repro.cli.single import download, inspect, train
-from mbdg_repro.cli.store import runs
+from mbdg_repro.cli.single import download, inspect, runs, train
 from mbdg_repro.cli.tables import reproduce, sweep, table
 from mbdg_repro.core.errors import InputError, RunError
 

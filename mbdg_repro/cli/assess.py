@@ -104,7 +104,7 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Measure how often each transformation G flips a prediction. A flat folder needs no labels."""
-    from mbdg_repro.applied.images.unlabelled import Unlabelled, is_flat
+    from mbdg_repro.applied.images.opening import Unlabelled, is_flat
 
     require_a_file_name(report)
     load_plugins(plugin)

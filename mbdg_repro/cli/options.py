@@ -105,8 +105,8 @@ class Reading:
     def load(self, data: str, skip_unreadable: bool) -> "Benchmark":
         columns = parse_pairs("--column", self.column)
         if any(text.count("=") > 1 for text in self.class_map or []) and Path(data).exists():
+            from mbdg_repro.applied.images.layouts.classes import split_renames
             from mbdg_repro.applied.images.opening import own_table
-            from mbdg_repro.experiments.datasets.classes import split_renames
 
             renames = split_renames(self.class_map or [], own_table(data, columns, self.layout))
         else:

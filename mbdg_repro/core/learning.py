@@ -10,14 +10,12 @@ from torch import Tensor
 
 from .batch import Batch
 from .errors import DivergedError, InputError
-from .loop import train
+from .loop import progress_bar, train
 from .methods.base import Task, build_algorithm
 from .methods.munit import MUNIT
-from .normalisation import Normalisation, PerChannel
-from .progress import progress_bar
 from .seeding import seed_of
 from .settings import Setup, require_within_limits, validate
-from .tensors import resize
+from .tensors import Normalisation, PerChannel, resize
 from .transformations.learned import Restyling
 from .transformations.quality import IMAGES, check_transformation
 

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from mbdg_repro.core.errors import InputError, require_choice
-from mbdg_repro.core.search import Range
+from mbdg_repro.core.settings import Range
 from mbdg_repro.experiments.system import PACKAGE
 
 PROFILES: dict[str, Any] = tomllib.loads(

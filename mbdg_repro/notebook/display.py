@@ -1,8 +1,8 @@
-"""What a notebook shows besides results: the library's source, and sliders."""
+"""Showing the library's source, checking a notebook's own step against it, and sliders."""
 
 import inspect
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pkgutil import resolve_name
@@ -10,14 +10,24 @@ from typing import Any
 
 import ipywidgets
 import matplotlib.pyplot as plt
+import torch
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 from matplotlib.figure import Figure
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
+from torch import nn
 
+from mbdg_repro.core.batch import Batch
 from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.methods import Algorithm
+from mbdg_repro.core.seeding import seeded
+from mbdg_repro.core.tensors import CPU
+from mbdg_repro.experiments.datasets import Sources, load
+from mbdg_repro.experiments.runs.inputs import inputs_of
+from mbdg_repro.experiments.runs.plan import plan
+from mbdg_repro.experiments.runs.trainer import Trainer
 from mbdg_repro.experiments.system import PACKAGE
 
 
@@ -81,3 +91,41 @@ def show_sliders(draw: Callable[..., Figure], sliders: Mapping[str, Slider]) -> 
     picture = display(drawn(), display_id=True)
     for control in controls.values():
         control.observe(lambda _: picture.update(drawn()), "value")
+
+
+def untrained(dataset: str, algorithm: str, **settings: Any) -> tuple[Algorithm, list[Batch]]:
+    """The library's smallest learner and three batches, in float64 so that rounding hides nothing.
+
+    They start at step 1, since step 0 also sets a decoder's output to the images' mean colour.
+    """
+    data = load(dataset)
+    spec = plan(data, algorithm, data.domains[-1], profile="smoke", settings=settings)
+    trainer = Trainer(data, CPU)
+    learner = trainer.untrained(inputs_of(spec)).double().train()
+    if spec.generator is not None:
+        learner.transformation = (
+            trainer.untrained(inputs_of(spec.generator)).double().as_transformation()
+        )
+    domains = [data.domain(name, 0, spec.pixels) for name in learner.task.sources]
+    batches = (Sources(domains, 0, partners=True).batch(step, 4) for step in (1, 2, 3))
+    return learner, [b._map(lambda t: t.double() if t.is_floating_point() else t) for b in batches]
+
+
+def assert_same_steps(
+    step: Callable[[Batch], object],
+    weights: Iterable[torch.Tensor],
+    learner: Algorithm,
+    batches: Iterable[Batch],
+) -> str:
+    """`step` trains `weights`, which start as the learner's. Both get the same random draws."""
+    ours = list(weights)
+    theirs = [weight for weight in learner.parameters() if weight.requires_grad]
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(theirs).detach(), ours)
+    start = nn.utils.parameters_to_vector(theirs)
+    for batch in batches:
+        for take in (step, learner.update):
+            with seeded(batch.step):
+                take(batch)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-7)
+    assert not start.equal(nn.utils.parameters_to_vector(ours)), "nothing was trained"
+    return f"All {len(start):,} weights equal the library's after each step."

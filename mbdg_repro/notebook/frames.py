@@ -8,7 +8,7 @@ import pandas as pd
 
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.store.record import Record
-from mbdg_repro.experiments.tables import acting
+from mbdg_repro.experiments.tables import constraint_activity
 from mbdg_repro.experiments.tables.labels import label, row_for
 from mbdg_repro.experiments.tables.tables import (
     MISSING,
@@ -24,9 +24,9 @@ COLUMNS_OF_A_CELL = ["algorithm", "label", "domain"]
 HOW_IT_IS_JUDGED = (
     "A constraint binds at a step if its multiplier is over 0 and it is at or over its margin. Its "
     "share of the gradient is the norm of its term's gradient, over the sum of that and the "
-    f"risk's. It is shown to act if it bound at {acting.LEAST_BINDING:.0%} of the steps or more, "
-    f"and gave {acting.LEAST_GRADIENT:.0%} of the gradient or more. Where that share was not "
-    "measured, binding is enough for MBDG, and is not for DDG."
+    f"risk's. It is active if it bound at {constraint_activity.LEAST_BINDING:.0%} of the steps or "
+    f"more, and gave {constraint_activity.LEAST_GRADIENT:.0%} of the gradient or more. Where that "
+    "share was not measured, binding is enough for MBDG, and is not for DDG."
 )
 OF_THE_PRINTED_FORM = (
     "DDG as printed holds the distance's excess over the margin to the margin, so it binds from "
@@ -154,16 +154,18 @@ def last_steps(records: Sequence[Record], whose: str) -> Table:
 
 def endings(records: Sequence[Record]) -> pd.DataFrame:
     """A row for each run that has a multiplier: its last scores, and where its constraint stood."""
-    constrained = [record for record in defaults(records) if acting.is_constrained(record)]
+    constrained = [
+        record for record in defaults(records) if constraint_activity.is_constrained(record)
+    ]
     frame = scores(constrained).query("last").drop(columns=["step", "last"]).reset_index(drop=True)
     for setting in ("margin", "dual_step"):
         frame[setting] = [record.spec.hyperparameters[setting] for record in constrained]
     frame["distance"] = list(map(_distance, constrained))
     frame["is_a_bound"] = [_is_printed(record) and not record.probes for record in constrained]
     frame["multiplier"] = [at_the_end(record, "multiplier") for record in constrained]
-    frame["binding_share"] = list(map(acting.binding_share, constrained))
-    frame["gradient_share"] = list(map(acting.gradient_share, constrained))
-    frame["acted"] = list(map(acting.acted, constrained))
+    frame["binding_share"] = list(map(constraint_activity.binding_share, constrained))
+    frame["gradient_share"] = list(map(constraint_activity.gradient_share, constrained))
+    frame["acted"] = list(map(constraint_activity.acted, constrained))
     return frame
 
 

@@ -9,7 +9,7 @@ from ipykernel.kernelspec import make_ipkernel_cmd
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
-from mbdg_repro.core.progress import TO_TERMINAL
+from mbdg_repro.core.loop import TO_TERMINAL
 from mbdg_repro.notebook.parameters import RETRAIN
 
 LONGEST_FOLDER = 70

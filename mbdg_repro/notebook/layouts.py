@@ -12,9 +12,8 @@ from mbdg_repro.core.transformations.registry import TRANSFORMATIONS
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.tables.accuracy import tabulate
 from mbdg_repro.experiments.tables.labels import Row
-from mbdg_repro.experiments.tables.outcomes import outcome_of
 from mbdg_repro.experiments.tables.published import published_row, row_number
-from mbdg_repro.experiments.tables.selection import LAST_STEP, RULES, Rule
+from mbdg_repro.experiments.tables.selection import LAST_STEP, RULES, Rule, outcome_of
 from mbdg_repro.experiments.tables.tables import (
     MISSING,
     NOT_RUN,

@@ -1,8 +1,8 @@
 """What a notebook draws from, and draws on: the project's recorded results, or the reader's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ import pandas as pd
 from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
+from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.system import bundled
-from mbdg_repro.experiments.tables.tables import Table
+from mbdg_repro.experiments.tables.labels import row_for
+from mbdg_repro.experiments.tables.tables import Table, counted
 from mbdg_repro.notebook.display import Slider, has_a_reader, show_sliders
-from mbdg_repro.notebook.failed import FailedRun, failure_notes
 from mbdg_repro.notebook.folder import Images, ResultsFolder
 from mbdg_repro.notebook.parameters import find_notebooks
 from mbdg_repro.notebook.plots import plain
@@ -172,3 +173,38 @@ class Yours(Results):
         """They go to a folder that is never committed."""
         for name, figure, caption in grids:
             self.show(f"samples/{prefix}{name}", figure, caption)
+
+
+@dataclass(frozen=True)
+class FailedRun:
+    spec: RunSpec
+    cause: str
+
+
+def failure_table(failed: Iterable[FailedRun]) -> Table:
+    numbers = pd.DataFrame(
+        {
+            "label": row_for(run.spec).label,
+            "run": run.spec.key,
+            "held out": ", ".join(run.spec.held_out),
+            "trial": run.spec.trial,
+            "cause": run.cause,
+        }
+        for run in failed
+    )
+    caption = (
+        "These runs failed. The notebook goes on without them, and tries them again next time."
+    )
+    return Table(numbers.set_index("label"), numbers, caption)
+
+
+def failure_notes(failed: Collection[FailedRun]) -> list[str]:
+    """One for each row that lacks runs."""
+    if not failed:
+        return []
+    rows = failure_table(failed).numbers.groupby("label", sort=False)
+    return [
+        f"{label} lacks {counted(len(runs), 'run')} that failed, with "
+        f"{'; '.join(runs['held out'].unique())} held out. {runs['cause'].iloc[0]}"
+        for label, runs in rows
+    ]

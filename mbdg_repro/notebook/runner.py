@@ -30,10 +30,10 @@ from mbdg_repro.experiments.sweeps.grid import fully_scored
 from mbdg_repro.experiments.sweeps.launch import Execution
 from mbdg_repro.experiments.system import bundled
 from mbdg_repro.notebook.example import EXAMPLE, example_folder, example_with_official_split
-from mbdg_repro.notebook.failed import FailedRun, failure_table
 from mbdg_repro.notebook.folder import ResultsFolder
 from mbdg_repro.notebook.grids import Request, Rows, cost_table, plan_rows
 from mbdg_repro.notebook.parameters import FAILED, Parameters, require_unchanged
+from mbdg_repro.notebook.results import FailedRun, failure_table
 
 
 class Runner:

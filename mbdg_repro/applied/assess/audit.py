@@ -15,7 +15,7 @@ from torch import Tensor
 from mbdg_repro.applied.assess.findings import Audit, Example
 from mbdg_repro.applied.assess.site import site_of
 from mbdg_repro.applied.assess.subject import Subject, subject_of
-from mbdg_repro.applied.images.unlabelled import Unlabelled, is_flat
+from mbdg_repro.applied.images.opening import Unlabelled, is_flat
 from mbdg_repro.applied.shipping.metrics import effective_images
 from mbdg_repro.applied.shipping.recommendation import beyond_luck
 from mbdg_repro.applied.shipping.scores import (

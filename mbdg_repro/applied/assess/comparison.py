@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from mbdg_repro.applied.assess import pages, verdict
+from mbdg_repro.applied.assess import pages, ranking
 from mbdg_repro.applied.assess.contenders import METRICS
-from mbdg_repro.applied.assess.standing import Standing
+from mbdg_repro.applied.assess.ranking import Standing
 from mbdg_repro.applied.shipping.scores import describe_missed, score_parts, unseen_by
 from mbdg_repro.core.errors import RunError
 from mbdg_repro.experiments.runs.run import Run, open_run
@@ -24,7 +24,7 @@ class Comparison(Standing):
     def run(self) -> Run:
         """The recommended model, trained on every domain that was not held out."""
         if self.winner is None:
-            raise RunError(" ".join(verdict.finding(self)))
+            raise RunError(" ".join(ranking.finding(self)))
         return open_run(self.winner.spec.key)
 
     @cached_property
@@ -54,7 +54,7 @@ class Comparison(Standing):
             "held_out": list(self.held_out),
             "left_out": self.left_out,
             "images_left_out": self._images_left_out(),
-            "verdict": " ".join([*verdict.finding(self), *self._details()]),
+            "verdict": " ".join([*ranking.finding(self), *self._details()]),
             "warnings": self.warnings,
         }
 
@@ -76,11 +76,11 @@ class Comparison(Standing):
 
     def report(self, path: PathLike) -> None:
         """Write one HTML file. It holds some of the data's images, and names no file or path."""
-        details = verdict.details(self) + [f"Left out: {title}." for title in self.left_out]
-        finding = verdict.finding(self)
+        details = ranking.details(self) + [f"Left out: {title}." for title in self.left_out]
+        finding = ranking.finding(self)
         table = self.table(with_verdict=False)
         sections = [
-            pages.Section("Finding", finding, command=verdict.next_command(self, with_paths=False)),
+            pages.Section("Finding", finding, command=ranking.next_command(self, with_paths=False)),
             pages.Section("Candidates", details, [table], warnings=self.warnings),
             pages.of_data(self.contents | {"warnings": []}),
             pages.of_scores(self.by_domain, self._about_the_errors()),
@@ -109,8 +109,8 @@ class Comparison(Standing):
         )
         frame = pd.DataFrame(cells, [row["title"] for row in rows], columns)
         notes = [*self._details(), *(f"Warning: {text}" for text in self.warnings)]
-        notes += verdict.finding(self)
-        notes.append(f"Next: {verdict.next_command(self, with_paths=True)}")
+        notes += ranking.finding(self)
+        notes.append(f"Next: {ranking.next_command(self, with_paths=True)}")
         bold = {(self.winner.title, "")} if self.winner else set()
         return Table(frame, self.candidates, caption, notes if with_verdict else [], best=bold)
 
@@ -128,7 +128,7 @@ class Comparison(Standing):
     def _details(self) -> list[str]:
         """A cause may name files, so a report has none."""
         causes = [f"Left out: {title}. {cause}" for title, cause in self.left_out.items()]
-        return verdict.details(self) + causes
+        return ranking.details(self) + causes
 
     def _about_the_errors(self) -> str:
         return (

@@ -23,8 +23,7 @@ from mbdg_repro.applied.shipping.combined import (
 )
 from mbdg_repro.applied.shipping.ensemble import can_join, shifts_of
 from mbdg_repro.applied.shipping.metrics import all_scores, effective_images
-from mbdg_repro.applied.shipping.recommendation import ensemble_shares
-from mbdg_repro.applied.shipping.thresholds import choose_threshold
+from mbdg_repro.applied.shipping.recommendation import choose_threshold, ensemble_shares
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.settings import Value
 from mbdg_repro.experiments.datasets import Benchmark

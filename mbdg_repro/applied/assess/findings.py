@@ -9,7 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from mbdg_repro.applied.assess import pages
-from mbdg_repro.applied.assess.commands import PROGRAM, on_data, on_run
+from mbdg_repro.applied.assess.pages import PROGRAM, on_data, on_run
 from mbdg_repro.applied.assess.site import Site
 from mbdg_repro.applied.images.inspection import inspect
 from mbdg_repro.applied.shipping.ensemble import can_join

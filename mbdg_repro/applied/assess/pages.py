@@ -1,7 +1,8 @@
-"""The sections that the reports share, and writing them as one HTML file."""
+"""What the reports share: their sections, the command that they advise, and the HTML file."""
 
 import base64
 import io
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +20,10 @@ from mbdg_repro.applied.images.inspection import class_counts
 from mbdg_repro.applied.shipping.scores import scores_table
 from mbdg_repro.core.seeding import seeded
 from mbdg_repro.core.tensors import to_rgb
-from mbdg_repro.core.transformations.registry import in_words
+from mbdg_repro.core.transformations.registry import OWN, in_words
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.runs.run import Run
+from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.system import PathLike, write_atomically
 from mbdg_repro.experiments.tables.tables import Table, percent, templates
@@ -35,6 +37,7 @@ CURVES = {
 }
 MOST_CLASSES_IN_A_MATRIX = 20
 MOST_DOMAINS_SHOWN = 12
+PROGRAM = "mbdg-repro"
 
 
 @dataclass(frozen=True)
@@ -157,3 +160,31 @@ def _inline(save: Any) -> str:
     buffer = io.BytesIO()
     save(buffer, format="png")
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def on_run(verb: str, run: Run, argument: str, with_paths: bool) -> str:
+    """A report that is passed on has placeholders, and no paths."""
+    specs = [member.record.spec for member in run.members]
+    if any(spec.backbone.startswith(OWN) or (spec.code and not spec.plugins) for spec in specs):
+        return f"run.{verb}({argument!r})"  # Its code is in the user's notebook or script.
+    name = run.record.spec.key
+    if RunFolder.of(name).path.resolve() != run.path.resolve():
+        name = str(run.path) if with_paths else "RUN"
+    words = [PROGRAM, verb, name, argument]
+    for plugin in dict.fromkeys(plugin for spec in specs for plugin in spec.plugins):
+        words += ["--plugin", plugin if with_paths else "PLUGIN"]
+    return shlex.join(words)
+
+
+def on_data(verb: str, data: Benchmark, with_paths: bool) -> str:
+    """With the options that the data was loaded with."""
+    origin = data.origin
+    options = [f"--map-class={old}={new}" for old, new in origin.class_map.items()]
+    options += [f"--column={role}={name}" for role, name in origin.columns.items()]
+    for name in ("layout", "white", "pool_splits", "groups_by_domain"):
+        value = getattr(origin, name)
+        if value:
+            options.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    if origin.skip_unreadable and verb != "inspect":
+        options.append("--skip-unreadable")
+    return shlex.join([PROGRAM, verb, origin.data if with_paths else "DATA", *options])

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
-from mbdg_repro.applied.images.looks import MEASURES, Looks, looks_of
+from mbdg_repro.applied.images.image_statistics import MEASURES, Looks, looks_of
 from mbdg_repro.experiments.datasets.images import ImageBenchmark
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.store import checkpoints

@@ -2,33 +2,92 @@
 
 An algorithm then gets "images" of (1 + draws, F, 1): an image's own features, and then those of
 each draw of G. Neither it, nor the loop, nor scoring can tell.
+
+The cache knows an image by its pixels, the backbone and what G did to it, so algorithms, trials and
+datasets share it. A fixed G's copies serve all held-out domains, and a learned one's never do.
 """
 
+import hashlib
+import json
+import logging
 import time
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 from torch import Tensor
 
 from mbdg_repro.applied.foundation.adapter import as_stored
-from mbdg_repro.applied.foundation.cache import FeatureCache
 from mbdg_repro.core.errors import DivergedError
+from mbdg_repro.core.loop import progress_bar
 from mbdg_repro.core.networks.classifiers import Featurizer
-from mbdg_repro.core.progress import progress_bar
 from mbdg_repro.core.seeding import seed_of, seeded
 from mbdg_repro.core.transformations import Transformation
 from mbdg_repro.experiments.datasets import Benchmark, Domain, Split
 from mbdg_repro.experiments.devices import in_precision
-from mbdg_repro.experiments.runs.speed import speed_up, takes_bfloat16, takes_channels_last
+from mbdg_repro.experiments.failures import unwritable_home
+from mbdg_repro.experiments.runs.acceleration import speed_up, takes_bfloat16, takes_channels_last
 from mbdg_repro.experiments.runs.transformations import roles_of_g
 from mbdg_repro.experiments.spec import BACKBONE, RunSpec
 from mbdg_repro.experiments.store import checkpoints
+from mbdg_repro.experiments.store.access import CACHE, store_folder
+from mbdg_repro.experiments.system import home_folder
 
 CHUNK = 16
+log = logging.getLogger(__name__)
+
+
+class FeatureCache:
+    """Rows of features by a number for each image, in files that are only ever added.
+
+    Args:
+        identity: all else that decides a row, such as the digest of the backbone's weights.
+    """
+
+    def __init__(self, *identity: object) -> None:
+        name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+        self.folder = home_folder() / CACHE / "features" / name
+        self.rows: dict[int, Tensor] = {}
+        self._unsaved: list[int] = []
+        self._files_read: set[Path] = set()
+
+    def read(self) -> None:
+        """What has been saved since the last call, by this process or another."""
+        for file in sorted(set(self.folder.glob("*.pt")) - self._files_read):
+            content = checkpoints.load(file)
+            self._files_read.add(file)
+            if content is None:
+                log.warning("%s is damaged. Its features are computed again.", file)
+                file.unlink(missing_ok=True)
+            else:
+                self.rows.update(zip(content["keys"].tolist(), content["rows"], strict=True))
+
+    def add(self, keys: Sequence[int], rows: Tensor) -> None:
+        self.rows.update(zip(keys, rows, strict=True))
+        self._unsaved += keys
+
+    def save(self) -> None:
+        if not self._unsaved:
+            return
+        file = self.folder / f"{uuid.uuid4().hex}.pt"
+        rows = torch.stack([self.rows[key] for key in self._unsaved])
+        checkpoints.save(file, {"keys": torch.tensor(self._unsaved), "rows": rows})
+        self._files_read.add(file)
+        self._unsaved = []
+
+    def lock(self, keys: Sequence[int]) -> BaseFileLock:
+        """For the process that computes these, so that a sweep's workers share the work."""
+        store_folder(CACHE, "features")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise unwritable_home(self.folder, error) from error
+        return FileLock(self.folder / f"{seed_of(*keys):x}.lock")
 
 
 @dataclass

@@ -16,12 +16,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mbdg_repro.applied.images import copies
-from mbdg_repro.applied.images.splitting import draw_validation
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.seeding import seed_of
 from mbdg_repro.experiments.datasets.benchmark import Benchmark, Domain, Origin, Split, split_domain
 from mbdg_repro.experiments.datasets.cache import ImageCache
-from mbdg_repro.experiments.datasets.catalog import reopened
 from mbdg_repro.experiments.datasets.decoding import White
 from mbdg_repro.experiments.datasets.images import ImageBenchmark
 from mbdg_repro.experiments.datasets.table import (
@@ -56,7 +54,7 @@ class OwnImages(ImageBenchmark):
         self._trainable = set(rows["domain"][rows["split"].isin(["", TRAIN])])
 
     def with_white(self, white: White) -> Benchmark:
-        return reopened(self.origin.model_copy(update={"white": white}))
+        return OwnImages(self.name, self.table, self.origin.model_copy(update={"white": white}))
 
     def sources(self, held_out: Sequence[str]) -> tuple[str, ...]:
         return tuple(name for name in super().sources(held_out) if name in self._trainable)
@@ -261,3 +259,35 @@ def _each_group(names: Keys) -> Tensor:
 def _plain_group(name: str) -> str:
     """A spreadsheet turns the patient 062 into 62, or into 62.0."""
     return re.sub(r"^0*(\d+?)(\.0+)?$", r"\1", name.casefold())
+
+
+def draw_validation(
+    units: NDArray[np.int64], labels: NDArray[Any], trial: int, share: float
+) -> NDArray[np.bool_]:
+    """Whether each image validates. Whole units are taken in a random order, up to `share`.
+
+    A unit's place in that order depends on its own key alone. So a patient who is in several
+    domains tends to be on the same side in all. A unit stays in training if that would otherwise
+    lose a class, or over half of the images beyond `share`.
+
+    Args:
+        units: (N,), a random-looking key that is the same within a group or a set of copies.
+    """
+    places = units.astype(np.uint64) * np.uint64(2 * seed_of(trial, "split") + 1)
+    order = np.argsort(places, kind="stable")
+    starts = np.flatnonzero(np.diff(places[order])) + 1
+    wanted = int(share * len(units))
+    most = (len(units) + wanted) // 2
+    left = np.bincount(labels)
+    validates = np.zeros(len(units), dtype=bool)
+    taken = 0
+    for start, end in zip([0, *starts], [*starts, len(units)], strict=True):
+        if taken >= wanted:
+            break
+        members = order[start:end]
+        after = left - np.bincount(labels[members], minlength=len(left))
+        if taken + len(members) <= most and after[labels[members]].all():
+            validates[members] = True
+            taken += len(members)
+            left = after
+    return validates

@@ -16,23 +16,22 @@ import torch
 from sklearn.model_selection import GroupKFold
 from torch import Tensor, nn
 
-from mbdg_repro.applied.images.unlabelled import Unlabelled
+from mbdg_repro.applied.images.opening import Unlabelled
 from mbdg_repro.applied.shipping.centring import Anchors, Centring, centre
 from mbdg_repro.applied.shipping.combined import (
     ADAPTED,
     CombinedRun,
     combined_spec,
+    gather,
     member_features,
     predictor_for,
     save,
     unsaved,
 )
 from mbdg_repro.applied.shipping.ensemble import Ensemble, can_join, shares_of, shifts_of
-from mbdg_repro.applied.shipping.gathering import gather
-from mbdg_repro.applied.shipping.labelled import Examples, objection
 from mbdg_repro.applied.shipping.metrics import all_scores
-from mbdg_repro.applied.shipping.refitting import refitted, rescaled
-from mbdg_repro.applied.shipping.traces import training_traces
+from mbdg_repro.applied.shipping.refitting import Examples, objection, refitted, rescaled
+from mbdg_repro.applied.shipping.training_images import training_traces
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.seeding import stream
 from mbdg_repro.experiments.datasets import Benchmark, Split

@@ -1,6 +1,6 @@
 """A run that is made of finished ones: an ensemble, a model with a threshold, or an adapted one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mbdg_repro.applied.shipping.ensemble import Ensemble
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.networks.backbone import device_of
+from mbdg_repro.core.networks.classifiers import device_of
 from mbdg_repro.core.seeding import seed_of
 from mbdg_repro.core.settings import Value
 from mbdg_repro.core.transformations import Transformation
@@ -149,3 +149,30 @@ def save(
 
 def _digest_of(members: Sequence[Run]) -> str:
     return f"{seed_of(*(member.record.weights_sha256 for member in members)):x}"
+
+
+def gather(runs: Iterable[Run]) -> None:
+    """Each of them, and those of the runs it needs that lie beside it."""
+    for run in runs:
+        for spec in run.record.spec.prerequisites:
+            beside = RunFolder(run.path.parent / spec.key)
+            record = beside.read_record()
+            if record is not None:
+                _copy(beside, record)
+        _copy(RunFolder(run.path), run.record)
+
+
+def _copy(source: RunFolder, record: Record) -> None:
+    target = RunFolder.of(record.spec.key)
+    if target.path.resolve() == source.path.resolve():
+        return
+    with target.locked():
+        stored = target.read_record()
+        if stored is not None and checkpoints.verified_weights(target, stored) is not None:
+            if stored.weights_sha256 == record.weights_sha256:
+                return
+            raise InputError(
+                f"The store has a run {record.spec.key} with other weights than {source.path}. "
+                "Use the store's own run, or set MBDG_HOME to another store."
+            )
+        target.copy_from(source, source.read_record() or record)

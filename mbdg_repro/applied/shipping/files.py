@@ -11,9 +11,8 @@ import torch
 
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.datasets.decoding import UnreadableImageError, truncated_images
-from mbdg_repro.experiments.datasets.files import find_files
 from mbdg_repro.experiments.datasets.images import describe_files, describe_note
-from mbdg_repro.experiments.datasets.table import tidy
+from mbdg_repro.experiments.datasets.table import find_files, tidy
 from mbdg_repro.experiments.runs.predictor import Predictor
 from mbdg_repro.experiments.system import PathLike
 

@@ -1,4 +1,4 @@
-"""Choosing among candidates by their scores on domains that they did not train on.
+"""Choosing a model and its threshold, by scores on domains that it did not train on.
 
 If a single model beats the ensemble beyond noise, the simplest one within a standard error of the
 best is taken. Each fold scores the ensemble with weights from the other folds. The bar against luck
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 TEMPERATURE = 0.03
 """A candidate that scores this much less than another has 1 / e of its weight."""
@@ -19,6 +19,10 @@ LEAST_SHARE = 0.1
 """A member with less would add its size and its time, and hardly change an answer."""
 FALSE_ALARMS = 0.05
 """How often candidates that only guess may be taken for better than chance."""
+SMOOTHING = 0.25
+"""In standard deviations of the log-odds. Without it, a few images would decide the threshold."""
+MOST_LOG_ODDS = 15.0
+Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -81,3 +85,34 @@ def ensemble_shares(means: NDArray[Any]) -> NDArray[Any]:
     is_member[np.argsort(-means, kind="stable")[:2]] = True
     shares = np.where(is_member, np.maximum(shares, LEAST_SHARE), 0)
     return (shares / shares.sum()).round(2)
+
+
+def choose_threshold(
+    log_odds: Array, is_positive: Array, domains: Array, sensitivity: float | None = None
+) -> float:
+    """For the best balanced accuracy, or else the highest that reaches `sensitivity`.
+
+    Each domain counts the same, however many images it has.
+    """
+    weights = np.zeros(len(log_odds))
+    for side in (is_positive, ~is_positive):
+        _, places, counts = np.unique(domains[side], return_inverse=True, return_counts=True)
+        weights[side] = 1 / (len(counts) * counts[places])
+    if sensitivity is None:
+        cut = _most_accurate(log_odds, np.where(is_positive, weights, -weights))
+    else:
+        cut = _sensitive_enough(log_odds[is_positive], weights[is_positive], sensitivity)
+    return float(expit(np.clip(cut, -MOST_LOG_ODDS, MOST_LOG_ODDS)))
+
+
+def _most_accurate(log_odds: Array, signed_weights: Array) -> float:
+    width = SMOOTHING * log_odds.std() + 1e-9
+    cuts = np.linspace(log_odds.min(), log_odds.max(), 201)
+    gains = [signed_weights @ expit((log_odds - cut) / width) for cut in cuts]
+    return float(cuts[np.argmax(gains)])
+
+
+def _sensitive_enough(log_odds: Array, weights: Array, sensitivity: float) -> float:
+    order = np.argsort(-log_odds)
+    last = np.searchsorted(weights[order].cumsum(), sensitivity - 1e-9)
+    return float(log_odds[order[last]]) - 1e-3

@@ -9,9 +9,8 @@ from functools import partial
 import pandas as pd
 from torch import Tensor
 
-from mbdg_repro.applied.shipping.metrics import INTERVALS, all_scores, positive_class
-from mbdg_repro.applied.shipping.recall import COLUMNS
-from mbdg_repro.applied.shipping.traces import traces_of, training_traces
+from mbdg_repro.applied.shipping.metrics import COLUMNS, INTERVALS, all_scores, positive_class
+from mbdg_repro.applied.shipping.training_images import traces_of, training_traces
 from mbdg_repro.experiments.datasets import Benchmark, Domain, Split
 from mbdg_repro.experiments.datasets.table import ONLY_DOMAIN, tidy
 from mbdg_repro.experiments.runs.predictor import Predictor

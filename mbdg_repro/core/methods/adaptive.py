@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from ..batch import Batch
 from ..networks.classifiers import Featurizer
-from ..search import choice
-from ..settings import Setup
+from ..settings import Setup, choice
 from .base import Algorithm, Task, Terms
 from .risks import domain_risks
 

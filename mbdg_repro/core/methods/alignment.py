@@ -9,8 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ..batch import Batch
-from ..search import choice, power
-from ..settings import Setup
+from ..settings import Setup, choice, power
 from .base import Algorithm, Task, Terms
 
 KERNEL_RATES = (0.001, 0.01, 0.1, 1, 10, 100, 1000)

@@ -13,13 +13,11 @@ from torch import Tensor, nn
 from .. import announce
 from ..batch import Batch, Partners
 from ..errors import InputError, require_choice
-from ..networks.backbone import device_of
-from ..networks.classifiers import NORM_GROUPS, Classifier, ConvNet, Featurizer
+from ..networks.classifiers import NORM_GROUPS, Classifier, ConvNet, Featurizer, device_of
 from ..networks.ddg import Generator
 from ..primal_dual import Constraint
-from ..search import Range
 from ..seeding import seeded
-from ..settings import Settings, Setup
+from ..settings import Range, Settings, Setup
 from ..transformations import Transformation
 
 Terms = dict[str, Tensor]

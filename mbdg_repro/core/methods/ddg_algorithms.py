@@ -13,8 +13,7 @@ from ..errors import InputError
 from ..networks.ddg import AdaINGenerator, ConcatGenerator, Generator
 from ..networks.layers import centre
 from ..networks.munit import Discriminator, gradient_penalty, least_squares
-from ..search import choice
-from ..settings import GENERATOR, WITHOUT_ADDITIONS, Setup
+from ..settings import GENERATOR, WITHOUT_ADDITIONS, Setup, choice
 from . import ddg_additions as additions
 from .base import Algorithm, Needs, Task, Terms
 from .ddg import derangement, printed_distance

@@ -6,18 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..networks.backbone import device_of, feature_size
+from ..networks.classifiers import device_of, feature_size
 from ..networks.ddg import ConcatGenerator
-from ..normalisation import Normalisation, PerChannel
 from ..primal_dual import Constraint
 from ..processes import SharedBatch
 from ..settings import require_within_limits, validate
-from ..tensors import at_least_float32, without_autocast
+from ..tensors import Normalisation, PerChannel, at_least_float32, without_autocast
 from . import ddg_additions as ours
 from .ddg import derangement, printed_distance
 from .ddg_settings import JointSettings
-from .defaults import Loss
-from .objective import Objective
+from .objective import Loss, Objective
 
 ON_DIGITS = {"margin": 0.025, "dual_step": 0.01, "multiplier": 0.5}
 ON_PHOTOGRAPHS = {"margin": 0.056, "dual_step": 0.2, "multiplier": 2.2}

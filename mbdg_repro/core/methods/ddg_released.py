@@ -14,8 +14,7 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..detail import with_detail
-from ..search import choice, power
-from ..settings import GENERATOR, Setup
+from ..settings import GENERATOR, Setup, choice, power
 from ..tensors import resize
 from .base import Algorithm, Constrained, Needs, Task, Terms
 from .ddg import derangement, excess, rebuilding_errors

@@ -6,8 +6,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
 from ..batch import Batch
-from ..search import power, uniform
-from ..settings import Setup
+from ..settings import Setup, power, uniform
 from ..tensors import send
 from .base import Algorithm, Task, Terms
 

@@ -14,17 +14,14 @@ from torch.utils._pytree import tree_map_only
 
 from ..batch import Batch
 from ..errors import InputError
-from ..networks.backbone import device_of
-from ..normalisation import Normalisation, PerChannel
+from ..networks.classifiers import device_of
 from ..primal_dual import Constraint, prediction_distance
-from ..search import uniform
-from ..settings import Setup
-from ..tensors import at_least_float32, trusting_images, without_autocast
+from ..settings import Setup, uniform
+from ..tensors import Normalisation, PerChannel, at_least_float32, trusting_images, without_autocast
 from ..transformations.base import Transformation
 from ..transformations.function import BatchFunction, ImageFunction
 from .base import Algorithm, Constrained, Task, Terms
-from .defaults import Distance, Loss, require_fit_for_kl
-from .objective import Objective
+from .objective import Distance, Loss, Objective, require_fit_for_kl
 
 
 def risk_and_distances(

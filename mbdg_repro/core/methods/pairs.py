@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from ..batch import Batch
-from ..search import power
+from ..settings import power
 from .base import Algorithm, Terms
 
 ADAM_EPSILON = 1e-8

@@ -8,8 +8,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 
 from ..batch import Batch
-from ..search import power
-from ..settings import Setup
+from ..settings import Setup, power
 from .base import Algorithm, Task, Terms
 
 

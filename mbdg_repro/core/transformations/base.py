@@ -1,7 +1,8 @@
-"""What every G has: a way to draw codes, and to redraw images by them."""
+"""What every G has, and chains of several G."""
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +11,10 @@ from torch import Tensor, nn
 
 from ..batch import Batch
 from ..errors import InputError
+from ..seeding import seeded
 from ..tensors import at_least_float32, require_images, send, without_autocast
+
+EXACT_IN_FLOAT32 = 2**24
 
 
 class Transformation(nn.Module, ABC):
@@ -92,6 +96,36 @@ class Seeded(Transformation):
 
     def draw_codes(self, count: int) -> Tensor:
         return torch.randint(2**62, (count,))
+
+    def with_drawn(self, images: Tensor, codes: Tensor) -> Tensor:
+        return self(images, codes)
+
+
+class Chain(Transformation):
+    """A code is a row of floats, in which those of the links stand side by side."""
+
+    def __init__(self, links: Sequence[Transformation]) -> None:
+        self.links: Any = nn.ModuleList(links)
+        names = dict.fromkeys(name for link in links for name in link.seen or ())
+        self.seen = None if any(link.seen is None for link in links) else tuple(names)
+        with seeded("the shapes of codes"):
+            self.examples = [link.draw_codes(1) for link in links]
+
+    def forward(self, images: Tensor, codes: Tensor) -> Tensor:
+        parts = codes.split([example.numel() for example in self.examples], dim=1)
+        for link, part, example in zip(self.links, parts, self.examples, strict=True):
+            own_codes = part.reshape(-1, *example.shape[1:]).to(example.dtype)
+            images = link.with_drawn(images, own_codes)
+        return images
+
+    def draw_codes(self, count: int) -> Tensor:
+        parts = []
+        for link in self.links:
+            codes = link.draw_codes(count)
+            if not codes.is_floating_point():
+                codes = codes.fmod(EXACT_IN_FLOAT32)
+            parts.append(codes.reshape(count, -1).float())
+        return torch.cat(parts, dim=1)
 
     def with_drawn(self, images: Tensor, codes: Tensor) -> Tensor:
         return self(images, codes)

@@ -17,16 +17,14 @@ from torch import Tensor
 from ..errors import InputError, RunError
 from ..seeding import seeded
 from .authors import AuthorsG, read_authors_checkpoint
-from .base import Transformation
-from .blur import Blur
-from .chain import Chain
+from .base import Chain, Transformation
 from .colour import ColourShift, HueTurn
 from .fixed import Batched
 from .known import Recolouring, Rotation
 from .learned import Restyling
+from .optics import Blur, Zoom
 from .registry import links_of, make_transformation, require_strength
 from .style import Style
-from .zoom import Zoom
 
 SUFFIX = ".safetensors"
 OF_THE_AUTHORS = (".pt", ".pth")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..networks.backbone import frozen_copy
+from ..networks.classifiers import frozen_copy
 from ..seeding import seeded
 from ..tensors import is_in_range
 from .base import Seeded

@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 from .. import BUILT_IN, announce
 from ..errors import InputError, require_choice
-from .base import Transformation
-from .chain import Chain
+from .base import Chain, Transformation
 from .function import ImageFunction, OwnTransformation
 
 OWN = "own:"

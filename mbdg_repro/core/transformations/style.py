@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..tensors import from_rgb, send, to_rgb
 from .base import Seeded
-from .blur import blurred
+from .optics import blurred
 from .registry import register_transformation
 
 FILTER = (3, 3, 3, 3)

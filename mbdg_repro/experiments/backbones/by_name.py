@@ -8,8 +8,7 @@ from typing import Any, Literal, TypeVar
 from torch import Tensor, nn
 
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.networks.backbone import Backbone, probe
-from mbdg_repro.core.networks.classifiers import LAYOUTS, ConvNet, Featurizer
+from mbdg_repro.core.networks.classifiers import LAYOUTS, Backbone, ConvNet, Featurizer, probe
 from mbdg_repro.core.seeding import seeded
 from mbdg_repro.core.transformations.registry import OWN
 from mbdg_repro.experiments.backbones.sources import folder_of

@@ -19,7 +19,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from mbdg_repro.core.errors import RunError
-from mbdg_repro.core.progress import progress_bar
+from mbdg_repro.core.loop import progress_bar
 from mbdg_repro.experiments.datasets.decoding import (
     UnreadableImageError,
     White,
@@ -30,7 +30,7 @@ from mbdg_repro.experiments.datasets.decoding import (
 from mbdg_repro.experiments.datasets.table import locate, tidy
 from mbdg_repro.experiments.failures import unreadable, unwritable_home
 from mbdg_repro.experiments.store.access import CACHE, store_folder
-from mbdg_repro.experiments.store.caches import SOURCE
+from mbdg_repro.experiments.store.housekeeping import SOURCE
 from mbdg_repro.experiments.system import (
     PARTIAL,
     home_folder,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -13,7 +14,6 @@ from mbdg_repro.core.errors import InputError, MissingDataError
 from mbdg_repro.core.settings import validate
 from mbdg_repro.experiments.datasets import wilds
 from mbdg_repro.experiments.datasets.benchmark import Benchmark, Origin
-from mbdg_repro.experiments.datasets.classes import match_classes
 from mbdg_repro.experiments.datasets.decoding import White
 from mbdg_repro.experiments.datasets.digits import (
     ColoredMNIST,
@@ -22,10 +22,8 @@ from mbdg_repro.experiments.datasets.digits import (
     installed_digits,
     read_mnist,
 )
-from mbdg_repro.experiments.datasets.files import find_files
-from mbdg_repro.experiments.datasets.folders import list_folder
-from mbdg_repro.experiments.datasets.published_images import PublishedImages
-from mbdg_repro.experiments.datasets.table import ONLY_DOMAIN
+from mbdg_repro.experiments.datasets.images import PublishedImages
+from mbdg_repro.experiments.datasets.table import ONLY_DOMAIN, find_files
 from mbdg_repro.experiments.system import PathLike, data_folder
 
 INSTALLED = "-5k"
@@ -47,7 +45,8 @@ OFFICIAL_COUNTS = {
 def _domain_folders(
     name: str, folder: Path, skip_unreadable: bool, class_map: Mapping[str, str] | None = None
 ) -> PublishedImages:
-    table = list_folder(folder, find_files(folder), has_domains=True)
+    readers = _readers()
+    table = readers.list_folder(folder, find_files(folder), has_domains=True)
     counts = OFFICIAL_COUNTS[name]
     spelling = {domain.lower(): domain for domain in counts}
     domains = [spelling.get(domain.lower(), domain) for domain in table.rows["domain"]]
@@ -57,7 +56,8 @@ def _domain_folders(
             f"{folder} has the domain folders {', '.join(unknown)}, but {name} has "
             f"{', '.join(counts)}. Rename them, or give the folder's path in place of {name}."
         )
-    table = match_classes(table.with_columns(domain=domains, split="", group=""), class_map or {})
+    table = table.with_columns(domain=domains, split="", group="")
+    table = readers.match_classes(table, class_map or {})
     return PublishedImages(name, table, skip_unreadable, [name], counts)
 
 
@@ -104,9 +104,7 @@ def load(
         groups_by_domain: groups of one name in two domains are two groups.
     """
     if isinstance(data, Mapping | Dataset):
-        from mbdg_repro.applied.images.torch_datasets import write_datasets
-
-        data = write_datasets(data if isinstance(data, Mapping) else {ONLY_DOMAIN: data})
+        data = _readers().write_datasets(data if isinstance(data, Mapping) else {ONLY_DOMAIN: data})
     if not isinstance(data, str | os.PathLike):
         raise InputError(
             f"The data must be a name, a path or a dict of Datasets, not {type(data).__name__}."
@@ -124,9 +122,7 @@ def load(
     )
     chosen = [option for option, value in options.items() if value]
     if name is None:
-        from mbdg_repro.applied.images.opening import own_images
-
-        benchmark: Benchmark = own_images(os.fspath(data), origin)
+        benchmark: Benchmark = _readers().own_images(os.fspath(data), origin, [*DIGITS, *PUBLISHED])
     elif chosen:
         raise InputError(f"{name} has a fixed form. Leave out {chosen[0]}, or give a path instead.")
     else:
@@ -146,6 +142,13 @@ def reopened(origin: Origin) -> Benchmark:
 
 def opened(data: Benchmark | PathLike) -> Benchmark:
     return data if isinstance(data, Benchmark) else load(data)
+
+
+def _readers() -> ModuleType:
+    """The readers of folders, manifests and torch Datasets, which digits never load."""
+    from mbdg_repro.applied.images import opening
+
+    return opening
 
 
 def _named(name: str, class_map: Mapping[str, str], skip_unreadable: bool) -> Benchmark:

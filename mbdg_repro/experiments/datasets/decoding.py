@@ -20,8 +20,7 @@ from pydantic import PositiveInt
 
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.settings import Settings
-from mbdg_repro.experiments.datasets import bands
-from mbdg_repro.experiments.datasets.colour_profiles import in_srgb
+from mbdg_repro.experiments.datasets import channels
 
 MOST_PIXELS = 250_000_000
 LARGE, SHRINKING = 100_000_000, 8
@@ -134,7 +133,7 @@ def read_image(path: Path, white: White = None, uses_profile: bool = True) -> De
     except UnidentifiedImageError:
         if path.stat().st_size == 0:
             raise UnreadableImageError("the file is empty") from None
-        reason = bands.why_unreadable(path) or "not an image in a format that can be read"
+        reason = channels.why_unreadable(path) or "not an image in a format that can be read"
         raise UnreadableImageError(reason) from None
     except Exception as error:  # Decoders report damage with many kinds of exception.
         reason = getattr(error, "strerror", None) or f"damaged or truncated: {error}"
@@ -154,11 +153,11 @@ def _decode(image: Image.Image, white: White, uses_profile: bool) -> Decoded:
     pixels = image.width * image.height
 
     picture = _upright(_loaded(image), image)
-    if bands.has_a_band_for_alpha(picture, image.format):
+    if channels.has_a_band_for_alpha(picture, image.format):
         picture = picture.convert(picture.mode.removesuffix("A"))
-    if bands.stored_in(image) > len(picture.getbands()):
+    if channels.bands_stored_in(image) > len(picture.getbands()):
         notes.append("bands")
-    elif bands.is_translucent(picture):
+    elif channels.is_translucent(picture):
         notes.append("translucent")
 
     rgb = as_rgb(picture, white)
@@ -167,7 +166,7 @@ def _decode(image: Image.Image, white: White, uses_profile: bool) -> Decoded:
         peak = float(np.asarray(rgb).max() / 255)
         if zero_is_white:  # Pillow inverts only the images of up to 8 bits.
             rgb = ImageOps.invert(rgb)
-    return Decoded(in_srgb(rgb, picture, profile), rgb, pixels, peak, tuple(notes))
+    return Decoded(channels.in_srgb(rgb, picture, profile), rgb, pixels, peak, tuple(notes))
 
 
 def _loaded(image: Image.Image) -> Image.Image:

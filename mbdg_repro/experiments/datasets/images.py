@@ -1,4 +1,4 @@
-"""A benchmark made of image files."""
+"""Benchmarks that are made of image files, and the published ones among them."""
 
 import hashlib
 import json
@@ -15,15 +15,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mbdg_repro.core.errors import InputError, require_choice
-from mbdg_repro.experiments.datasets.benchmark import Benchmark, Split
+from mbdg_repro.experiments.datasets.benchmark import Benchmark, Domain, Split, split_domain
 from mbdg_repro.experiments.datasets.cache import ImageCache
 from mbdg_repro.experiments.datasets.decoding import DARK, NOTES
-from mbdg_repro.experiments.datasets.table import ImageTable, locate, tidy
-from mbdg_repro.experiments.spec import RunSpec
+from mbdg_repro.experiments.datasets.table import TRAIN, VALIDATION, ImageTable, locate, tidy
+from mbdg_repro.experiments.spec import VALIDATION_SHARE, RunSpec
 
 log = logging.getLogger(__name__)
 
 PATHS_SHOWN = 10
+PARTIAL = "-partial"
+ALL, OFFICIAL_TRAIN = "the whole set", "the training split"
+"""Keys of `official_counts`, beside the domains' names."""
 
 
 class ImageBenchmark(Benchmark):
@@ -184,3 +187,58 @@ def describe_files(reasons: Mapping[str, str]) -> str:
         lines.append(f"  and {len(reasons) - PATHS_SHOWN:,} more")
     noun = "images" if len(reasons) > 1 else "image"
     return "\n".join([f"{len(reasons):,} unusable {noun}:", *lines])
+
+
+class PublishedImages(ImageBenchmark):
+    """As in DomainBed, truncated files are read, and colour profiles are ignored.
+
+    Copies fall where the split puts them.
+
+    Args:
+        official_counts: images in each domain of the published set. A copy with other counts
+            has "-partial" added to its name.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        table: ImageTable,
+        skip_unreadable: bool,
+        families: Sequence[str],
+        official_counts: Mapping[str, int],
+        native_pixels: int | None = None,
+    ) -> None:
+        paths = table.rows["path"].tolist()
+        cache = ImageCache(table.source, table.root, paths, as_published=True)
+        super().__init__(table, cache, skip_unreadable, native_pixels)
+        self.families = ("images", *families)
+        self.official_counts = dict(official_counts)
+        self._title = name
+        self._has_splits = (table.rows["split"] != "").any()
+
+    @cached_property
+    def name(self) -> str:  # type: ignore[override]
+        rows = self.readable if self.skip_unreadable else self.table.rows
+        counts = dict(rows["domain"].value_counts()) | {ALL: len(rows)}
+        counts[OFFICIAL_TRAIN] = (rows["split"] == TRAIN).sum()
+        differences = [
+            f"{domain} has {counts.get(domain, 0):,} images of {official:,}"
+            for domain, official in self.official_counts.items()
+            if counts.get(domain, 0) != official
+        ]
+        if not differences:
+            return self._title
+        name = self._title + PARTIAL
+        log.warning("This copy is labelled %s: %s.", name, ", ".join(differences))
+        return name
+
+    def domain(self, name: str, trial: int, pixels: int, share: float = VALIDATION_SHARE) -> Domain:
+        rows, images = self._rows_and_images(name, pixels)
+        if not self._has_splits:
+            return split_domain(name, images, trial, share)
+        validation = torch.tensor((rows["split"] == VALIDATION).to_numpy())
+        return Domain(name, train=images[~validation], validation=images[validation])
+
+    def _identity(self) -> pd.DataFrame:
+        unused = ["path", "group"] if self._has_splits else ["path", "group", "split"]
+        return self._usable.drop(columns=unused)

@@ -13,7 +13,7 @@ import pandas as pd
 
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.datasets.benchmark import NO_REGION
-from mbdg_repro.experiments.datasets.published_images import ALL, OFFICIAL_TRAIN, PublishedImages
+from mbdg_repro.experiments.datasets.images import ALL, OFFICIAL_TRAIN, PublishedImages
 from mbdg_repro.experiments.datasets.table import ImageTable
 from mbdg_repro.experiments.spec import OOD_VALIDATION
 

@@ -1,5 +1,7 @@
 """Faster ways to take the same step. benchmarks/README.md says where each pays."""
 
+import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -7,16 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from mbdg_repro.core.errors import InputError, RunError
 from mbdg_repro.core.methods import ALGORITHMS, Algorithm
-from mbdg_repro.core.networks.backbone import Backbone
-from mbdg_repro.core.networks.classifiers import ConvNet, Featurizer
+from mbdg_repro.core.networks.classifiers import Backbone, ConvNet, Featurizer
 from mbdg_repro.core.settings import Settings
+from mbdg_repro.core.tensors import CPU
+from mbdg_repro.core.transformations.registry import OWN
 from mbdg_repro.experiments.backbones.by_name import kind_of
-from mbdg_repro.experiments.devices import has_bfloat16
-from mbdg_repro.experiments.runs.convolutions import use_faster_convolutions
+from mbdg_repro.experiments.datasets.benchmark import Benchmark
+from mbdg_repro.experiments.devices import USABLE_SHARE, Card, has_bfloat16
+from mbdg_repro.experiments.failures import is_out_of_memory
+from mbdg_repro.experiments.runs.convolutions import use_faster_convolutions, use_winograd
 from mbdg_repro.experiments.runs.passes import mixes_images, replacing
-from mbdg_repro.experiments.runs.speed import speed_up, takes_bfloat16, takes_channels_last
-from mbdg_repro.experiments.runs.winograd import use_winograd
+from mbdg_repro.experiments.runs.rehearsal import SPLITS, count
 from mbdg_repro.experiments.spec import RunSpec
 
 WIDE_MUNIT = 64
@@ -25,6 +30,9 @@ PIXELS_FOR_WINOGRAD = (64, 112, 144, 224, 448)
 STEPS_THAT_REPAY_COMPILING = 1000
 RESIDENT_SHARE = 0.1
 """Of a card's free memory: the most that a run's training images may take."""
+WIDE = 32
+"""Below this width, channels-last slows a ConvNet on a CPU."""
+log = logging.getLogger(__name__)
 
 
 class Acceleration(Settings):
@@ -155,3 +163,59 @@ def compiling(algorithm: Algorithm, how: Acceleration) -> Iterator[None]:
 def _compiled(owner: nn.Module, plain: Callable[..., Any], graphs: bool) -> Callable[..., Any]:
     fast = torch.compile(plain, dynamic=False, mode="reduce-overhead" if graphs else None)
     return lambda *arguments, **options: (fast if owner.training else plain)(*arguments, **options)
+
+
+def takes_channels_last(spec: RunSpec, device: torch.device) -> bool:
+    kind = kind_of(spec.backbone)
+    if kind == "own":  # The user's module may call view on its maps.
+        return False
+    large = kind != "small" or int(spec.hyperparameters.get("width") or 0) >= WIDE
+    return device.type == "cuda" or (device.type == "cpu" and large)
+
+
+def takes_bfloat16(spec: RunSpec, device: torch.device) -> bool:
+    if spec.precision != "auto":
+        return spec.precision == "bfloat16"
+    return takes_channels_last(spec, device) and has_bfloat16(device)
+
+
+def speed_up(featurizer: Featurizer, channels_last: bool, bfloat16: bool) -> None:
+    featurizer.channels_last = channels_last
+    featurizer.in_bfloat16 = bfloat16
+    if channels_last:
+        featurizer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def fitted_to_the_card(
+    how: Acceleration, spec: RunSpec, data: Benchmark, device: torch.device
+) -> Acceleration:
+    """By a count of the step's tensors. The user's own code is not counted, and starts whole."""
+    if device.type != "cuda" or OWN in spec.backbone or OWN in (spec.name_of_g or ""):
+        return how
+    card = Card.of(device)
+    counts = count(spec, data, card)
+    if counts.peak_bytes > card.room:
+        log.warning(
+            "%s needs about %.1f GB of the card, which has %.1f GB free.",
+            *(spec.key, counts.peak_bytes / USABLE_SHARE / 1e9, card.free_bytes / 1e9),
+        )
+    spares_room = counts.peak_bytes + RESIDENT_SHARE * card.free_bytes <= card.room
+    resident = how.resident and spares_room
+    return how.with_split(counts.split).model_copy(update={"resident": resident})
+
+
+def after_failure(how: Acceleration, error: Exception, device: torch.device) -> Acceleration | None:
+    """Other paths on which the same run may succeed, if there are any."""
+    if isinstance(error, InputError | RunError):
+        return None
+    if is_out_of_memory(error):
+        smaller = [size for size in SPLITS if size < (how.split or math.inf)]
+        if device == CPU or not smaller:
+            return None
+        log.warning("The card ran out of memory. Going on with %d images a pass.", smaller[0])
+        return how.with_split(smaller[0]).model_copy(update={"resident": False, "prefetch": True})
+    if not how.compiled:
+        return None
+    # Compiling can fail in any pass, with any kind of error.
+    log.warning("Training without torch.compile: %s", str(error).strip().split("\n")[0])
+    return how.model_copy(update={"compiled": False, "cuda_graphs": False})

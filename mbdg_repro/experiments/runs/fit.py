@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.networks.backbone import probe, probe_images
+from mbdg_repro.core.networks.classifiers import probe, probe_images
 from mbdg_repro.core.seeding import seeded
 from mbdg_repro.core.tensors import CPU
 from mbdg_repro.core.transformations.base import Transformation

@@ -14,9 +14,8 @@ import torch
 
 from mbdg_repro.core.batch import Batch
 from mbdg_repro.core.errors import DivergedError
-from mbdg_repro.core.loop import take_step
+from mbdg_repro.core.loop import progress_bar, take_step
 from mbdg_repro.core.methods.base import Algorithm, Terms
-from mbdg_repro.core.progress import progress_bar
 from mbdg_repro.core.tensors import trusting_images
 from mbdg_repro.core.transformations import Transformation
 from mbdg_repro.experiments.backbones.by_name import kind_of

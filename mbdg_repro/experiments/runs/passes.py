@@ -18,8 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mbdg_repro.core.methods.base import Algorithm
 from mbdg_repro.core.networks import munit
-from mbdg_repro.core.networks.backbone import Backbone
-from mbdg_repro.core.networks.classifiers import ConvNet
+from mbdg_repro.core.networks.classifiers import Backbone, ConvNet
 from mbdg_repro.core.networks.ddg import Generator
 from mbdg_repro.core.networks.ddg_released import ReleasedDiscriminator, ReleasedGenerator
 

@@ -21,7 +21,7 @@ from mbdg_repro.experiments.runs.settings import OF_GENERATOR, inherited, resolv
 from mbdg_repro.experiments.runs.transformations import learning, roles_of_g
 from mbdg_repro.experiments.spec import VALIDATION_GENERATOR, RunSpec
 from mbdg_repro.experiments.store.folder import open_record
-from mbdg_repro.experiments.store.migrations import with_earlier_name
+from mbdg_repro.experiments.store.formats import with_earlier_name
 from mbdg_repro.experiments.system import PathLike
 
 UPRIGHT = ("pacs", "vlcs")
@@ -83,7 +83,7 @@ def supported_g(data: Benchmark, spec: RunSpec, wanted: str) -> str:
     """The links of the default G `wanted` that the training images of a draft support."""
     if not is_users_own(data):
         return wanted
-    from mbdg_repro.applied.images.evidence import Evidence
+    from mbdg_repro.applied.images.shortcut_tests import Evidence
 
     return Evidence(data, spec).transformation(wanted)
 

@@ -24,10 +24,10 @@ from mbdg_repro.experiments.datasets.catalog import opened
 from mbdg_repro.experiments.datasets.decoding import Scale, White
 from mbdg_repro.experiments.devices import choose_device
 from mbdg_repro.experiments.plugins import require_loaded
-from mbdg_repro.experiments.runs.chosen import kept_weights, step_by
 from mbdg_repro.experiments.runs.inputs import inputs_of
 from mbdg_repro.experiments.runs.predictor import Predictor, predictor_of
 from mbdg_repro.experiments.runs.saved_g import origin_of
+from mbdg_repro.experiments.runs.scoring import kept_weights, step_by
 from mbdg_repro.experiments.runs.transformations import transformation_of
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store import checkpoints

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.networks.backbone import probe_images
+from mbdg_repro.core.networks.classifiers import probe_images
 from mbdg_repro.core.seeding import seeded
 from mbdg_repro.core.transformations.base import Transformation
 from mbdg_repro.core.transformations.files import checksum, is_a_path, load_transformation
@@ -15,8 +15,8 @@ from mbdg_repro.experiments.datasets.benchmark import Benchmark
 from mbdg_repro.experiments.datasets.table import tidy
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.access import CACHE, store_folder
-from mbdg_repro.experiments.store.caches import TRANSFORMATIONS_FOLDER
 from mbdg_repro.experiments.store.folder import G_FILE, RunFolder
+from mbdg_repro.experiments.store.housekeeping import TRANSFORMATIONS_FOLDER
 from mbdg_repro.experiments.system import PathLike
 
 

@@ -1,10 +1,15 @@
-"""A classifier's accuracy at each checkpoint. Nothing here flows back into training."""
+"""A classifier's accuracy at each checkpoint, and the checkpoint that a rule selects.
+
+Nothing here flows back into training.
+"""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.methods import Algorithm
 from mbdg_repro.core.seeding import seeded, stream
 from mbdg_repro.core.transformations import Transformation
@@ -13,13 +18,29 @@ from mbdg_repro.experiments.datasets.benchmark import NO_REGION
 from mbdg_repro.experiments.runs.acceleration import as_shipped
 from mbdg_repro.experiments.runs.predictor import OfImages, predictor_of
 from mbdg_repro.experiments.spec import RunSpec
-from mbdg_repro.experiments.store.record import Evaluation
-from mbdg_repro.experiments.tables.outcomes import chosen_step
+from mbdg_repro.experiments.store import checkpoints
+from mbdg_repro.experiments.store.folder import RunFolder
+from mbdg_repro.experiments.store.record import Evaluation, Record
+from mbdg_repro.experiments.tables.reading import read_outcomes
+from mbdg_repro.experiments.tables.selection import (
+    LAST_STEP,
+    chosen_step,
+    outcome_of,
+    rule_called,
+    select,
+)
 
 IMAGES_TO_TRY_G_ON = 256
 BYTES_KEPT = 2**27
 WITHOUT_THE_TARGET = ("training-domain", "transformed-validation", "ood-validation")
 """The rules that choose a checkpoint from the run's own validation scores."""
+NEEDS = {
+    "training-domain": "validation images, so a validation_share above 0",
+    "transformed-validation": "validation images and a G: its own, or validate_under",
+    "ood-validation": "one of the -wilds datasets",
+    "oracle": "one held-out domain, with validation images",
+    "leave-one-domain-out": "one held-out domain, and beside it the runs of that rule's sweep",
+}
 
 
 class Scorer:
@@ -171,3 +192,42 @@ def worst_region(hits: Tensor, regions: Tensor) -> float | None:
     """The lowest accuracy among the regions that have images. Images of no region do not count."""
     present = [region for region in regions.unique().tolist() if region != NO_REGION]
     return min((hits[regions == region].double().mean().item() for region in present), default=None)
+
+
+def step_by(selection: str, record: Record, path: Path) -> int:
+    rule = rule_called(selection)
+    if rule is LAST_STEP:
+        return record.step
+    spec = record.spec
+    step = None
+    if record.evaluations and selection not in ("oracle", "leave-one-domain-out"):
+        step = chosen_step(spec, outcome_of(record).domains, record.evaluations, selection)
+    elif record.evaluations and len(spec.held_out) == 1:
+        outcome = outcome_of(record)
+        runs = {
+            other.held_out: other
+            for other in (read_outcomes(path.parent) if rule.uses_pairs else [])
+            if (other.experiment, other.method, other.trial, other.draw)
+            == (outcome.experiment, outcome.method, outcome.trial, outcome.draw)
+            and other.scores_every_step
+        }
+        choice = select(rule, spec.held_out[0], [runs | {outcome.held_out: outcome}])
+        step = None if choice is None else choice.evaluation.step
+    if step is None:
+        raise InputError(f"{selection} picks no step of {spec.key}. It needs {NEEDS[selection]}.")
+    return step
+
+
+def kept_weights(record: Record, path: Path, step: int) -> dict[str, Tensor]:
+    """Of the deployed module, at an earlier step than the last."""
+    again = f"Remove the run with `mbdg-repro runs remove {record.spec.key}`, and train it again"
+    if step not in record.kept:
+        raise InputError(
+            f"The rule picks step {step}, whose weights were not kept. {again}. For "
+            "leave-one-domain-out, set keep_every_checkpoint=true."
+        )
+    file = RunFolder(path).kept_file(step)
+    content = checkpoints.load(file)
+    if content is None or checkpoints.digest(content["weights"]) != record.kept[step]:
+        raise InputError(f"{file} is missing or damaged. {again}.")
+    return content["weights"]

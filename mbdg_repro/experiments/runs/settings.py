@@ -10,8 +10,7 @@ from pydantic import Field, NonNegativeInt
 from mbdg_repro.core.errors import InputError, require_choice
 from mbdg_repro.core.methods import Algorithm
 from mbdg_repro.core.methods.base import ALGORITHMS
-from mbdg_repro.core.search import draw_values, ranges_of
-from mbdg_repro.core.settings import Settings, validate
+from mbdg_repro.core.settings import Settings, draw_values, ranges_of, validate
 from mbdg_repro.core.transformations.registry import links_of
 from mbdg_repro.experiments.backbones.by_name import kind_of
 from mbdg_repro.experiments.backbones.sources import is_the_network, locate

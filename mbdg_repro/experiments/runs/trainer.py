@@ -29,16 +29,15 @@ from mbdg_repro.experiments.devices import choose_device, require_a_card
 from mbdg_repro.experiments.failures import explaining_interrupts, explaining_memory
 from mbdg_repro.experiments.plugins import load_as_planned
 from mbdg_repro.experiments.profiles import is_full_size
-from mbdg_repro.experiments.runs.checking_g import checks_of
-from mbdg_repro.experiments.runs.fitting import after_failure, fitted_to_the_card
+from mbdg_repro.experiments.runs.acceleration import after_failure, fitted_to_the_card
+from mbdg_repro.experiments.runs.equivalent_runs import adopt_twin, twin_of
 from mbdg_repro.experiments.runs.inputs import Inputs, inputs_of
 from mbdg_repro.experiments.runs.loop import Callback, Loop, environment_of, replay
 from mbdg_repro.experiments.runs.revisions import require_current
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.runs.saved_g import keep_a_copy
 from mbdg_repro.experiments.runs.scoring import Scorer
-from mbdg_repro.experiments.runs.transformations import roles_of_g, transformation_of
-from mbdg_repro.experiments.runs.twins import adopt_twin, twin_of
+from mbdg_repro.experiments.runs.transformations import checks_of, roles_of_g, transformation_of
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.store.folder import RunFolder
@@ -116,7 +115,7 @@ class Trainer:
 
     def _after_training(self, record: Record, folder: RunFolder, afresh: bool) -> None:
         if record.evaluations and isinstance(self.data, ImageBenchmark):
-            from mbdg_repro.applied.shipping.remembering import remember
+            from mbdg_repro.applied.shipping.training_images import remember
 
             remember(Run(record, folder.path, self.backbone), self.data, str(self.device), afresh)
 

@@ -1,22 +1,34 @@
-"""The G of a run: whether it fits, the runs that learn it, and putting it together."""
+"""The G of a run: whether it fits, the runs that learn it, building it, and checking it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.generator_checks import GeneratorChecks
+from mbdg_repro.core.seeding import stream
 from mbdg_repro.core.settings import GENERATOR
+from mbdg_repro.core.transformations.authors import AuthorsG
 from mbdg_repro.core.transformations.base import Transformation
 from mbdg_repro.core.transformations.files import is_a_path
 from mbdg_repro.core.transformations.function import ImageFunction
+from mbdg_repro.core.transformations.learned import Restyling
+from mbdg_repro.core.transformations.quality import IMAGES, check_transformation
 from mbdg_repro.core.transformations.registry import (
     TRANSFORMATIONS,
     links_of,
     make_transformation,
     require_strength,
 )
+from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.runs.saved_g import saved_g
 from mbdg_repro.experiments.spec import VALIDATION_GENERATOR, RunSpec
 from mbdg_repro.experiments.store.folder import RunFolder
+
+FEWEST_IMAGES = 32
+MOST_PIXELS = 2**24
+"""Of all the checked images together."""
 
 
 def fitting(families: Sequence[str]) -> list[str]:
@@ -74,3 +86,20 @@ def transformation_of(
         learned=learned,
         function=function,
     )
+
+
+def checks_of(
+    G: Transformation | None, spec: RunSpec, data: Benchmark, device: torch.device
+) -> GeneratorChecks | None:
+    """Of the learned network in G, if it has one. A fixed G need not change any colour."""
+    learned = [link for link in G.modules() if isinstance(link, Restyling | AuthorsG)] if G else []
+    if not learned:
+        return None
+    domains = data.sources_for(spec)
+    trained_on = spec.steps * spec.batch_size * len(domains)  # The check costs less than the run.
+    count = max(FEWEST_IMAGES, min(IMAGES, trained_on, MOST_PIXELS // spec.pixels**2))
+    images = []
+    for domain in domains:
+        order = torch.randperm(len(domain.train), generator=stream("checks of G", domain.name))
+        images.append(domain.train[order[: max(1, count // len(domains))]].images(device))
+    return check_transformation(learned[0].to(device), torch.cat(images))

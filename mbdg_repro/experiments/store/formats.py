@@ -1,9 +1,24 @@
-"""The version of stored files."""
+"""The version of stored files, and reading what was stored in formats 1 and 2.
+
+In format 1, a spec named its generators in fields of their own, and stored features were runs
+that a classifier needed. In both, a record named files, and what is now private lay beside it:
+`RunFolder` moves that when it first opens such a run in its own store.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
 
 from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.settings import GENERATOR
+from mbdg_repro.experiments.spec import BACKBONE, VALIDATION_GENERATOR, RunSpec
+from mbdg_repro.experiments.system import home_folder
 
 FORMAT = 3
 """The version of every stored file. docs/store.md describes it."""
+FEATURES = "features"
+EXAMPLES = re.compile(r", such as .*(?=\. (If the others matter|`mbdg-repro inspect`))", re.DOTALL)
+"""The part of a caution that named files."""
 
 
 class LaterFormatError(InputError):
@@ -16,3 +31,77 @@ def require_known_format(version: int, what: object) -> None:
             f"{what} has format {version}, and this release reads up to {FORMAT}. "
             "Upgrade mbdg-repro to open it."
         )
+
+
+def migrate_record(fields: dict[str, Any]) -> dict[str, Any]:
+    version = fields["format"]
+    if version > 2 or not isinstance(fields.get("spec"), dict):
+        return fields
+    cautions = [EXAMPLES.sub("", text) for text in fields.get("cautions", ())]
+    changes = {
+        "format": FORMAT,
+        "cautions": cautions,
+        "spec": migrate_spec(fields["spec"], version),
+    }
+    if version == 1:
+        changes["architecture"] = _architecture(fields.get("architecture"))
+    return fields | changes
+
+
+def migrate_spec(fields: dict[str, Any], version: int) -> dict[str, Any]:
+    if version > 1:
+        return fields
+    spec = _with_one_form_of_needs(fields)
+    needs = {role: run for role, run in spec["needs"].items() if run["algorithm"] != FEATURES}
+    if len(needs) == len(spec["needs"]):
+        return spec
+    return spec | {"needs": needs, "stored_as": _unchecked(spec).key}
+
+
+def with_earlier_name(spec: RunSpec, domains: Sequence[str], sources: Sequence[str]) -> RunSpec:
+    """`spec`, under the name that it had in format 1 if the store holds a run of that name."""
+    if not spec.stored_features:
+        return spec
+    shared: dict[str, Any] = {"held_out": (), "trial": 0, "steps": 1, "batch_size": 16}
+    shared |= spec.model_dump(include={"revision", "dataset", "fingerprint", "profile", "pixels"})
+    shared |= {"algorithm": FEATURES, "precision": spec.precision}
+    shared["needs"] = {BACKBONE: spec.needs[BACKBONE]}
+    under_g = shared | {"transformation": spec.name_of_g, "strength": spec.strength}
+    generator = spec.generator or spec.needs.get(VALIDATION_GENERATOR)
+    if generator is not None:
+        under_g["needs"] = shared["needs"] | {GENERATOR: generator}
+        under_g["held_out"] = generator.held_out
+    needs = dict(spec.needs)
+    for domain in domains:
+        for draw in range(1 + spec.stored_draws * (domain in sources)):
+            fields = (under_g if draw else shared) | {
+                "hyperparameters": dict(domain=domain, draw=draw)
+            }
+            needs[f"draw {draw} of {domain}"] = RunSpec.model_construct(**fields)
+    name = spec.model_copy(update={"needs": needs}).key
+    is_stored = (home_folder() / "runs" / name).is_dir()
+    return spec.model_copy(update={"stored_as": name}) if is_stored else spec
+
+
+def _with_one_form_of_needs(fields: dict[str, Any]) -> dict[str, Any]:
+    spec = dict(fields)
+    spec.pop("plugin", None)
+    needs = {role: spec.pop(role, None) for role in (GENERATOR, VALIDATION_GENERATOR)}
+    needs |= spec.get("needs", {})
+    spec["needs"] = {role: migrate_spec(run, 1) for role, run in needs.items() if run}
+    return spec
+
+
+def _unchecked(spec: dict[str, Any]) -> RunSpec:
+    """Runs of features hold out no domain, which today's check for leaks would refuse."""
+    needs = {role: RunSpec.model_validate(run) for role, run in spec["needs"].items()}
+    return RunSpec.model_validate(spec | {"needs": {}}).model_copy(update={"needs": needs})
+
+
+def _architecture(stored: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Every model of transformers was read by its last hidden state, in RGB."""
+    if stored is None:
+        return None
+    config = stored.get("transformers", {})
+    registers = (config.get("vision_config") or config).get("num_register_tokens", 0)
+    return {"options": {}, "pooled": False, "other_tokens": registers, "order": [0, 1, 2]} | stored

@@ -1,4 +1,4 @@
-"""Listing the store's runs, and removing some."""
+"""Listing the store's runs and caches, and removing them."""
 
 import os
 import shutil
@@ -11,15 +11,27 @@ import pandas as pd
 
 from mbdg_repro.core.errors import InputError, RunError
 from mbdg_repro.experiments.failures import unwritable_home
-from mbdg_repro.experiments.store.access import RUNS, store_folder
+from mbdg_repro.experiments.store.access import CACHE, DATASETS, RUNS, store_folder
 from mbdg_repro.experiments.store.folder import RunFolder, stored_runs
 from mbdg_repro.experiments.store.formats import LaterFormatError
 from mbdg_repro.experiments.store.progress import Progress, progress_in
 from mbdg_repro.experiments.store.record import Record
-from mbdg_repro.experiments.system import PathLike, bytes_in, home_folder
+from mbdg_repro.experiments.system import PARTIAL, PathLike, bytes_in, home_folder
 
 COLUMNS = ["run", "algorithm", "status", "bytes", "dataset", "held_out", "profile", "trial"]
 COLUMNS += ["step", "steps", "terms"]
+DIGEST = "[0-9a-f]" * 16
+TRANSFORMATIONS_FOLDER = "transformations"
+KINDS = {
+    f"{CACHE}/{DIGEST}/": "decoded images",
+    f"{CACHE}/features/{DIGEST}/": "features",
+    f"{CACHE}/{TRANSFORMATIONS_FOLDER}/{DIGEST}/": "copy of a G",
+    f"{DATASETS}/{DIGEST}/": "copy of torch Datasets",
+    f"{DATASETS}/*{PARTIAL}/": "unfinished copy of torch Datasets",
+}
+"""By the pattern of their folders. Nothing else under MBDG_HOME is ours to delete."""
+SOURCE = "source.txt"
+"""In a cache of decoded images: the path of the folder or manifest that they are from."""
 
 
 def list_runs() -> pd.DataFrame:
@@ -106,3 +118,32 @@ def _status_of(folder: RunFolder) -> tuple[str, Record | Progress | None]:
         elif folder.error_file.exists():
             status = "failed"
     return status, progress_in(folder)
+
+
+def list_caches() -> pd.DataFrame:
+    """A row for each cache: its folder, what it holds, its source if that is known, its size."""
+    rows = [
+        [str(folder), kind, _source_of(folder), bytes_in(folder)]
+        for pattern, kind in KINDS.items()
+        for folder in sorted(home_folder().glob(pattern))
+    ]
+    return pd.DataFrame(rows, columns=["folder", "holds", "source", "bytes"], dtype=object)
+
+
+def clear_caches() -> None:
+    """Delete every cache. No run is lost, and each cache is made again when it is needed."""
+    for run in stored_runs():
+        if run.is_locked():
+            raise InputError(f"{run.path.name} is being trained, and reads them. Stop that first.")
+    for folder in list_caches()["folder"]:
+        try:
+            shutil.rmtree(folder)
+        except OSError as error:
+            raise unwritable_home(Path(folder), error) from error
+
+
+def _source_of(folder: Path) -> str | None:
+    file = folder / SOURCE
+    if not os.access(file, os.R_OK):
+        return None
+    return file.read_text("utf-8", "backslashreplace")

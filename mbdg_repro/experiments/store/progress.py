@@ -6,8 +6,7 @@ from pathlib import Path
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.folder import RunFolder
-from mbdg_repro.experiments.store.formats import FORMAT, require_known_format
-from mbdg_repro.experiments.store.migrations import migrate_spec
+from mbdg_repro.experiments.store.formats import FORMAT, migrate_spec, require_known_format
 from mbdg_repro.experiments.store.record import History
 from mbdg_repro.experiments.system import PathLike, read_stored, write_atomically
 

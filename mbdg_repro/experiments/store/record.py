@@ -9,8 +9,7 @@ from pydantic_core import from_json
 
 from mbdg_repro.core.generator_checks import GeneratorChecks
 from mbdg_repro.experiments.spec import OOD_VALIDATION, RunSpec
-from mbdg_repro.experiments.store.formats import FORMAT, require_known_format
-from mbdg_repro.experiments.store.migrations import migrate_record
+from mbdg_repro.experiments.store.formats import FORMAT, migrate_record, require_known_format
 
 CHECKSUM = "crc32"
 

@@ -9,10 +9,10 @@ from mbdg_repro.core.tensors import CPU
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.runs.acceleration import choose_acceleration
 from mbdg_repro.experiments.runs.counting import Work
+from mbdg_repro.experiments.runs.equivalent_runs import twin_of
 from mbdg_repro.experiments.runs.inputs import inputs_of
 from mbdg_repro.experiments.runs.rehearsal import Counts, count
 from mbdg_repro.experiments.runs.scoring import BYTES_KEPT
-from mbdg_repro.experiments.runs.twins import twin_of
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.sweeps.pace import Pace
 

@@ -10,7 +10,7 @@ import pandas as pd
 from pydantic import Field, PositiveInt
 
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.core.progress import progress_bar
+from mbdg_repro.core.loop import progress_bar
 from mbdg_repro.core.settings import Settings, validate
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.datasets.catalog import opened
@@ -29,7 +29,7 @@ from mbdg_repro.experiments.sweeps.pace import Pace, pace_for
 from mbdg_repro.experiments.sweeps.slurm import Cluster, SlurmOptions, check_options
 from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables.accuracy import tabulate
-from mbdg_repro.experiments.tables.outcomes import outcome_of, planned
+from mbdg_repro.experiments.tables.selection import outcome_of, planned
 from mbdg_repro.experiments.tables.tables import Table
 from mbdg_repro.experiments.tables.warnings import warn_of
 

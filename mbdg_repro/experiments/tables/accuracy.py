@@ -13,11 +13,11 @@ import pandas as pd
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.spec import OOD_VALIDATION
 from mbdg_repro.experiments.store.folder import KEY
-from mbdg_repro.experiments.tables.cells import Cell
 from mbdg_repro.experiments.tables.labels import Row, one_row_called, rows_called
 from mbdg_repro.experiments.tables.published import published_row, row_number
 from mbdg_repro.experiments.tables.selection import Experiment, Outcome, Rule, Runs, select
 from mbdg_repro.experiments.tables.tables import (
+    Cell,
     Table,
     count_range,
     counted,
@@ -175,7 +175,7 @@ def tabulate(
     table = replace(table, label=f"{experiment.dataset} {experiment.profile} {rule.name}")
     if reference is None:
         return table
-    from mbdg_repro.experiments.tables.differences import with_differences  # It loads SciPy.
+    from mbdg_repro.experiments.tables.claims import with_differences  # It loads SciPy.
 
     return with_differences(table, {method: by_row[method] for method in shown}, reference)
 

@@ -20,8 +20,14 @@ from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables import domainbed
 from mbdg_repro.experiments.tables.accuracy import rows_among, tabulate, why_unscored
 from mbdg_repro.experiments.tables.labels import rows_called
-from mbdg_repro.experiments.tables.outcomes import outcome_of, planned
-from mbdg_repro.experiments.tables.selection import RULES, Experiment, Outcome, rule_called
+from mbdg_repro.experiments.tables.selection import (
+    RULES,
+    Experiment,
+    Outcome,
+    outcome_of,
+    planned,
+    rule_called,
+)
 from mbdg_repro.experiments.tables.tables import Table
 
 log = logging.getLogger(__name__)

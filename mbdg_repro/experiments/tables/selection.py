@@ -4,13 +4,13 @@ Whatever the rule, the reported accuracy comes from the run that held out the ta
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from mbdg_repro.core.errors import require_choice
-from mbdg_repro.experiments.spec import OOD_VALIDATION
-from mbdg_repro.experiments.store.record import Balanced, Evaluation
-from mbdg_repro.experiments.tables.labels import Row
+from mbdg_repro.experiments.spec import OOD_VALIDATION, RunSpec
+from mbdg_repro.experiments.store.record import Balanced, Evaluation, Record
+from mbdg_repro.experiments.tables.labels import Row, of_validation, row_for
 
 
 @dataclass(frozen=True, order=True)
@@ -183,3 +183,44 @@ def select(rule: Rule, target: str, draws: Iterable[Runs]) -> Choice | None:
     ]
     best = max(scored, key=lambda entry: (entry[0], entry[1].draw, -entry[2].step), default=None)
     return None if best is None else Choice(*best[1:])
+
+
+def outcome_of(record: Record) -> Outcome:
+    domains = record.domains or sorted({*record.evaluations[-1].validation, *record.spec.held_out})
+    started = record.environments[0].started
+    outcome = planned(record.spec, domains, record.evaluations, started, record.title)
+    return replace(outcome, superseded=record.superseded, g_failure=record.g_failure)
+
+
+def planned(
+    spec: RunSpec,
+    domains: Sequence[str],
+    evaluations: Sequence[Evaluation] = (),
+    started: str = "",
+    title: str = "",
+) -> Outcome:
+    """The outcome of a run, which may be unfinished."""
+    under = [f"{name}={value}" for name, value in of_validation(spec).items()]
+    prior = ": prior knowledge" if spec.validate_under == "known" else ""
+    return Outcome(
+        spec.key,
+        Experiment(spec.dataset, spec.profile, spec.fingerprint),
+        row_for(spec, title),
+        tuple(domains),
+        frozenset(spec.held_out),
+        spec.trial,
+        spec.draw,
+        evaluations,
+        spec.validate_under and ", ".join([f"{spec.validate_under} G{prior}", *under]),
+        started,
+        spec.select_by == "balanced_accuracy",
+    )
+
+
+def chosen_step(
+    spec: RunSpec, domains: Sequence[str], evaluations: Sequence[Evaluation], rule: str
+) -> int | None:
+    """The step that a rule takes from one run's own scores, if the run has them."""
+    scored = RULES[rule].candidates(planned(spec, domains, evaluations), {})
+    best = max(scored, key=lambda pair: (pair[0], -pair[1].step), default=None)
+    return None if best is None else best[1].step

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from statistics import pstdev
+from statistics import fmean, pstdev
 
 import jinja2
 import pandas as pd
@@ -241,3 +241,23 @@ def _inert(cell: object) -> object:
     if isinstance(cell, str) and re.match(r"[=@\t\r]|[+-](?![\d.]+%?$)", cell):
         return f"'{cell}"
     return cell
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    kind: str = "domain"
+    """Or "average", "worst" or "worst-region"."""
+    accuracies: dict[int, float] = field(default_factory=dict)
+    """In percent, by trial."""
+    runs: list[str] = field(default_factory=list)
+    """RUN@STEP for each accuracy."""
+    missing: list[str] = field(default_factory=list)
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.accuracies.values()) if self.accuracies else math.nan
+
+    @property
+    def stderr(self) -> float:
+        return standard_error(self.accuracies.values())

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from mbdg_repro.experiments.spec import OOD_VALIDATION
 from mbdg_repro.experiments.store.record import Record
-from mbdg_repro.experiments.tables import acting
+from mbdg_repro.experiments.tables import constraint_activity
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,11 @@ def _no_validation(record: Record) -> str | None:
 def _aims_at_a_margin(record: Record) -> bool:
     """A fixed weight has none, and a short run has not had the time to settle on it."""
     has_a_dual_step = bool(record.spec.hyperparameters.get("dual_step"))
-    return record.step >= STEPS_TO_SETTLE and acting.is_constrained(record) and has_a_dual_step
+    return (
+        record.step >= STEPS_TO_SETTLE
+        and constraint_activity.is_constrained(record)
+        and has_a_dual_step
+    )
 
 
 def _unmet_margin(record: Record) -> str | None:
@@ -119,7 +123,10 @@ def _unmet_margin(record: Record) -> str | None:
     curve = record.curves["multiplier"]
     distance = at_the_end(record, "distance")
     margin = float(settings.get("margin") or 0)
-    if distance <= acting.WANDER * margin or curve[-1] < curve[-2 - int(END_SHARE * len(curve))]:
+    if (
+        distance <= constraint_activity.WANDER * margin
+        or curve[-1] < curve[-2 - int(END_SHARE * len(curve))]
+    ):
         return None
     remedies = [] if settings["dual_step"] == "auto" else ["dual_step=auto"]
     remedies += ["a larger margin", "more steps"]
@@ -137,8 +144,8 @@ def _slack_margin(record: Record) -> str | None:
     settings = record.spec.hyperparameters
     if not _aims_at_a_margin(record):
         return None
-    share = acting.binding_share(record)
-    if share >= acting.LEAST_BINDING:
+    share = constraint_activity.binding_share(record)
+    if share >= constraint_activity.LEAST_BINDING:
         return None
     stronger = ", or a G that changes more" if record.spec.transformation else ""
     return (

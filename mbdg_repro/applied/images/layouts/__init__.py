@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from mbdg_repro.applied.images.layouts.classes import match_classes
+from mbdg_repro.applied.images.layouts.folders import list_folder
 from mbdg_repro.applied.images.layouts.manifest import list_manifest
 from mbdg_repro.applied.images.layouts.metadata import list_metadata, one_reading
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.experiments.datasets.classes import match_classes
-from mbdg_repro.experiments.datasets.files import find_files
-from mbdg_repro.experiments.datasets.folders import list_folder
-from mbdg_repro.experiments.datasets.table import ImageTable
+from mbdg_repro.experiments.datasets.table import ImageTable, find_files
 
 
 def list_path(path: Path, columns: Mapping[str, str], layout: str | None) -> ImageTable:

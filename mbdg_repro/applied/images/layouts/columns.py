@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from mbdg_repro.applied.images.layouts.folder_names import is_only_a_split, split_named
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.experiments.datasets.split_names import is_only_a_split, split_named
 from mbdg_repro.experiments.datasets.table import COLUMNS, TEST, TRAIN, VALIDATION
 
 log = logging.getLogger(__name__)

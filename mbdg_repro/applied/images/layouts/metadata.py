@@ -10,12 +10,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from mbdg_repro.applied.images.layouts.folder_names import find_splits
 from mbdg_repro.applied.images.layouts.manifest import NO_LABEL, describe, image_rows
 from mbdg_repro.applied.images.layouts.sheets import NoHeaderError, read_manifest
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.experiments.datasets.files import Found
-from mbdg_repro.experiments.datasets.split_names import find_splits
-from mbdg_repro.experiments.datasets.table import ONLY_DOMAIN, ImageTable, correspond, tidy
+from mbdg_repro.experiments.datasets.table import ONLY_DOMAIN, Found, ImageTable, correspond, tidy
 
 
 def list_metadata(folder: Path, found: Found, columns: Mapping[str, str]) -> ImageTable | None:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from PIL import Image
 
-from mbdg_repro.core.progress import progress_bar
+from mbdg_repro.core.loop import progress_bar
 from mbdg_repro.experiments.datasets.download.transfer import Remote, fetch
 
 HOST = "https://raw.githubusercontent.com"

@@ -13,7 +13,7 @@ from pyarrow.parquet import ParquetFile
 from torchvision.datasets import MNIST
 
 from mbdg_repro.core.errors import InputError, require_choice
-from mbdg_repro.core.progress import progress_bar
+from mbdg_repro.core.loop import progress_bar
 from mbdg_repro.experiments.datasets import wilds
 from mbdg_repro.experiments.datasets.catalog import BLOOD_CELLS, OFFICIAL_COUNTS, PUBLISHED
 from mbdg_repro.experiments.datasets.digits import read_mnist
@@ -24,9 +24,9 @@ from mbdg_repro.experiments.datasets.download.transfer import (
     fetch,
     fetch_from_hub,
 )
-from mbdg_repro.experiments.datasets.files import find_files
+from mbdg_repro.experiments.datasets.images import PARTIAL
 from mbdg_repro.experiments.datasets.outlines import CELLS
-from mbdg_repro.experiments.datasets.published_images import PARTIAL
+from mbdg_repro.experiments.datasets.table import find_files
 
 MNIST_MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 VLCS_ARCHIVE = (

@@ -19,7 +19,7 @@ from urllib3 import Retry
 from urllib3.exceptions import HTTPError, InvalidHeader, ProtocolError, ReadTimeoutError
 
 from mbdg_repro.core.errors import InputError, RunError
-from mbdg_repro.core.progress import progress_bar
+from mbdg_repro.core.loop import progress_bar
 
 log = logging.getLogger(__name__)
 

@@ -1,14 +1,21 @@
-"""Telling folders such as train and test from domains and classes."""
+"""Folders and files whose names say that they are a split or a mask, and no class.
+
+A folder with such a name counts as masks if an `images` folder is beside it, or if its files have
+few shades. 7_mask.png beside 7.png is one too.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
+
+import numpy as np
 
 from mbdg_repro.core.errors import InputError
-from mbdg_repro.experiments.datasets.files import Parts
-from mbdg_repro.experiments.datasets.table import TEST, TRAIN, VALIDATION
+from mbdg_repro.experiments.datasets.decoding import UnreadableImageError, read_image
+from mbdg_repro.experiments.datasets.table import TEST, TRAIN, VALIDATION, Parts
 
 NEVER_A_CLASS = re.compile(
     r"(test(ing)?|val(idation)?|pred(ict(ion)?)?)([-_ ]?(set|data|images|imgs))?", re.IGNORECASE
@@ -27,6 +34,15 @@ SPLIT = re.compile(
 )
 """What comes before a split's word, the word, and what comes after it."""
 SAY_WHICH = "Say what each level of folders is, as in --layout domain/split/class."
+MASK = r"masks?|segmentations?|segs?|gt|ground[-_ ]?truths?|annotations?|anns?|labels?|trimaps?"
+MASK_FOLDER = re.compile(rf"(.*[-_ ])?({MASK})([-_ ].*|class|object)?", re.IGNORECASE)
+MASK_FILE = re.compile(rf"(.+?)[-_ .]({MASK})([-_ ]?\d+)?", re.IGNORECASE)
+IMAGE_FOLDER = re.compile(r"(jpeg)?(images?|imgs?)", re.IGNORECASE)
+LOOSE = ""
+"""In place of a subfolder's name, for the files that lie in the folder itself."""
+FILES_LOOKED_AT = 3
+FEW_SHADES, MOST_OF_A_MASK = 8, 0.85
+"""In a mask, so few shades cover so much of the image: any, or in a JPEG the outermost."""
 
 
 @cache
@@ -119,3 +135,54 @@ def _splits_among(names: set[str], nested: Collection[str], where: str) -> set[s
             "Move it away, or confirm the class with --layout class or --layout domain/class."
         )
     return flat if nested else set()
+
+
+def find_masks(root: Path, files: Sequence[Parts]) -> set[Parts]:
+    return _in_folders_of_masks(root, files) | _named_after_their_images(files)
+
+
+def _named_after_their_images(files: Sequence[Parts]) -> set[Parts]:
+    """As 7_mask.png is, beside 7.png."""
+    stems = {parts: parts[-1].rpartition(".")[0] for parts in files}
+    present = {(parts[:-1], stem) for parts, stem in stems.items()}
+    masks = set()
+    for parts, stem in stems.items():
+        match = MASK_FILE.fullmatch(stem)
+        if match and (parts[:-1], match[1]) in present:
+            masks.add(parts)
+    return masks
+
+
+def _in_folders_of_masks(root: Path, files: Sequence[Parts]) -> set[Parts]:
+    """A name alone does not decide: photographs of faces may have the classes mask and no_mask."""
+    inside: dict[Parts, dict[str, list[Parts]]] = defaultdict(lambda: defaultdict(list))
+    for parts in files:
+        for level, name in enumerate(parts[:-1]):
+            inside[parts[:level]][name].append(parts)
+        inside[parts[:-1]][LOOSE].append(parts)
+    masks: set[Parts] = set()
+    for folders in inside.values():
+        named = [name for name in folders if MASK_FOLDER.fullmatch(name)]
+        others = [name for name in folders if name not in named]
+        if not named or not others:
+            continue
+        if not any(map(IMAGE_FOLDER.fullmatch, others)):
+            if _look_like_masks(root, folders[others[0]]):
+                continue
+            named = [name for name in named if _look_like_masks(root, folders[name])]
+        masks.update(parts for name in named for parts in folders[name])
+    return masks
+
+
+def _look_like_masks(root: Path, files: Sequence[Parts]) -> bool:
+    for parts in files[:FILES_LOOKED_AT]:
+        try:
+            image = read_image(root.joinpath(*parts), white="own").image
+        except UnreadableImageError:
+            return False
+        counts = np.array(image.convert("L").histogram())
+        commonest = np.sort(counts)[-FEW_SHADES:].sum()
+        extremes = counts[:FEW_SHADES].sum() + counts[-FEW_SHADES:].sum()
+        if max(commonest, extremes) < MOST_OF_A_MASK * counts.sum():
+            return False
+    return True

@@ -1,4 +1,4 @@
-"""Our G for sites whose images differ in sharpness."""
+"""Our G for sites whose cameras differ in sharpness or in scale."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,6 +18,7 @@ REACH = 5
 """In standard deviations. What lies beyond is lost in float32's rounding."""
 LEAST_EXPONENT = -30
 """Smaller weights would give subnormal products, which are slow."""
+MOST_ZOOM = 1.3
 
 
 @register_transformation(
@@ -64,3 +65,18 @@ def _kernels(shares: Tensor, side: int, widest: float) -> tuple[Tensor, Tensor]:
     kernels = (-(offsets / deviations).square() / 2).clamp(min=LEAST_EXPONENT).exp()
     places = torch.arange(side, device=shares.device) + offsets[:, None]
     return kernels, kernels @ ((places >= 0) & (places < side)).to(kernels.dtype)
+
+
+@register_transformation("zoom", does="zooms in or out about the centre")
+class Zoom(Transformation):
+    """Zooms about the centre by `MOST_ZOOM` to the power of −e, with e uniform in ±1."""
+
+    def forward(self, images: Tensor, codes: Tensor) -> Tensor:
+        factors = MOST_ZOOM ** send(codes, images)[:, None, None]
+        matrices = send(torch.eye(2, 3), images) * factors
+        grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+        zoomed = F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+        return zoomed.clamp(0, 1)
+
+    def draw_codes(self, count: int) -> Tensor:
+        return 2 * torch.rand(count) - 1

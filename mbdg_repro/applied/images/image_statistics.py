@@ -1,4 +1,4 @@
-"""How a domain's images look, in a few numbers that a person can check by eye."""
+"""A domain's brightness, colour, sharpness and size, which a person can check by eye."""
 
 import math
 from collections.abc import Iterable

@@ -1,10 +1,60 @@
-"""A comparison in words: its finding, the command to run next, and the reasons."""
+"""The ranking of `compare`'s contenders, and its finding in words."""
 
-from mbdg_repro.applied.assess.commands import on_data, on_run
-from mbdg_repro.applied.assess.standing import Standing
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from mbdg_repro.applied.assess.candidates import Candidate
+from mbdg_repro.applied.assess.contenders import METRICS, Folds
+from mbdg_repro.applied.assess.pages import on_data, on_run
+from mbdg_repro.applied.images.inspection import inspect
+from mbdg_repro.applied.shipping.recommendation import recommend
 from mbdg_repro.core.transformations.registry import in_words
 from mbdg_repro.experiments.datasets.catalog import is_users_own
 from mbdg_repro.experiments.runs.run import open_run
+
+
+class Standing:
+    def __init__(
+        self, shortlist: Sequence[Candidate], folds: Folds, left_out: Mapping[str, str]
+    ) -> None:
+        self.shortlist = shortlist
+        self.folds = folds
+        self.data = folds.data
+        self.metric = folds.goal.metric
+        self.left_out = dict(left_out)
+        self.held_out = shortlist[0].final.held_out
+        self.contents = inspect(self.data)
+        self.contenders = folds.contenders(shortlist)
+        scores = np.array([contender.scores[self.metric] for contender in self.contenders])
+        self.chance = folds.chance()
+        favourite = int(np.argmax([len(contender.members) for contender in self.contenders]))
+        self.choice = recommend(scores, folds.sizes(), self.chance, favourite)
+        chosen = self.choice.chosen
+        self.winner = None if chosen is None else self.contenders[chosen]
+        self.leader = self.winner or self.contenders[self.choice.best]
+
+    @property
+    def expected(self) -> dict[str, dict[str, float]]:
+        """At a new domain: the mean, lowest and highest of the winner's scores, at its threshold.
+
+        With a positive class, they include the sensitivity and the specificity.
+        """
+        scores = self.by_domain.filter([*METRICS, "sensitivity", "specificity"])
+        return {
+            str(name): {
+                "mean": float(own.mean()),
+                "low": float(own.min()),
+                "high": float(own.max()),
+            }
+            for name, own in scores.dropna(axis=1, how="all").items()
+        }
+
+    @cached_property
+    def by_domain(self) -> pd.DataFrame:
+        return self.folds.evaluate(self.leader)
 
 
 def finding(result: Standing) -> list[str]:

@@ -1,4 +1,4 @@
-"""A run's twin: a finished one that differs from it only in its profile's name."""
+"""Reusing a finished run that differs from the requested one only in its profile's name."""
 
 from itertools import product
 

@@ -1,4 +1,4 @@
-"""Whether a run's constraint acted, from what the run itself measured."""
+"""Whether a run's constraint was active, from what the run itself measured."""
 
 import math
 from statistics import fmean

@@ -11,18 +11,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mbdg_repro.core.errors import InputError, require_choice
-from mbdg_repro.experiments.datasets.files import Found, Parts
-from mbdg_repro.experiments.datasets.masks import IMAGE_FOLDER, find_masks
-from mbdg_repro.experiments.datasets.split_names import (
+from mbdg_repro.applied.images.layouts.folder_names import (
+    IMAGE_FOLDER,
     SAY_WHICH,
     SPLITS,
+    find_masks,
     find_splits,
     is_only_a_split,
     split_named,
     strictest,
 )
-from mbdg_repro.experiments.datasets.table import ONLY_DOMAIN, UNLABELLED, ImageTable, as_rows, tidy
+from mbdg_repro.core.errors import InputError, require_choice
+from mbdg_repro.experiments.datasets.table import (
+    ONLY_DOMAIN,
+    UNLABELLED,
+    Found,
+    ImageTable,
+    Parts,
+    as_rows,
+    tidy,
+)
 
 LAYOUT = "Arrange them as DOMAIN/CLASS/IMAGE or CLASS/IMAGE, or list them in a CSV manifest."
 ROLES = ("domain", "class", "split", "group", "*")

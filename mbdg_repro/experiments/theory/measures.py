@@ -1,4 +1,4 @@
-"""How easily a classifier's features tell the training domains from a held-out one."""
+"""Two measurements: the A-distance between domains, and how much a G recolours and reshapes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,11 +11,15 @@ from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
+from torch import Tensor
 
 from mbdg_repro.core.errors import InputError
+from mbdg_repro.core.seeding import seeded
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.runs.predictor import apply_to
 from mbdg_repro.experiments.runs.run import Run
+
+IMAGES = 1000
 
 
 @dataclass(frozen=True)
@@ -88,3 +92,36 @@ def source_and_target_features(
         return torch.cat([apply_to(featurizer, split, model.device) for split in splits if split])
 
     return features(model.task.sources), features(spec.held_out)
+
+
+@dataclass(frozen=True)
+class Change:
+    recoloured: float
+    """The share of images whose brightest channel changed. A perfect G gives a half."""
+    red: float
+    """The share of G's images that are red. A G that paints all alike also recolours a half."""
+    shape_error: float
+    """The mean absolute change of a pixel, summed over its channels."""
+    between_images: float
+    """For scale: the same between each real image and its neighbour."""
+
+
+def change_between(real: Tensor, restyled: Tensor) -> Change:
+    before, after = (images.sum(dim=(2, 3)).argmax(dim=1) for images in (real, restyled))
+    shape = real.sum(dim=1)
+    return Change(
+        recoloured=(before != after).double().mean().item(),
+        red=(after == 0).double().mean().item(),
+        shape_error=(restyled.sum(dim=1) - shape).abs().mean().item(),
+        between_images=(shape.roll(1, 0) - shape).abs().mean().item(),
+    )
+
+
+def change_by(generator: Run, data: Benchmark, pixels: int | None = None) -> Change:
+    """On validation images of a domain that G has seen. `pixels` defaults to G's own size."""
+    spec = generator.record.spec
+    transformation = generator.transformation()
+    domain = data.domain(next(iter(generator.record.seen)), spec.trial, pixels or spec.pixels)
+    real = domain.validation[:IMAGES].images()
+    with seeded(spec.trial, "scores"):
+        return change_between(real, transformation.sample(real))
