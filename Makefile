@@ -40,7 +40,7 @@ unit: $(READY)
 
 # Needs Debian's slurmctld, slurmd, slurm-client and munge. The cluster is private, and on loopback.
 test-slurm: $(READY)
-	$(BIN)pytest tests/test_slurm.py --slurm
+	$(BIN)pytest tests/experiments/test_slurm.py --slurm
 
 # The tests, in a second environment with the oldest version of each dependency that we allow.
 test-lowest:
@@ -50,7 +50,7 @@ test-lowest:
 		--only-binary :all: --no-binary mbdg-repro --editable '.[test]'
 	.venv-lowest/bin/pytest -p warm -n 2 tests
 
-# Does the package work on this machine's card? It needs no network, and not the package installed.
+# Does the package work on this machine's GPU? It needs no network, and not the package installed.
 DEVICE ?= cuda
 gpu-check: $(READY)
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(BIN)python benchmarks/gpu_check.py --device $(DEVICE)

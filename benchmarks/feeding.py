@@ -1,6 +1,6 @@
-"""What the host does to keep a card fed at the paper's sizes on PACS. Part of `make bench`.
+"""What the host does to keep a GPU fed at the paper's sizes on PACS. Part of `make bench`.
 
-It needs no card. The host's share of an operation on a card is to issue it, so the operations are
+It needs no GPU. The host's share of an operation on a GPU is to issue it, so the operations are
 timed on images of 2 pixels, where the arithmetic costs next to nothing. Bytes are gathered from the
 real 224-pixel images. Issuing the network's own passes is not counted.
 """
@@ -50,7 +50,7 @@ def planned(data: Benchmark, algorithm: str) -> RunSpec:
 def host_times(
     data: Benchmark, model: Algorithm, draw: Callable[[Batch], object]
 ) -> tuple[float, float]:
-    """With the images on the card, and what gathering them adds if they are not."""
+    """With the images on the GPU, and what gathering them adds if they are not."""
     spec = model.spec
 
     def sources(pixels: int) -> Sources:

@@ -1,4 +1,4 @@
-"""Does the package work on this machine's card? `make gpu-check`.
+"""Does the package work on this machine's GPU? `make gpu-check`.
 
 It needs no network and no dataset, and stops within 8 minutes. The checks are in gpu_checks.py.
 They run in child processes, so a crash or a hang fails one check and the others go on.
@@ -28,7 +28,7 @@ from mbdg_repro.experiments.runs.loop import environment_of
 from mbdg_repro.experiments.system import capacity
 
 SHARED_END, TIMINGS_END = 0.7, 0.94
-"""Shares of the time allowed: when the checks that share the card must be over, and the rest."""
+"""Shares of the time allowed: when the checks that share the GPU must be over, and the rest."""
 MOST_AT_ONCE = 6
 
 
@@ -40,7 +40,7 @@ class Result(NamedTuple):
 
 
 def check_here(names: Sequence[str], device: torch.device, results: Path) -> None:
-    """The child. It ends early if an error has left the card unusable to this process."""
+    """The child. It ends early if an error has left the GPU unusable to this process."""
     logging.disable(logging.INFO)
     for name in names:
         try:

@@ -1,6 +1,6 @@
 """The checks of `make gpu-check`. Each takes a device, and returns a note or raises.
 
-With the CPU as the device they still have something to compare: the CPU takes a card's faster
+With the CPU as the device they still have something to compare: the CPU takes a GPU's faster
 paths, the meta device looks for tensors in the wrong place, and first_losses.json has the losses
 to expect.
 """
@@ -29,8 +29,8 @@ from mbdg_repro.core.methods import ALGORITHMS
 from mbdg_repro.core.tensors import CPU
 from mbdg_repro.experiments.datasets.batches import feed
 from mbdg_repro.experiments.devices import in_precision
-from mbdg_repro.experiments.runs import loop, trainer
-from mbdg_repro.experiments.runs.acceleration import choose_acceleration, fitted_to_the_card
+from mbdg_repro.experiments.runs import loop
+from mbdg_repro.experiments.runs.acceleration import Acceleration, choose_acceleration
 from mbdg_repro.experiments.store import checkpoints
 from mbdg_repro.experiments.system import home_folder
 from mbdg_repro.notebook.example import example_folder
@@ -44,8 +44,8 @@ class Skipped(Exception):
 
 
 @contextmanager
-def like_a_card(device: torch.device) -> Iterator[None]:
-    """On the CPU: take a card's paths, and trace for torch.compile without generating code."""
+def like_a_gpu(device: torch.device) -> Iterator[None]:
+    """On the CPU: take a GPU's paths, and trace for torch.compile without generating code."""
     paths = dict.fromkeys(["channels_last", "fused", "joint_passes", "resident"], True)
     pretence = patch.multiple(
         loop,
@@ -76,7 +76,7 @@ def first_losses(name: str, device: torch.device) -> str:
     # A user's own G has its values checked, and the meta device has none.
     if device == CPU and "own" not in name:
         rehearse(plain.record.spec, dataset(data))
-    with like_a_card(device):
+    with like_a_gpu(device):
         found = curves_of(device, data, algorithm, **settings)
     compare(plain.record.curves, recorded()[name]["curves"], f"in {RECORDED.name}")
     return compare(found, plain.record.curves, "on the CPU")
@@ -87,7 +87,7 @@ def faster_path(path: str, name: str, changed: dict[str, Any], device: torch.dev
         raise Skipped("It needs CUDA.")
     data, algorithm, settings = RUNS[name]
     settings = settings | {"steps": 5}  # A graph is warmed up, recorded, and only then replayed.
-    with like_a_card(device):
+    with like_a_gpu(device):
         plain = curves_of(device, data, algorithm, **settings)
         fast = fit(device, data, algorithm, **settings | changed).record
     assert path in fast.environments[-1].acceleration, f"The run went on without {path}."
@@ -95,11 +95,16 @@ def faster_path(path: str, name: str, changed: dict[str, Any], device: torch.dev
 
 
 def split_step(name: str, device: torch.device) -> str:
-    """As on a card that is too small for the whole step."""
+    """As on a GPU that is too small for the whole step."""
     data, algorithm, settings = RUNS[name]
-    with like_a_card(device):
+    with like_a_gpu(device):
         whole = curves_of(device, data, algorithm, **settings)
-        with patch.object(trainer, "fitted_to_the_card", lambda how, *_: how.with_split(3)):
+        chosen = loop.choose_acceleration
+
+        def in_threes(*given: Any) -> Acceleration:
+            return chosen(*given).model_copy(update={"split": 3, "resident": False})
+
+        with patch.object(loop, "choose_acceleration", in_threes):
             split = fit(device, data, algorithm, **settings)
     shutil.rmtree(split.path)
     assert "split" in split.record.environments[-1].acceleration, "The run was not split."
@@ -170,7 +175,7 @@ def predict(device: torch.device) -> str:
 
 
 def export(device: torch.device) -> str:
-    with like_a_card(device):
+    with like_a_gpu(device):
         run = fit(device, "images", "erm", steps=2, **TIMM)
     run.export(file := home_folder() / "exported.pt2")
     logits = torch.export.load(file).module()(some_images())
@@ -195,7 +200,7 @@ def memory_returns(device: torch.device) -> str:
     for steps in (8, 9, 10):  # The first run leaves CUDA's own workspaces behind.
         fit(device, "images", "mbdg", steps=steps, **TIMM)
         held.append(torch.cuda.memory_allocated(device))
-    assert held[2] <= held[1], f"A finished run keeps {held[2] - held[1]:,} bytes of the card."
+    assert held[2] <= held[1], f"A finished run keeps {held[2] - held[1]:,} bytes of the GPU."
     return ""
 
 
@@ -207,14 +212,13 @@ def timing(data: str, algorithm: str, device: torch.device) -> str:
         settings |= {"backbone_weights": "random"}
     spec = mbdg_repro.plan(given, algorithm, given.domains[-1], profile=profile, settings=settings)
     steps = untrained_loop(spec, given, device)
-    steps.acceleration = fitted_to_the_card(steps.acceleration, spec, given, device)
     steps.prepare()
     steps.algorithm.train()
 
     def seconds(batches: Iterator[Batch], count: int) -> float:
         started = time.perf_counter()
         terms = [steps._step(batch) for batch in islice(batches, count)]
-        next(iter(terms[-1].values())).item()  # Only now has the card finished.
+        next(iter(terms[-1].values())).item()  # Only now has the GPU finished.
         return (time.perf_counter() - started) / count
 
     prefetch = steps.acceleration.prefetch

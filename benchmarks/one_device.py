@@ -1,4 +1,4 @@
-"""A stand-in for a card on a machine without one: the meta device, made as strict as CUDA."""
+"""A stand-in for a GPU on a machine without one: the meta device, made as strict as CUDA."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -3,7 +3,7 @@
     python benchmarks/precision.py RUN DATA
 
 Both precisions get the same validation images and codes. A processor's autocast also lowers the
-norms, which a card's leaves in float32.
+norms, which a GPU's leaves in float32.
 """
 
 import argparse

@@ -4,7 +4,9 @@ The names below are the public API; docs/api.md describes them. They are importe
 so that the command line starts without loading torch.
 """
 
+import ast
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mbdg_repro.core import WATCHERS
@@ -51,39 +53,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 
+# The imports above are the one list of the exports. Type checkers read it, and so does this.
 _MODULES = {
-    "Algorithm": "core.methods",
-    "Constrained": "core.methods.base",
-    "Constraint": "core.primal_dual",
-    "DDG": "core.methods.ddg_algorithms",
-    "DDGObjective": "core.methods.ddg_objective",
-    "MBDG": "core.methods.mbdg",
-    "MBDGObjective": "core.methods.mbdg",
-    "ModelBased": "core.methods.mbdg",
-    "Run": "experiments.runs.run",
-    "RunSpec": "experiments.spec",
-    "Transformation": "core.transformations",
-    "audit": "applied.assess.audit",
-    "check_transformation": "core.transformations.quality",
-    "clear_caches": "experiments.store.housekeeping",
-    "compare": "applied.assess.compare",
-    "fit": "experiments.runs.fit",
-    "history_of": "experiments.store.progress",
-    "learn_transformation": "core.learning",
-    "list_caches": "experiments.store.housekeeping",
-    "list_runs": "experiments.store.housekeeping",
-    "load": "experiments.datasets",
-    "load_plugin": "experiments.plugins",
-    "load_transformation": "core.transformations.files",
-    "open_run": "experiments.runs.run",
-    "plan": "experiments.runs.plan",
-    "prediction_distance": "core.primal_dual",
-    "register_backbone": "experiments.backbones.by_name",
-    "register_transformation": "core.transformations.registry",
-    "remove_runs": "experiments.store.housekeeping",
-    "sweep": "experiments.sweeps.launch",
-    "table": "experiments.tables.reading",
-    "train": "experiments.runs.trainer",
+    alias.name: node.module
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom)
+    for alias in node.names
+    if alias.asname and node.module
 }
 __all__ = ["DivergedError", "InputError", "MissingDataError", "RunError", *_MODULES]
 
@@ -91,7 +67,7 @@ __all__ = ["DivergedError", "InputError", "MissingDataError", "RunError", *_MODU
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

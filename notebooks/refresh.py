@@ -9,7 +9,7 @@ import nbformat
 from nbclient import NotebookClient
 
 from mbdg_repro.notebook.kernels import OwnKernel
-from mbdg_repro.notebook.parameters import declared_parameters, find_notebooks
+from mbdg_repro.notebook.parameters import SMOKE_RUNS, declared_parameters, find_notebooks
 from mbdg_repro.notebook.saving import KERNEL, PINNED
 
 
@@ -20,14 +20,15 @@ def refresh(path: Path) -> None:
     nbformat.write(notebook, path)
     client = NotebookClient(notebook, kernel_manager_class=OwnKernel, record_timing=False)
     notebook.metadata = dict(metadata)
-    client.execute(cwd=str(path.parent))
-    notebook.metadata = metadata
+    with tempfile.TemporaryDirectory() as store:
+        os.environ["MBDG_HOME"] = store
+        client.execute(cwd=str(path.parent))
+        runs = sorted(run.name for run in Path(store).glob("runs/*"))
+    notebook.metadata = metadata | {SMOKE_RUNS: runs}
     nbformat.write(notebook, path)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as store:  # As in conftest.py.
-        os.environ["MBDG_HOME"] = store
-        for notebook_path in find_notebooks(sys.argv[1:]):
-            print(f"Refreshing {notebook_path.name}", file=sys.stderr)
-            refresh(notebook_path)
+    for notebook_path in find_notebooks(sys.argv[1:]):
+        print(f"Refreshing {notebook_path.name}", file=sys.stderr)
+        refresh(notebook_path)

@@ -48,13 +48,6 @@ def forked_workers():
         yield
 
 
-@pytest.fixture(autouse=True, scope="session")
-def brief_probes():
-    """No test reads how long an estimate says that a run takes."""
-    with patch("mbdg_repro.experiments.sweeps.pace.MEASURED_SECONDS", 0):
-        yield
-
-
 @pytest.fixture(autouse=True)
 def same_draws():
     """A test's random networks and images do not depend on the tests before it."""

@@ -86,7 +86,7 @@ def names_in(*lists: list[str] | None) -> list[str]:
 
 
 def require_a_file_name(path: Path | None) -> None:
-    """Before the work, and not after it."""
+    """Refuse a folder as the file to write, before any work is done."""
     if path is not None and path.expanduser().is_dir():
         raise InputError(f"{path} is a folder. Name a file to write.")
 

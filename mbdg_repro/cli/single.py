@@ -116,7 +116,7 @@ def listed(context: Context, as_json: Json = False) -> None:
 
 
 def _progress(run: dict[str, Any]) -> str:
-    """Of one that is unfinished."""
+    """The step and the latest terms of an unfinished run."""
     if run["terms"] is None:
         return ""
     terms = [f"{name} {run['terms'][name]:.3g}" for name in WATCHED if name in run["terms"]]

@@ -140,7 +140,7 @@ def reproduce(
         float | None, Option(metavar="TFLOPS", help="For --dry-run: plan for a device this fast.")
     ] = None,
     memory: Annotated[
-        float | None, Option(metavar="GB", help="For --dry-run: plan for a card of this size.")
+        float | None, Option(metavar="GB", help="For --dry-run: plan for a GPU of this size.")
     ] = None,
     retrain: Annotated[
         bool, Option("--retrain", help="Take no run from the records. The store still serves.")
@@ -178,4 +178,4 @@ def _print_plan(runs: "pd.DataFrame", pace: str) -> None:
     print(f"\n{len(runs)} runs: {(runs['state'] == 'done').sum()} done, {missing} to make.")
     if missing:
         total = duration(runs["seconds"].sum())
-        print(f"Estimated time: {total} at {pace}. The workers share it.")
+        print(f"Rough time: {total} at {pace}. The workers share it.")

@@ -45,7 +45,7 @@ class Draws:
 
 
 def _boxes(count: int, height: int, width: int) -> Tensor:
-    """Of 70% to 100% of the area, and 3:4 to 4:3: the first attempt that fits, or the middle."""
+    """Random boxes of 70% to 100% of the area and 3:4 to 4:3, or the middle if none fits."""
     areas = height * width * torch.empty(count, CROP_ATTEMPTS).uniform_(0.7, 1)
     ratios = torch.empty(count, CROP_ATTEMPTS).uniform_(-math.log(4 / 3), math.log(4 / 3)).exp()
     tried = torch.stack([areas / ratios, areas * ratios], dim=2).sqrt().round()

@@ -11,7 +11,7 @@ from .tensors import move
 
 Partners = bool | Literal["fixed"]
 """True: another image of the class, from any domain, drawn at every step. "fixed": one for good,
-as in the DDG authors' code. That is the image's twin if it has one, and else an image of its class
+as in the DDG authors' code. That is the same digit at another angle, or else an image of its class
 and domain."""
 
 

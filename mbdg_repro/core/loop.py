@@ -17,7 +17,7 @@ TO_TERMINAL = "MBDG_PROGRESS_TO_TERMINAL"
 
 
 def take_step(algorithm: Algorithm, batch: Batch) -> Terms:
-    """Its draws depend on the trial and the step alone, so a resumed loop repeats them."""
+    """Take one step. Its draws depend on the trial and the step, so a resumed loop repeats them."""
     with seeded(algorithm.spec.trial, "update", batch.step, device=algorithm.device):
         terms = algorithm.update(batch)
     if algorithm.spec.weight_averaging:

@@ -167,12 +167,12 @@ def turn(degrees: float, aspect: float, fill: float) -> Step:
 
 
 def shear(x: float, y: float, aspect: float, fill: float, about: float = 0.0) -> Step:
-    """By the slope `x` or `y`. `about` is 0 for the centre, and −1 for the top left corner."""
+    """Shear by the slope `x` or `y`. `about` is 0 for the centre, and −1 for the top left."""
     x = x / aspect
     y = y * aspect
     return affine, 1, x, -x * about, y, 1, -y * about, fill
 
 
 def shift(x: float, y: float, fill: float) -> Step:
-    """By shares of the width and of the height."""
+    """Shift by shares of the width and of the height."""
     return affine, 1, 0, -2 * x, 0, 1, -2 * y, fill

@@ -105,7 +105,7 @@ class Constraint(nn.Module):
         return (self.smoothed - self.margin) / (self.smoothed + self.margin)
 
     def _mean_over_processes(self, violation: Tensor) -> Tensor:
-        """On the multiplier's device."""
+        """The mean over all processes, on the multiplier's device."""
         if self.synchronise and dist.is_available() and dist.is_initialized():
             violation = violation / dist.get_world_size()
             dist.all_reduce(violation)

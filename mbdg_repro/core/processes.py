@@ -38,7 +38,7 @@ class SharedBatch:
         return _SumOverProcesses.apply(whole)
 
     def own_part(self, drawn: Tensor) -> Tensor:
-        """Of a random draw for the whole batch: this process's rows of the first process's."""
+        """This process's rows of the first process's random draw for the whole batch."""
         if self.is_shared:
             drawn = drawn.to(self.device).contiguous()
             dist.broadcast(drawn, 0)

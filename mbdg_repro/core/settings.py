@@ -134,7 +134,7 @@ def choice(*choices: Value) -> Range:
 
 
 def ranges_of(algorithm: Any) -> dict[str, Any]:
-    """Its class's `search` on top of its bases', but for the settings that it no longer has."""
+    """An algorithm's `search` on top of its bases', without the settings that it lacks."""
     ranges: dict[str, Any] = {}
     for base in reversed(algorithm.__mro__):
         ranges |= vars(base).get("search", {})

@@ -21,7 +21,7 @@ STRAY_SHARE = 0.02
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
-    """From the CPU to `device`, without waiting for the work queued there. MPS has to wait."""
+    """Copy from the CPU to `device`, without waiting for its queued work. MPS has to wait."""
     return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
@@ -69,7 +69,7 @@ def is_in_range(images: Tensor) -> bool:
 
 @contextmanager
 def trusting_images() -> Iterator[None]:
-    """For images that are known to be in range. Reading their values would stall a GPU."""
+    """Skip the check of the images' range, since reading their values would stall a GPU."""
     token = TRUSTED.set(True)
     try:
         yield
@@ -78,7 +78,7 @@ def trusting_images() -> Iterator[None]:
 
 
 def resize(images: Tensor, size: int | Sequence[int]) -> Tensor:
-    """To a square's side, or a height and a width. Shrinking by a whole factor averages blocks."""
+    """Resize to a side, or a height and a width. Shrinking by a whole factor averages blocks."""
     height, width = images.shape[-2:]
     down, across = (size, size) if isinstance(size, int) else size
     if (height, width) == (down, across):

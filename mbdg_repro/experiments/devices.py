@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -19,28 +18,6 @@ from mbdg_repro.experiments.profiles import is_full_size
 log = logging.getLogger(__name__)
 
 
-USABLE_SHARE = 0.85
-"""Of a card's memory. The rest is for CUDA itself, its workspaces, and gaps between tensors."""
-
-
-@dataclass(frozen=True)
-class Card:
-    """What decides whether a step fits."""
-
-    free_bytes: float
-    has_bfloat16: bool = True
-
-    @classmethod
-    def of(cls, device: torch.device) -> "Card":
-        """What this process holds there counts as free."""
-        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        return cls(free, has_bfloat16(device))
-
-    @property
-    def room(self) -> float:
-        return USABLE_SHARE * self.free_bytes
-
-
 def has_bfloat16(device: torch.device) -> bool:
     """Whether bfloat16 is faster than float32. On Intel's processors that takes AMX."""
     if device.type == "cuda":
@@ -49,18 +26,18 @@ def has_bfloat16(device: torch.device) -> bool:
     return bool(able.get("amx_bf16" if "Intel" in able.get("cpu_name", "") else "avx512_bf16"))
 
 
-def usable_cards() -> list[str]:
-    """A card can be counted and still be unusable, as under a driver that is too old."""
+def usable_gpus() -> list[str]:
+    """A GPU can be counted and still be unusable, as under a driver that is too old."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return [f"cuda:{index}" for index in range(count) if _has_kernels(index)]
 
 
-def _has_kernels(card: int) -> bool:
-    """A build's binaries serve later cards of their generation, and its PTX any later card."""
+def _has_kernels(index: int) -> bool:
+    """A build's binaries serve later GPUs of their generation, and its PTX any later GPU."""
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    if not built:  # As with AMD's cards, whose architectures have other names.
+    if not built:  # As with AMD's GPUs, whose architectures have other names.
         return True
-    major, minor = torch.cuda.get_device_capability(card)
+    major, minor = torch.cuda.get_device_capability(index)
     return any(
         (int(first), int(second)) <= (major, minor) and (kind == "compute" or int(first) == major)
         for kind, first, second in built
@@ -70,9 +47,9 @@ def _has_kernels(card: int) -> bool:
 def choose_device(name: str = "auto") -> torch.device:
     """`auto` takes CUDA, then MPS, then the CPU. Any other name must be present."""
     _fit_threads_to_the_quota()
-    present = usable_cards() + (["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"])
+    present = usable_gpus() + (["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"])
     if torch.cuda.is_available() and not present[0].startswith("cuda"):
-        _warn_of_the_card()
+        _warn_of_the_gpu()
     if name == "auto":
         return torch.device(present[0])
     wanted = present[0] if name == "cuda" and present[0].startswith(name) else name
@@ -84,8 +61,8 @@ def choose_device(name: str = "auto") -> torch.device:
     return torch.device(wanted)
 
 
-def require_a_card(profile: str, device: str) -> None:
-    """Before training at the papers' size, which would take a processor months."""
+def require_a_gpu(profile: str, device: str) -> None:
+    """Refuse to train at the papers' size on a CPU, which would take months, unless asked to."""
     if device != "auto" or not is_full_size(profile) or choose_device(device) != CPU:
         return
     cause = "PyTorch finds none. Check that nvidia-smi shows one, and that its driver is recent"
@@ -94,7 +71,7 @@ def require_a_card(profile: str, device: str) -> None:
     elif not torch.backends.cuda.is_built():
         cause = "this build of PyTorch has no CUDA. Install one that has"
     raise InputError(
-        f"The {profile} profile needs a graphics card, and {cause}. To train on the processor all "
+        f"The {profile} profile needs a GPU, and {cause}. To train on the processor all "
         'the same, give --device cpu (device="cpu" in Python).'
     )
 
@@ -107,16 +84,16 @@ def _fit_threads_to_the_quota() -> None:
 
 
 @cache
-def _warn_of_the_card() -> None:
+def _warn_of_the_gpu() -> None:
     log.warning(
-        "This build of PyTorch has no kernels for the card here, so the card is not used. "
-        "pytorch.org lists the builds for older and newer cards."
+        "This build of PyTorch has no kernels for the GPU here, so the GPU is not used. "
+        "pytorch.org lists the builds for older and newer GPUs."
     )
 
 
 @contextmanager
 def in_precision(precision: str) -> Iterator[None]:
-    """For "float32": no TF32, which CUDA's convolutions use by default, and which keeps 10 bits.
+    """Forbid TF32 if `precision` is "float32". CUDA's convolutions use it, and it keeps 10 bits.
 
     torch has an older and a newer switch, and reading the older raises an error if the two
     disagree. Its compiler still reads that one, so both are set.

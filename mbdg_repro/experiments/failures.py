@@ -19,7 +19,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def unwritable_home(folder: Path, error: OSError) -> RunError:
-    """For a folder under MBDG_HOME."""
+    """The error for a folder under MBDG_HOME that cannot be written."""
     return RunError(
         f"Cannot write to {folder}: {error.strerror}. "
         "Set MBDG_HOME to a folder that can be written and has room."
@@ -27,7 +27,7 @@ def unwritable_home(folder: Path, error: OSError) -> RunError:
 
 
 def unreadable(path: Path, error: OSError) -> InputError | RunError:
-    """For a stored file. An error of the disk or the network says nothing about its content."""
+    """The error for a stored file that cannot be read. That says nothing about its content."""
     cause = f"Cannot read {path}: {error.strerror or error}."
     if isinstance(error, PermissionError):
         return InputError(f"{cause} Check its owner and permissions.")
@@ -55,7 +55,7 @@ def explaining_memory() -> Iterator[None]:
 
 @contextmanager
 def explaining_interrupts() -> Iterator[None]:
-    """For work that resumes by itself."""
+    """Say on Ctrl-C that the work will resume by itself."""
     try:
         yield
     except Interrupted:

@@ -34,7 +34,7 @@ class Code:
 
     @property
     def digest(self) -> str:
-        """Of its source and the code that it calls. After a dot, of the values that they read."""
+        """A hash of its source and the code that it calls, and after a dot of the values read."""
         if self.definition is None:
             return _digest(self.sources)
         found = Dependencies.of(self.definition)
@@ -85,7 +85,7 @@ def load_plugin(plugin: str | os.PathLike[str]) -> None:
 
 
 def _run_file(file: Path) -> None:
-    """Its neighbours are imported afresh too, and not taken from an earlier plug-in's folder."""
+    """Run a plug-in. Its neighbours are imported afresh, and not from an earlier one's folder."""
     for source in with_imports(file, file.parent, set()):
         name = ".".join(source.relative_to(file.parent).with_suffix("").parts)
         name = name.removesuffix(".__init__")
@@ -173,7 +173,7 @@ def require_loaded(spec: RunSpec, to_train: bool = False) -> None:
 
 
 def load_as_planned(spec: RunSpec) -> None:
-    """Before training: the very code that the run's name stands for."""
+    """Load the very code that the run's name stands for, before training."""
     if code_fields(spec)["code"] != spec.code:
         for plugin in spec.plugins:
             load_plugin(plugin)

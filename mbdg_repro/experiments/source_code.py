@@ -108,7 +108,7 @@ def literal(value: Any) -> str | None:
 
 
 def _references_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """Its globals, and the values that it closes over or takes by default."""
+    """A function's globals, and the values that it closes over or takes by default."""
     names = {name for code in _with_inner(function.__code__) for name in _globals_read_by(code)}
     yield from (
         (name, function.__globals__[name]) for name in sorted(names) if name in function.__globals__
@@ -129,7 +129,7 @@ def _with_inner(code: CodeType) -> list[CodeType]:
 
 
 def _bytecode_of(function: Any) -> str:
-    """For a function whose source Python does not keep, as at its prompt."""
+    """The text of a function whose source Python does not keep, as at its prompt."""
     codes = _with_inner(function.__code__) if inspect.isfunction(function) else []
     return repr(
         [(code.co_code, code.co_names, list(map(literal, code.co_consts))) for code in codes]
@@ -158,7 +158,7 @@ def methods_of(definition: Any) -> str:
 
 
 def other_members_of(definition: Any) -> str:
-    """Its static and class methods, properties, constants and inner classes."""
+    """A class's static and class methods, properties, constants and inner classes."""
     texts = []
     for name, member in _members_of(definition) if inspect.isclass(definition) else ():
         if inspect.isfunction(member) or NO_PART_OF_THE_RESULT.fullmatch(name):

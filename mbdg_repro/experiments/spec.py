@@ -78,7 +78,7 @@ class RunSpec(Setup):
     compile: Annotated[bool | None, Mark.EVERY_RUN, Mark.SAME_ROW] = None
     """Whether to use torch.compile. By default, where it pays."""
     cuda_graphs: Annotated[bool, Mark.EVERY_RUN, Mark.SAME_ROW] = False
-    """On CUDA: compile, and replay each compiled pass as one graph. No card has run this."""
+    """On CUDA: compile, and replay each compiled pass as one graph. No GPU has run this."""
     backbone: Annotated[str, Mark.FEATURIZER] = "convnet"
     """One of our two small networks, a timm name, a Hugging Face id, or a folder's name."""
     backbone_folder: Annotated[str | None, Mark.PLANNED, Mark.NAMELESS] = None
@@ -121,7 +121,7 @@ class RunSpec(Setup):
     """The settings that were given in place of the profile's, or of a drawn value. Tables keep
     runs apart by them."""
     stored_as: Annotated[str | None, Mark.PLANNED, Mark.NAMELESS] = None
-    """The name of a run from an earlier format, where that differs. See store/migrations.py."""
+    """The name of a run from an earlier format, where that differs. See store/formats.py."""
 
     @property
     def prerequisites(self) -> tuple["RunSpec", ...]:
@@ -143,7 +143,7 @@ class RunSpec(Setup):
 
     @property
     def learns(self) -> bool:
-        """If not, it only keeps a backbone's weights for other runs."""
+        """Whether it trains. If not, it only keeps a backbone's weights for other runs."""
         return self.algorithm != BACKBONE
 
     @property
@@ -163,7 +163,7 @@ class RunSpec(Setup):
 
     @property
     def todays_key(self) -> str:
-        """Its algorithm, and a hash of its canonical JSON."""
+        """The run's algorithm, and a hash of its canonical JSON."""
         canonical = json.dumps(self._canonical(), sort_keys=True, separators=(",", ":"))
         digest = hashlib.sha256(canonical.encode()).hexdigest()[:16]
         return f"{self.algorithm}-{digest}"

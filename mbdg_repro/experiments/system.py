@@ -59,7 +59,7 @@ def default_figures(profile: str) -> Path | None:
 
 
 def committed_figures() -> Path:
-    """Only `reproduce --profile laptop` writes there."""
+    """The project's `figures`. Only `reproduce --profile laptop` writes there."""
     return (checkout() or Path.cwd()) / "figures"
 
 
@@ -73,7 +73,7 @@ def _from_environment(variable: str, default: Path) -> Path:
 
 
 def bytes_in(folder: Path) -> int:
-    """Of the files below it, if it is there."""
+    """The size of the files below a folder, if it is there."""
     size = 0
     for parent, _, names in os.walk(folder):
         for name in names:
@@ -83,7 +83,7 @@ def bytes_in(folder: Path) -> int:
 
 
 def read_stored(path: Path) -> bytes | None:
-    """None if there is no such file. No other error passes for a missing or damaged file."""
+    """A file's bytes, or None if there is no such file. No other error passes for that."""
     try:
         return path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
@@ -180,7 +180,7 @@ def describe_machine() -> dict[str, Any]:
 
 
 def _commit() -> tuple[str | None, bool | None]:
-    """From git in a checkout, or from what pip noted when it installed from a repository."""
+    """The package's commit, from git in a checkout, or from what pip noted when it installed."""
     root = checkout()
     if root is None or not (root / ".git").exists():
         noted = (

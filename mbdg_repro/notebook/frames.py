@@ -100,7 +100,7 @@ def balanced(records: Sequence[Record]) -> list[Record]:
 
 
 def gains(numbers: pd.DataFrame, over: str = "ERM") -> pd.DataFrame:
-    """From `scores` of one step a run: each row's lead, within a trial and over all domains.
+    """Each row's lead within a trial and over all domains, from `scores` of one step a run.
 
     The "domain" of a gain names its trials. Only gains of the same trials can be compared, so a
     row has one for each set of trials that any row has, if it has those too.
@@ -121,7 +121,7 @@ def gains(numbers: pd.DataFrame, over: str = "ERM") -> pd.DataFrame:
 
 
 def gains_by_domain(numbers: pd.DataFrame, over: str = "ERM") -> pd.DataFrame:
-    """From `scores` of one step a run: each row's lead in each domain, within a trial."""
+    """Each row's lead in each domain, within a trial, from `scores` of one step a run."""
     baseline = numbers.loc[numbers["label"] == over, ["domain", "trial", "accuracy"]]
     others = numbers[numbers["label"] != over]
     paired = others.merge(baseline, on=["domain", "trial"], suffixes=("", " of the baseline"))
@@ -178,7 +178,7 @@ def constraint_table(records: Sequence[Record]) -> Table:
     cells["steps that bind"] = groups["binding_share"].mean().map("{:.0%}".format)
     shares = groups["gradient_share"].mean()
     cells["share of the gradient"] = shares.map("{:.1%}".format).where(shares.notna(), MISSING)
-    cells["shown to act in"] = groups["acted"].agg(lambda runs: f"{runs.sum()} of {len(runs)}")
+    cells["active in"] = groups["acted"].agg(lambda runs: f"{runs.sum()} of {len(runs)}")
     constrained = [record for record in records if record.spec.key in set(numbers["run"])]
     caption = (
         "Means over runs. The distance and the multiplier are those at the end of training. "

@@ -8,14 +8,12 @@ import pandas as pd
 
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.spec import RunSpec
-from mbdg_repro.experiments.sweeps.estimate import Cost
 from mbdg_repro.experiments.sweeps.grid import fully_scored, plan_grid
-from mbdg_repro.experiments.sweeps.pace import Pace
 from mbdg_repro.experiments.tables.labels import title_of
 from mbdg_repro.experiments.tables.tables import Table
 
 PARTNER: dict[str, Any] = {"additions": False}
-"""The settings of DDG in the partner reading, with nothing of ours."""
+"""The settings of DDG in the partner reading, unmodified."""
 AS_PRINTED = PARTNER | {"reading": "printed"}
 """The settings of DDG as its paper's Algorithm 1 prints it."""
 AS_RELEASED = ("ddg-released", "ddg-aug-released", "erm-paired")
@@ -78,16 +76,16 @@ def plan_rows(data: Benchmark, grid: Sequence[Rows], profile: str) -> list[RunSp
     return sorted(specs.values(), key=lambda spec: spec.trial)
 
 
-def cost_table(specs: Sequence[RunSpec], costs: Mapping[str, Cost], pace: Pace) -> Table:
-    """A row for each algorithm. `costs` has the runs that are still to be made."""
+def cost_table(specs: Sequence[RunSpec], seconds: Mapping[str, float], pace: str) -> Table:
+    """A row for each algorithm. `seconds` has the runs that are still to be made."""
     runs = {run.key: run for spec in specs for run in (*spec.prerequisites, spec)}
     by_run = pd.DataFrame(
         {
             "algorithm": title_of(spec.algorithm),
             "runs": 1,
-            "to make": int(key in costs),
-            "steps": spec.steps if key in costs else 0,
-            "hours": costs[key].seconds / 3600 if key in costs else 0.0,
+            "to make": int(key in seconds),
+            "steps": spec.steps if key in seconds else 0,
+            "hours": seconds.get(key, 0) / 3600,
         }
         for key, spec in runs.items()
     )
@@ -96,6 +94,6 @@ def cost_table(specs: Sequence[RunSpec], costs: Mapping[str, Cost], pace: Pace) 
     cells = numbers.map("{:,.0f}".format).assign(hours=numbers["hours"].map("{:,.2f}".format))
     caption = (
         f"Nothing was trained. {specs[0].dataset}, {specs[0].profile} profile. "
-        f"Hours are estimated at {pace}."
+        f"The hours are rough, and are at {pace}."
     )
     return Table(cells, numbers.reset_index(), caption)

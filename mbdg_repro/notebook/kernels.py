@@ -44,7 +44,7 @@ class OwnKernel(AsyncKernelManager):
 
 
 class SharingKernel(OwnKernel):
-    """One of several at once. Each would otherwise take every core."""
+    """A kernel with one thread. Each of several at once would otherwise take every core."""
 
     environment = OwnKernel.environment | {"OMP_NUM_THREADS": "1"}
 

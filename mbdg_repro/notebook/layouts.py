@@ -12,7 +12,7 @@ from mbdg_repro.core.transformations.registry import TRANSFORMATIONS
 from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.tables.accuracy import tabulate
 from mbdg_repro.experiments.tables.labels import Row
-from mbdg_repro.experiments.tables.published import published_row, row_number
+from mbdg_repro.experiments.tables.published import row_number, with_published
 from mbdg_repro.experiments.tables.selection import LAST_STEP, RULES, Rule, outcome_of
 from mbdg_repro.experiments.tables.tables import (
     MISSING,
@@ -70,7 +70,12 @@ def compare(records: Sequence[Record], rule: Rule, layout: Layout) -> Table:
     ]
     methods = [*(outcome.method for outcome in outcomes), *wanted.values()]
     as_published = {row.label for row in methods if row.as_published}
-    numbers = _with_published(pd.DataFrame(rows), layout, dataset, as_published)
+    papers = [layout.paper] if layout.paper else []
+    is_whole = len(layout.domains) > 1
+    numbers = with_published(pd.DataFrame(rows), layout.selection, as_published, papers, is_whole)
+    numbers = numbers.sort_values(
+        "algorithm", key=lambda names: names.map(row_number), kind="stable"
+    )
 
     caption = ours.caption
     notes = []
@@ -98,36 +103,11 @@ def beside_paper(records: Sequence[Record], layout: Layout) -> Table:
 
 
 def _row_called(name: str) -> Row:
-    """By an algorithm's name, or by the label that it has alone or with one G."""
+    """The row of an algorithm's name, or of the label that it has alone or with one G."""
     if name in ALGORITHMS:
         return Row.of(name)
     usual = (Row.of(algorithm, G) for algorithm in ALGORITHMS for G in (None, *TRANSFORMATIONS))
     return next((row for row in usual if row.label == name), Row(name, name, as_published=False))
-
-
-def _with_published(
-    numbers: pd.DataFrame, layout: Layout, dataset: str, labels: set[str]
-) -> pd.DataFrame:
-    """A published column that we lack, such as DDG's d1, gets rows of the kind "published"."""
-    columns = ["algorithm", "label", "domain", "published", "published_stderr", "published_in"]
-    printed = [
-        (algorithm, label, domain, *estimated, layout.paper)
-        for label, algorithm in dict(
-            zip(numbers["label"], numbers["algorithm"], strict=True)
-        ).items()
-        if layout.paper and label in labels
-        for domain, estimated in published_row(
-            dataset, layout.selection, algorithm, [layout.paper]
-        )[1].items()
-        if domain in set(numbers["domain"]) or len(layout.domains) > 1
-    ]
-    numbers = numbers.drop(columns=columns[3:], errors="ignore").assign(place=range(len(numbers)))
-    theirs = pd.DataFrame(printed, columns=columns).assign(their_place=range(len(printed)))
-    merged = numbers.merge(theirs, how="outer", on=columns[:3])
-    merged = merged.fillna({"dataset": dataset, "kind": "published", "n": 0}).astype({"n": int})
-    merged["row"] = merged["algorithm"].map(row_number)
-    places = ["row", "place", "their_place"]
-    return merged.sort_values(places).drop(columns=places).reset_index(drop=True)
 
 
 def _incomplete(numbers: pd.DataFrame) -> pd.Series:

@@ -20,6 +20,8 @@ from mbdg_repro.notebook.saving import PINNED
 
 INJECTED = "# Parameters\n"
 """How the cell that papermill inserts begins."""
+SMOKE_RUNS = "mbdg_repro_runs"
+"""In a notebook's metadata. `make notebooks` writes it."""
 RETRAIN = "MBDG_RETRAIN"
 """Set for the kernels of `reproduce --retrain`, which take no result from the records."""
 FAILED = "mbdg_repro_failed"
@@ -134,7 +136,7 @@ def _assigned_names(source: str) -> list[str]:
 
 
 def find_notebooks(names: Sequence[str]) -> list[Path]:
-    """By name, number or file name, such as 00_quickstart, 00 or quickstart. No names gives all."""
+    """The notebooks of names such as 00_quickstart, 00 or quickstart. No names gives all."""
     known = {path.stem: path for path in sorted(bundled("notebooks").glob("[0-9]*.ipynb"))}
     short = {part: stem for stem in known for part in stem.split("_", 1)}
     stems = [short.get(Path(name).stem, Path(name).stem) for name in names]
@@ -155,3 +157,8 @@ def declared_parameters(notebook: Path) -> dict[str, Any]:
 def recorded_parameters(notebook: Path) -> dict[str, Any]:
     pinned = json.loads(notebook.read_text(encoding="utf-8"))["metadata"].get(PINNED, {})
     return declared_parameters(notebook) | pinned
+
+
+def smoke_runs(notebook: Path) -> list[str] | None:
+    """The names of the runs that it makes unedited. They are unknown while it is being saved."""
+    return json.loads(notebook.read_text(encoding="utf-8"))["metadata"].get(SMOKE_RUNS)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
@@ -12,10 +13,11 @@ from typing import Any
 import pandas as pd
 
 from mbdg_repro.core.errors import InputError
+from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.datasets.catalog import PUBLISHED, download_command
 from mbdg_repro.experiments.datasets.outlines import Outline
-from mbdg_repro.experiments.devices import USABLE_SHARE, Card
-from mbdg_repro.experiments.sweeps.estimate import Cost, Estimator
+from mbdg_repro.experiments.spec import RunSpec
+from mbdg_repro.experiments.sweeps.estimate import Estimator
 from mbdg_repro.experiments.sweeps.jobs import unfinished
 from mbdg_repro.experiments.system import bundled
 from mbdg_repro.experiments.tables.tables import MISSING, Table
@@ -26,21 +28,23 @@ from mbdg_repro.notebook.parameters import declared_parameters
 PLAN = "plan"
 """The tag of the cells that lead up to a notebook's runs. Nothing else is run to plan it."""
 GIGABYTE = 1e9
-MEMORY = "peak memory (GB)"
+MEMORY = "memory (GB)"
 
 
 @dataclass(frozen=True)
 class Plan:
     notebook: str
     requests: Sequence[Request]
-    costs: Mapping[str, Cost]
-    """Of each run that it would have to make, by name."""
-    problem: str = ""
-    """Why its cost is unknown."""
 
     @property
-    def seconds(self) -> float:
-        return sum(cost.seconds for cost in self.costs.values())
+    def missing(self) -> list[tuple[RunSpec, Benchmark]]:
+        """The runs that it would have to make."""
+        return [(run, each.data) for each in self.requests for run in unfinished(each.unknown)]
+
+    @property
+    def size(self) -> int:
+        """The pixels that it would train on, by which a batch orders its notebooks."""
+        return sum(run.steps * run.batch_size * run.pixels**2 for run, _ in self.missing)
 
     @property
     def runs(self) -> set[str]:
@@ -73,7 +77,7 @@ def _recorded_data() -> set[tuple[str, str]]:
 
 
 def requests_of(notebook: Path, values: Mapping[str, Any]) -> list[Request]:
-    """In this process, since a kernel for each notebook would take minutes to start."""
+    """The runs that a notebook asks for. Its cells run here, since kernels are slow to start."""
     variables: dict[str, Any] = declared_parameters(notebook) | dict(values) | {"dry_run": True}
     cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
     sources = [
@@ -84,35 +88,35 @@ def requests_of(notebook: Path, values: Mapping[str, Any]) -> list[Request]:
     return variables["study"].requests
 
 
-def plan_of(notebook: Path, values: Mapping[str, Any], estimator: Estimator) -> Plan:
+def plan_of(notebook: Path, values: Mapping[str, Any]) -> Plan:
     try:
-        requests = requests_of(notebook, values)
+        return Plan(notebook.stem, requests_of(notebook, values))
     except InputError as error:
         raise InputError(f"{notebook.stem}: {error}") from None
-    costs: dict[str, Cost] = {}
-    for request in requests:
-        try:
-            costs |= estimator.costs(unfinished(request.unknown), request.data)
-        except InputError as error:  # A backbone's description comes from the Hub.
-            return Plan(notebook.stem, requests, {}, str(error))
-    return Plan(notebook.stem, requests, costs)
 
 
-def summary_of(plans: Sequence[Plan], profile: str, estimator: Estimator) -> Table:
-    """In the order of `plans`. A run that notebooks share counts for the first of them."""
+def summary_of(
+    plans: Sequence[Plan], profile: str, estimator: Estimator, gigabytes: float | None
+) -> Table:
+    """A row for each of `plans`. A run that notebooks share counts for the first of them."""
     rows = []
+    problems = []
     counted: set[str] = set()
     for plan in plans:
-        new = [cost for run, cost in plan.costs.items() if run not in counted]
-        counted |= set(plan.costs)
+        try:
+            costs = {run.key: estimator.cost(run, data) for run, data in plan.missing}
+        except InputError as error:  # A backbone's description comes from the Hub.
+            problems.append(f"{plan.notebook} is not counted: {error}")
+            costs = {}
+        new = [cost for run, cost in costs.items() if run not in counted]
+        counted |= set(costs)
         row: dict[str, Any] = {"notebook": plan.notebook, "runs": len(plan.runs)}
         row["to make"] = len(new)
         row["hours"] = sum(cost.seconds for cost in new) / 3600
-        row["disk (GB)"] = sum(cost.bytes for cost in new) / GIGABYTE
-        row[MEMORY] = max((cost.peak_bytes for cost in plan.costs.values()), default=0) / GIGABYTE
+        row[MEMORY] = max((cost.memory_bytes for cost in costs.values()), default=0) / GIGABYTE
+        row["disk (GB)"] = sum(cost.disk_bytes for cost in new) / GIGABYTE
         rows.append(row)
-    card = estimator.pace.card
-    amounts = ["hours", *([MEMORY] if card else []), "disk (GB)"]
+    amounts = ["hours", MEMORY, "disk (GB)"]
     numbers = pd.DataFrame(rows, columns=["notebook", "runs", "to make", *amounts])
     cells = numbers.set_index("notebook")
     cells = cells.astype(str).assign(**cells[amounts].map("{:,.2f}".format))
@@ -120,37 +124,17 @@ def summary_of(plans: Sequence[Plan], profile: str, estimator: Estimator) -> Tab
     caption = f"Nothing was trained. The {profile} profile, in the order in which it is run."
     notes = [
         f"In all: {numbers['to make'].sum():,} runs to make, in about "
-        f"{numbers['hours'].sum():,.1f} hours at {estimator.pace}.",
-        f"They will take {numbers['disk (GB)'].sum():,.1f} GB under MBDG_HOME, and decoded images "
-        f"up to {_cache_bytes(plans) / GIGABYTE:,.1f} GB more.",
-        *(_about_memory(numbers, card) if card else []),
-        *(f"{plan.notebook} is not counted: {plan.problem}" for plan in plans if plan.problem),
-        *_downloads(plans),
+        f"{numbers['hours'].sum():,.1f} hours at {estimator.pace}. Their weights will take "
+        f"{numbers['disk (GB)'].sum():,.1f} GB under MBDG_HOME.",
+        "These figures are rough. The memory is that of a whole step in float32.",
     ]
-    return Table(cells, numbers, caption, notes)
-
-
-def _about_memory(numbers: pd.DataFrame, card: Card) -> list[str]:
-    notes = [
-        f"The card has {card.free_bytes / GIGABYTE:.3g} GB free. A step that would hold over "
-        f"{card.room / GIGABYTE:.3g} GB is split into smaller passes, and the hours include that."
-    ]
-    for notebook, peak in numbers[["notebook", MEMORY]].itertuples(index=False):
-        if peak * GIGABYTE > card.room:
-            notes.append(f"{notebook} has a run that needs a card of {peak / USABLE_SHARE:.3g} GB.")
-    return notes
-
-
-def _cache_bytes(plans: Sequence[Plan]) -> int:
-    """Image files are decoded once for each size. Two protocols of one folder share that."""
-    arrays = set()
-    for request in (request for plan in plans for request in plan.requests):
-        for pixels in {run.pixels for spec in request.specs for run in (spec, *spec.prerequisites)}:
-            arrays.add(request.data.decoded_bytes(pixels))
-    return sum(arrays)
-
-
-def _downloads(plans: Sequence[Plan]) -> list[str]:
+    too_large = numbers["notebook"][numbers[MEMORY] > (gigabytes or math.inf)]
+    if len(too_large):
+        notes.append(
+            f"Some steps of {', '.join(too_large)} may not fit {gigabytes:g} GB. A step that runs "
+            "out of memory is split into smaller passes, which adds about a third to its time."
+        )
     missing = [name for plan in plans for name in plan.missing_data]
-    commands = dict.fromkeys(map(download_command, missing))
-    return ["To get the data that is lacking:", *(f"  {c}" for c in commands)] if commands else []
+    commands = [f"  {command}" for command in dict.fromkeys(map(download_command, missing))]
+    downloads = ["To get the data that is lacking:", *commands] if commands else []
+    return Table(cells, numbers, caption, [*notes, *problems, *downloads])

@@ -137,7 +137,7 @@ def gain_bars(gains: pd.DataFrame) -> Figure:
 
 
 def add_key_to_published(figure: Figure) -> None:
-    """If any of its `bars` have diamonds."""
+    """Add a key to the published values, if any of the figure's `bars` have diamonds."""
     diamonds = [line for ax in figure.axes for line in ax.lines if line.get_marker() == "D"]
     if diamonds:
         text = "published, at full size (the bars are ours)"

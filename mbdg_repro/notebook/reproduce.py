@@ -36,7 +36,6 @@ from mbdg_repro.notebook.parameters import (
 )
 
 if TYPE_CHECKING:
-    from mbdg_repro.experiments.sweeps.estimate import Estimator
     from mbdg_repro.experiments.tables.tables import Table
     from mbdg_repro.notebook.planning import Plan
 
@@ -84,35 +83,25 @@ class Reproduction:
         }
         return cls(notebooks, checked, folder, figures)
 
-    def require_a_card(self) -> None:
-        """If it trains here, at the papers' size."""
+    def require_a_gpu(self) -> None:
+        """Require a GPU if the batch trains on this machine at the papers' size."""
         trains = any("dry_run" in declared_parameters(notebook) for notebook in self.notebooks)
         if trains and self.checked.executor == "local" and is_full_size(self.checked.profile):
-            from mbdg_repro.experiments.devices import require_a_card
+            from mbdg_repro.experiments.devices import require_a_gpu
 
-            require_a_card(self.checked.profile, self.checked.device)
+            require_a_gpu(self.checked.profile, self.checked.device)
 
-    def plans(
-        self, retrain: bool, tflops: float | None = None, gigabytes: float | None = None
-    ) -> tuple[list["Plan"], "Estimator"]:
-        """Of the notebooks that train, from the cheapest on."""
-        # These load torch, which a smoke check leaves to its kernels.
-        from mbdg_repro.experiments.devices import choose_device
-        from mbdg_repro.experiments.sweeps.estimate import Estimator
-        from mbdg_repro.experiments.sweeps.pace import pace_for
-        from mbdg_repro.notebook.planning import plan_of
+    def plans(self, retrain: bool) -> list["Plan"]:
+        """The plans of the notebooks that train, from the smallest on."""
+        from mbdg_repro.notebook.planning import plan_of  # It loads torch.
 
-        device = self.checked.device if self.checked.executor == "local" else "auto"
-        estimator = Estimator(
-            pace_for(self.checked.profile, choose_device(device), tflops, gigabytes)
-        )
         with patch.dict(os.environ, {RETRAIN: "1"} if retrain else {}):
             plans = [
-                plan_of(notebook, values, estimator)
+                plan_of(notebook, values)
                 for notebook, values in self.notebooks.items()
                 if "dry_run" in declared_parameters(notebook)
             ]
-        return sorted(plans, key=lambda plan: plan.seconds), estimator
+        return sorted(plans, key=lambda plan: plan.size)
 
 
 def plan_all(
@@ -124,6 +113,8 @@ def plan_all(
     gigabytes: float | None = None,
 ) -> "Table":
     """What `reproduce_all` would train, and its cost."""
+    from mbdg_repro.experiments.devices import choose_device
+    from mbdg_repro.experiments.sweeps.estimate import Estimator
     from mbdg_repro.notebook.planning import summary_of
 
     if tflops is not None and not 0 < tflops < math.inf:
@@ -131,8 +122,10 @@ def plan_all(
     if gigabytes is not None and not 0 < gigabytes < math.inf:
         raise InputError(f"--memory must be a number of GB above 0, and not {gigabytes}.")
     batch = Reproduction.of(names, parameters, output)
-    plans, estimator = batch.plans(retrain, tflops, gigabytes)
-    return summary_of(plans, batch.checked.profile, estimator)
+    profile = batch.checked.profile
+    device = batch.checked.device if batch.checked.executor == "local" else "auto"
+    estimator = Estimator(profile, choose_device(device), tflops)
+    return summary_of(batch.plans(retrain), profile, estimator, gigabytes)
 
 
 def reproduce_all(
@@ -148,7 +141,7 @@ def reproduce_all(
         print(plan_all(names, parameters, output, retrain))
         return True
     profile = batch.checked.profile
-    batch.require_a_card()
+    batch.require_a_gpu()
     try:
         batch.folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=batch.folder).close()
@@ -164,7 +157,7 @@ def reproduce_all(
     rewrites = profile != "smoke" and batch.figures == committed_figures()
     if rewrites:
         sys.stderr.write(f"Writing to {batch.figures}. To leave it alone, give --output.\n")
-    plans = {} if profile == "smoke" else {p.notebook: p for p in batch.plans(retrain)[0]}
+    plans = {} if profile == "smoke" else {p.notebook: p for p in batch.plans(retrain)}
     places = {name: place for place, name in enumerate(plans)}
     notebooks = sorted(batch.notebooks, key=lambda path: places.get(path.stem, len(places)))
     outputs = dict.fromkeys(notebooks, batch.figures)

@@ -170,7 +170,7 @@ class Yours(Results):
         return self.kept["images", name]
 
     def show_samples(self, grids: Iterable[Captioned], prefix: str = "") -> None:
-        """They go to a folder that is never committed."""
+        """Show the grids, and save them to a folder that is never committed."""
         for name, figure, caption in grids:
             self.show(f"samples/{prefix}{name}", figure, caption)
 
@@ -199,7 +199,7 @@ def failure_table(failed: Iterable[FailedRun]) -> Table:
 
 
 def failure_notes(failed: Collection[FailedRun]) -> list[str]:
-    """One for each row that lacks runs."""
+    """A note for each row that lacks runs."""
     if not failed:
         return []
     rows = failure_table(failed).numbers.groupby("label", sort=False)

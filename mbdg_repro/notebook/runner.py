@@ -22,7 +22,7 @@ from mbdg_repro.experiments.profiles import is_full_size, profile_settings
 from mbdg_repro.experiments.runs.plan import learns_a_generator, plan
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.runs.settings import share_of
-from mbdg_repro.experiments.runs.trainer import Trainer, require_a_card_for
+from mbdg_repro.experiments.runs.trainer import Trainer, require_a_gpu_for
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.store.record import Record
@@ -57,7 +57,7 @@ class Runner:
         self._unused_settings = set(parameters.run_settings)
 
     def reuse(self, folders: Sequence[ResultsFolder]) -> None:
-        """Their runs need no training, unless weights are wanted. The last is this notebook's."""
+        """Take these folders' runs as made, unless weights are wanted. The last is our own."""
         for folder in folders:
             for record in folder.all_runs():
                 self._known[record.spec.key] = record
@@ -183,17 +183,17 @@ class Runner:
                 raise SystemExit(0)
 
     def train(self, specs: Sequence[RunSpec], data: Benchmark) -> list[Run]:
-        """One after another, in this process. Finished runs are only opened."""
+        """Train the runs one after another, in this process. Finished runs are only opened."""
         self.stop_if_dry(specs, data)
         return self._train(specs, data)
 
     def _train(self, specs: Sequence[RunSpec], data: Benchmark) -> list[Run]:
-        require_a_card_for(specs, self._execution().device)
+        require_a_gpu_for(specs, self._execution().device)
         trainer = Trainer(data, choose_device(self.device), self.shows_progress)
         return [trainer.train(spec) for spec in specs]
 
     def make(self, specs: Sequence[RunSpec], data: Benchmark, *, more: bool = False) -> None:
-        """With the notebook's executor. A dry run stops here, unless `more` runs follow.
+        """Train with the notebook's executor. A dry run stops here, unless `more` runs follow.
 
         A run that fails is noted in `failures`, and spares the others.
         """
@@ -251,7 +251,7 @@ class Runner:
         return records
 
     def _as_known(self, spec: RunSpec) -> RunSpec:
-        """With the name of a record that serves for it, if there is one."""
+        """The spec with the name of a record that serves for it, if there is one."""
         for candidate in (fully_scored(spec), spec):
             if candidate.key in self._known:
                 name = self._known[candidate.key].spec.stored_as
@@ -280,7 +280,7 @@ class Runner:
         options = parse_flags(shlex.split(parameters.slurm))
         device = parameters.device
         if device == "auto" and parameters.executor == "local" and not self.is_full_size:
-            # The laptop profile has a few runs at the papers' size, and wants no card for them.
+            # The laptop profile has a few runs at the papers' size, and wants no GPU for them.
             device = choose_device(device).type
         return Execution.of(parameters.executor, None, options, device)
 
@@ -289,8 +289,8 @@ class Runner:
         unknown = [spec for spec in unrecorded if spec.key not in self._known]
         self.requests.append(Request(data, specs, unknown, unrecorded))
         if get_ipython() is not None:  # A batch sums up all its notebooks' requests itself.
-            costs, pace = self._execution().estimate(unknown, data, self.parameters.profile)
-            display(cost_table(specs, costs, pace))
+            seconds, pace = self._execution().estimate(unknown, data, self.parameters.profile)
+            display(cost_table(specs, seconds, pace))
 
     def _load(self, name: str) -> Benchmark:
         """A dry run can do without the images."""

@@ -56,7 +56,7 @@ def _classes_in_turn(split: Split, first: int, classes: int) -> Split:
 
 
 def sample_grids(data: Benchmark, records: Sequence[Record]) -> Iterator[Captioned]:
-    """From the first trial's G and DDG, of the runs that hold out the latest domain."""
+    """Grids from the first trial's G and DDG, of the runs that hold out the latest domain."""
     if not all(is_finished(record.spec) for record in records):
         print("The sample grids need weights, which records lack. --retrain draws them.")
         return

@@ -34,6 +34,7 @@ from mbdg_repro.notebook.parameters import (
     find_notebooks,
     read_parameters,
     recorded_parameters,
+    smoke_runs,
 )
 from mbdg_repro.notebook.plots import use_theme
 from mbdg_repro.notebook.results import RECORDED, YOURS, Page, Recorded, Yours
@@ -93,6 +94,7 @@ class Study(Runner, Page):
         if root and self._earlier:
             self.reuse([*map(ResultsFolder, sorted(root.glob("*/"))), self._earlier])
 
+        self._usual_runs = smoke_runs(notebook)
         self.recorded = Recorded(name, destination)
         self._recorded_runs = self.recorded.of_notebook(runs_of or name)
         self.yours = Yours(
@@ -108,27 +110,20 @@ class Study(Runner, Page):
         use_theme()
 
     def domain(self, data: Benchmark, name: str) -> str:
-        """As a `Runner`'s, but papermill's number 1 may have been typed as the domain 01."""
+        """The domain of that name. papermill's number 1 may have been typed as the domain 01."""
         given = self._values.get("held_out")
         if isinstance(given, int | float) and str(given) == str(name):
             name = as_typed(given, data.domains)
         return super().domain(data, name)
 
     def is_only_a_check(self, runs: Sequence[Run | Record] = ()) -> bool:
-        """Whether these are smoke runs of the recorded experiment, with nothing changed.
+        """Whether these are the notebook's own smoke runs, with no parameter or setting changed.
 
         Such runs are too short to learn, so a notebook then goes on with the recorded ones.
         """
-        if not self.is_smoke or self.changed or self.failures:
-            return False
-        recorded = [_settings(record.spec) for record in self._recorded_runs.all_runs()]
-        for record in _records(runs) if recorded else []:
-            spec = record.spec
-            asked = {"algorithm": spec.algorithm, **spec.changed}.items()
-            is_recorded = any(asked <= settings.items() for settings in recorded)
-            if record.evaluations and not is_recorded:
-                return False
-        return True
+        names = {record.spec.key for record in _records(runs)}
+        is_unedited = self._usual_runs is None or names <= set(self._usual_runs)
+        return self.is_smoke and is_unedited and not (self.changed or self.failures)
 
     def keep_runs(self, name: str, runs: Sequence[Run | Record]) -> None:
         records = _records(runs)
@@ -187,7 +182,7 @@ class Study(Runner, Page):
         self.keep_images(name, **{spec.key: images[spec.key] for spec in specs})
 
     def show_yours(self, records: Sequence[Record]) -> None:
-        """Their last step, and that of the recorded runs. A mere check is folded away."""
+        """Show the runs' last step beside the recorded runs'. A mere check is folded away."""
         if not records or self.yours.is_recorded:
             return
         if self.is_only_a_check(records):
@@ -215,12 +210,6 @@ def _show_figures_inline() -> None:
         shell.run_line_magic("matplotlib", "inline")  # type: ignore[union-attr]
 
 
-def _settings(spec: RunSpec) -> dict[str, Any]:
-    values = dict(spec) | spec.hyperparameters | spec.changed
-    of_generator = _settings(spec.generator) if spec.generator else {}
-    return values | {OF_GENERATOR + name: value for name, value in of_generator.items()}
-
-
 def _records(runs: Sequence[Run | Record]) -> list[Record]:
     return [run.record if isinstance(run, Run) else run for run in runs]
 
@@ -234,6 +223,6 @@ def _require_settings(parameters: Parameters, varies: Collection[str]) -> None:
 
 
 def _subfolder(changed: Mapping[str, Any]) -> str:
-    """So that a changed parameter never overwrites the usual results."""
+    """A folder's name, so that a changed parameter never overwrites the usual results."""
     readable = "_".join(f"{name}={value}" for name, value in changed.items())
     return re.sub(r"[^\w=+.-]+", "-", readable).strip("-")[:200]

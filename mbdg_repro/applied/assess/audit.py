@@ -180,13 +180,13 @@ def _measure(
 
 
 def _answer(logits: Tensor, predictor: Predictor) -> str:
-    """As `predict` gives it."""
+    """The label and its probability, as `predict` gives them."""
     label = int(logits.argmax())
     return f"{predictor.classes[label]}, {predictor.probabilities(logits[None])[0, label]:.0%}"
 
 
 def _beats_chance(measured: Sequence[tuple[Tensor, Tensor, NDArray[Any]]]) -> bool:
-    """From each domain's answers, labels and units. One class alone cannot show it."""
+    """Whether the domains' answers beat guessing. One class alone cannot show that."""
     answers, labels, units = (np.concatenate(each) for each in zip(*measured, strict=True))
     recalls = [np.mean(answers[labels == label] == label) for label in np.unique(labels)]
     sizes = np.array([effective_images(labels, units)])
@@ -212,7 +212,7 @@ def _transformations(
 
 
 def _name_of_its_g(run: Run | None) -> str | None:
-    """If the run has one that it can rebuild."""
+    """The name of the run's G, if it has one that it can rebuild."""
     specs = [] if run is None else [run.record.spec, *run.record.spec.members.values()]
     name = next((spec.name_of_g for spec in specs if spec.name_of_g), None)
     if run and name and name.startswith(OWN) and run.function is None:

@@ -18,7 +18,6 @@ from mbdg_repro.experiments.runs.trainer import Trainer
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.sweeps.jobs import unfinished
 from mbdg_repro.experiments.sweeps.launch import Execution, fetch_for
-from mbdg_repro.experiments.sweeps.local import slots
 from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables.tables import duration
 
@@ -74,7 +73,7 @@ def compare(
     # Without a held-out domain to report on, only what is shipped trains on all the domains.
     finals = [candidate.final for candidate in planned]
     if progress or dry_run:
-        cost = _cost(execution, specs + finals, data)
+        cost = _cost(execution, specs + finals, data, dry_run)
         print(*(f"  {candidate.title}" for candidate in planned), cost, sep="\n", file=sys.stderr)
     if dry_run:
         return None
@@ -139,13 +138,12 @@ def _without(candidates: list[Candidate], causes: Mapping[str, str]) -> list[Can
     return rest
 
 
-def _cost(execution: Execution, specs: Sequence[RunSpec], data: Benchmark) -> str:
-    costs, pace = execution.estimate(specs, data, specs[0].profile)
-    if not costs:
+def _cost(execution: Execution, specs: Sequence[RunSpec], data: Benchmark, is_dry: bool) -> str:
+    count = len(unfinished(specs))
+    if not count:
         return "Every run is in the store."
-    total = sum(cost.seconds for cost in costs.values())
-    text = f"At most {len(costs)} runs to make: about {duration(total)} at {pace}"
-    if execution.executor == "local":
-        count = len(slots(unfinished(specs), execution.device, execution.workers))
-        text += f", or {duration(total / count)} for {count} workers" if count > 1 else ""
-    return f"{text}. If it is stopped, the same command goes on."
+    if not is_dry:
+        return f"At most {count} runs to make. If it is stopped, the same command goes on."
+    seconds, pace = execution.estimate(specs, data, specs[0].profile)
+    total = duration(sum(seconds.values()))
+    return f"At most {count} runs to make: roughly {total} at {pace}. The workers share it."

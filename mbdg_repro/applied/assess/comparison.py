@@ -7,7 +7,7 @@ import pandas as pd
 
 from mbdg_repro.applied.assess import pages, ranking
 from mbdg_repro.applied.assess.contenders import METRICS
-from mbdg_repro.applied.assess.ranking import Standing
+from mbdg_repro.applied.assess.ranking import Ranking
 from mbdg_repro.applied.shipping.scores import describe_missed, score_parts, unseen_by
 from mbdg_repro.core.errors import RunError
 from mbdg_repro.experiments.runs.run import Run, open_run
@@ -17,8 +17,8 @@ from mbdg_repro.experiments.tables.tables import Table, percent
 from mbdg_repro.experiments.tables.warnings import SIGNS_OF_TRAINING, describe_repeats
 
 
-class Comparison(Standing):
-    """Its public parts are `run`, `candidates`, `expected`, `warnings`, `summary` and `report`."""
+class Comparison(Ranking):
+    """The result of `compare`: `run`, `candidates`, `expected`, `warnings`, `summary`, `report`."""
 
     @property
     def run(self) -> Run:
@@ -121,7 +121,7 @@ class Comparison(Standing):
         return self.table()._repr_html_()
 
     def _images_left_out(self) -> dict[str, int]:
-        """Of each domain, when it was the one that a run did not train on."""
+        """The number of repeated images that were not scored, in each held-out domain."""
         counts = {name: own.repeats.get("train", 0) for name, own in self.folds.domains.items()}
         return {name: count for name, count in counts.items() if count}
 

@@ -68,7 +68,7 @@ class Contender:
 
     @property
     def spec(self) -> RunSpec:
-        """Of the run to ship."""
+        """The spec of the run to ship."""
         finals = [member.final for member in self.members]
         if len(finals) == 1 and self.threshold is None:
             return finals[0]
@@ -101,7 +101,7 @@ class Folds:
         return [*singles, self._ensemble(able)] if len(able) > 1 else singles
 
     def evaluate(self, contender: Contender) -> pd.DataFrame:
-        """In the form of `Run.evaluate`."""
+        """The contender's scores, in the form of `Run.evaluate`."""
         rows = []
         for name, labels in self.labels.items():
             logits = contender.logits[name].numpy()
@@ -184,7 +184,7 @@ class Folds:
         return {metric: np.array([own[metric] for own in scored]) for metric in METRICS}
 
     def _shifts(self, logits: Mapping[str, Tensor], scored: str) -> Tensor:
-        """Of the threshold that a domain is scored at.
+        """What the threshold that a domain is scored at adds to the logits.
 
         One that is chosen for a sensitivity is the one that is shipped. One that is chosen for the
         score would flatter it, so the domain has no part in that.
@@ -194,7 +194,7 @@ class Folds:
         return shifts_of(self._threshold(logits, names), self.data.classes)
 
     def _threshold(self, logits: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Value]:
-        """From those domains. If the user names no class, it is stated for the second."""
+        """The threshold that those domains give. It is for the second class, if none is named."""
         named = self.goal.positive
         positive = 1 if named is None else named
         joined = torch.cat([logits[name] for name in names])

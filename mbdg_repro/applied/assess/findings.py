@@ -42,7 +42,7 @@ class Example:
 
 @dataclass(frozen=True, repr=False)
 class Audit:
-    """Its public parts are `numbers`, `summary` and `report`."""
+    """The result of `audit`. Its public parts are `numbers`, `summary` and `report`."""
 
     model: str
     data: Benchmark
@@ -62,22 +62,23 @@ class Audit:
     """The class that it gives every image, if it never gives another."""
 
     def finding(self) -> list[str]:
-        """Two sentences."""
+        """What the model does with these images, and the G that moves its answers most."""
         flips = self._flip_rates()
         most = max(flips, key=lambda name: flips[name])
         accuracy = self._accuracies()["accuracy"]
         if self.only_answer is not None:
             first = (
                 f"The model gives one answer, {self.only_answer}, to every image. Unless they are "
-                "all of that class, it is of no use here, however seldom it flips."
-            )
+                "all of that class, it is of no use here, however seldom it flips. "
+                f"{self.site or ''}"
+            ).strip()
         elif self.site is not None:
             first = str(self.site)
         elif accuracy is None:
             first = "The model may know all of these images, so its accuracy is not measured."
         else:
             doubt = "" if self.beats_chance else ", which does not show that it beats guessing"
-            first = f"The model reads {accuracy:.0%} of these images rightly{doubt}."
+            first = f"The model classifies {accuracy:.0%} of these images correctly{doubt}."
         does = self.words[most].removeprefix(f"The G called {most} ")
         second = f"The model's answers change most, for {flips[most]:.0%} of the images, under"
         return [first, f"{second} the G called {most}, which {does}"]
@@ -86,10 +87,10 @@ class Audit:
         run = self.run
         if run is None and self.site is None and len(self.data.domains) > 1:
             return on_data("compare", self.data, with_paths)
+        if run and self.site is not None and _gains_from_centring(run):
+            return on_run("adapt", run, self.data.origin.data if with_paths else "DATA", with_paths)
         if run is None or self.only_answer is not None or self.beats_chance is False:
             return f"{PROGRAM} compare TRAINING_IMAGES"
-        if self.site is not None and _gains_from_centring(run):
-            return on_run("adapt", run, self.data.origin.data if with_paths else "DATA", with_paths)
         if self.beats_chance is None:
             return on_run("evaluate", run, "NEW_LABELLED_IMAGES", with_paths)
         return on_run("export", run, "classifier.pt2", with_paths)

@@ -78,14 +78,14 @@ def write(path: PathLike, title: str, sections: Sequence[Section]) -> None:
 
 
 def of_data(contents: Mapping[str, Any]) -> Section:
-    """From what `inspect` gives."""
+    """The section on the data, from what `inspect` gives."""
     counts = class_counts(contents)
     table = Table(counts.map("{:,}".format), counts, "Images of each class in each domain.")
     return Section("The data", tables=[table], warnings=contents["warnings"])
 
 
 def of_scores(scores: pd.DataFrame, about: str) -> Section:
-    """From what `evaluate` gives."""
+    """The section on the errors, from what `evaluate` gives."""
     if scores.empty:
         return Section(
             "Errors", ["The run trained on every one of these images, so none is scored."]
@@ -99,9 +99,10 @@ def of_scores(scores: pd.DataFrame, about: str) -> Section:
         *(_confusions(row.domain, row.confusion) for row in rows),
     ]
     meaning = (
-        "A class's recall is the share of its images that are read rightly. Balanced accuracy is "
-        "the mean of the recalls, so a small class counts as much as a large one. AUROC is the "
-        "chance that an image of a class gets a higher probability of it than another image does."
+        "A class's recall is the share of its images that are classified correctly. Balanced "
+        "accuracy is the mean of the recalls, so a small class counts as much as a large one. "
+        "AUROC is the chance that an image of a class gets a higher probability of it than another "
+        "image does."
     )
     return Section("Errors", [f"{about} {meaning}"], tables)
 
@@ -177,7 +178,7 @@ def on_run(verb: str, run: Run, argument: str, with_paths: bool) -> str:
 
 
 def on_data(verb: str, data: Benchmark, with_paths: bool) -> str:
-    """With the options that the data was loaded with."""
+    """A command on the data, with the options that it was loaded with."""
     origin = data.origin
     options = [f"--map-class={old}={new}" for old, new in origin.class_map.items()]
     options += [f"--column={role}={name}" for role, name in origin.columns.items()]

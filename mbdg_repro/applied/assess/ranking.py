@@ -16,7 +16,7 @@ from mbdg_repro.experiments.datasets.catalog import is_users_own
 from mbdg_repro.experiments.runs.run import open_run
 
 
-class Standing:
+class Ranking:
     def __init__(
         self, shortlist: Sequence[Candidate], folds: Folds, left_out: Mapping[str, str]
     ) -> None:
@@ -57,21 +57,18 @@ class Standing:
         return self.folds.evaluate(self.leader)
 
 
-def finding(result: Standing) -> list[str]:
+def finding(result: Ranking) -> list[str]:
     """The choice, and what to expect of it."""
     metric = result.metric.replace("_", " ")
     span = result.expected[result.metric]
-    if result.winner is None and _is_smoke(result):
-        return [
-            "No model is recommended. The smoke profile only checks the code, and its runs are too "
-            "short to learn, so these scores say nothing about your images."
-        ]
+    too_short = "The smoke profile only checks the code, and its runs are too short to learn."
     if result.winner is None:
         return [
             "No model is recommended, since none is clearly better than chance at a new domain.",
             f"The best has a {metric} of {span['mean']:.0%}, and one answer to every image has "
             f"{result.chance:.0%}. With so many candidates, and your numbers of images and "
             f"groups, luck alone can reach {min(1, result.choice.needed):.0%}.",
+            *[too_short] * _is_smoke(result),
             *_sensitivity(result),
         ]
     return [
@@ -82,7 +79,7 @@ def finding(result: Standing) -> list[str]:
     ]
 
 
-def _sensitivity(result: Standing) -> list[str]:
+def _sensitivity(result: Ranking) -> list[str]:
     positive = result.folds.goal.positive
     if positive is None:
         return []
@@ -94,7 +91,7 @@ def _sensitivity(result: Standing) -> list[str]:
     return [f"For {result.data.classes[positive]}, your domains gave {' and '.join(scores)}."]
 
 
-def next_command(result: Standing, with_paths: bool) -> str:
+def next_command(result: Ranking, with_paths: bool) -> str:
     if result.winner is None:
         return on_data("compare" if _is_smoke(result) else "inspect", result.data, with_paths)
     run = open_run(result.winner.spec.key)
@@ -103,11 +100,11 @@ def next_command(result: Standing, with_paths: bool) -> str:
     return on_run("adapt", run, "FOLDER_OF_THE_NEW_SITE", with_paths)
 
 
-def _is_smoke(result: Standing) -> bool:
+def _is_smoke(result: Ranking) -> bool:
     return all(candidate.final.profile == "smoke" for candidate in result.shortlist)
 
 
-def details(result: Standing) -> list[str]:
+def details(result: Ranking) -> list[str]:
     finals = [candidate.final for candidate in result.shortlist]
     names = dict.fromkeys(filter(None, (spec.transformation for spec in finals)))
     lines = [in_words(name) for name in names]
@@ -133,7 +130,7 @@ def details(result: Standing) -> list[str]:
     return lines
 
 
-def _about_the_winner(result: Standing) -> list[str]:
+def _about_the_winner(result: Ranking) -> list[str]:
     winner = result.leader
     best = result.contenders[result.choice.best]
     lines = []

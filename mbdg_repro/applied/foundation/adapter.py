@@ -40,18 +40,13 @@ class FeatureGenerator(Generator):
     limits = (-math.inf, math.inf)
 
     def __init__(self, size: int, variation_size: int) -> None:
-        super().__init__((1, size), HIDDEN)
+        super().__init__()
+        self.offset = nn.Parameter(torch.zeros(1, 1, 1))  # It is unused, and stored runs have it.
         self.encoder = nn.Sequential(nn.Flatten(), perceptron(size, HIDDEN, variation_size))
         self.decoder = perceptron(size + variation_size, HIDDEN, size)
 
     def encode(self, images: Tensor) -> Tensor:
         return self.encoder(images)
 
-    def paint(self, semantics: Tensor, appearance: Tensor) -> Tensor:
-        return self.decoder(torch.cat([semantics, appearance], dim=1))[:, None, :, None]
-
     def decode(self, semantics: Tensor, variation: Tensor) -> Tensor:
-        return self.paint(semantics, variation)
-
-    def start_at_mean_colour(self, images: Tensor) -> None:
-        """Features have no colour."""
+        return self.decoder(torch.cat([semantics, variation], dim=1))[:, None, :, None]

@@ -1,15 +1,14 @@
 """Training on a frozen backbone's stored features: all that a run then does otherwise."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mbdg_repro.applied.foundation.adapter import Adapter, FeatureGenerator
-from mbdg_repro.applied.foundation.stem import CHUNK, Stem, StoredDraws
+from mbdg_repro.applied.foundation.stem import CHUNK, Stem
 from mbdg_repro.core.errors import InputError, RunError
 from mbdg_repro.core.methods.base import ALGORITHMS, Task
 from mbdg_repro.core.methods.ddg_algorithms import DDG
@@ -19,13 +18,10 @@ from mbdg_repro.experiments.backbones.by_name import kind_of
 from mbdg_repro.experiments.datasets.benchmark import Benchmark, Domain, Split
 from mbdg_repro.experiments.runs.inputs import Finder, Inputs
 from mbdg_repro.experiments.runs.predictor import Predictor
-from mbdg_repro.experiments.runs.rehearsal import hollow_featurizer
 from mbdg_repro.experiments.runs.revisions import revision_of
-from mbdg_repro.experiments.runs.transformations import roles_of_g
 from mbdg_repro.experiments.spec import BACKBONE, RunSpec
 from mbdg_repro.experiments.store.folder import open_record
 from mbdg_repro.experiments.store.record import Record
-from mbdg_repro.experiments.sweeps.jobs import is_finished
 
 OF_PIXELS = ("warp", "tint", "blurred_weight", "adversarial_weight", "pretrained")
 """DDG's settings that need images. Features have a decoder of their own."""
@@ -142,24 +138,6 @@ class StoredFeatures(Inputs):
             return predictor.outputs(features)
         finally:
             _attach(frozen, network)
-
-    def rehearse(
-        self, image: Tensor, G: Transformation | None
-    ) -> tuple[Tensor, Transformation | None, Featurizer]:
-        draws = self.spec.stored_draws
-        self.backbone = hollow_featurizer(self.spec.needs[BACKBONE], image.shape[1])
-        features = image.new_empty(1, 1 + draws, self.backbone.size, 1)
-        return features, G and StoredDraws(draws), self.backbone
-
-    def to_compute(self, sizes: Mapping[str, int], sources: Sequence[str]) -> dict[Any, int]:
-        """A finished run of the backbone is taken to have left its features in the cache."""
-        spec = self.spec
-        backbone = spec.needs[BACKBONE]
-        parts: dict[Any, int] = {} if is_finished(backbone) else {backbone.key: sum(sizes.values())}
-        G = (spec.name_of_g, spec.strength, *(spec.needs[r].key for r in roles_of_g(spec).values()))
-        for name, draw in product(sources, range(spec.stored_draws)):
-            parts[backbone.key, G, name, draw] = sizes[name]
-        return parts
 
 
 def _attach(backbone: Featurizer | None, networks: nn.Module) -> None:

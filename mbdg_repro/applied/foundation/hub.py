@@ -55,7 +55,7 @@ def describe(spec: RunSpec) -> dict[str, Any]:
 
 
 def _describe_timm(folder: Path) -> dict[str, Any]:
-    """As timm's loader reads the file. The pooling is an argument that timm saves apart."""
+    """The model's description, as timm's loader reads it. timm saves the pooling apart."""
     config = json.loads((folder / CONFIGURATION).read_bytes())
     usual = config.get("pretrained_cfg", config)
     options = dict(config.get("model_args") or {})

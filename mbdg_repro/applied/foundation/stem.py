@@ -81,7 +81,7 @@ class FeatureCache:
         self._unsaved = []
 
     def lock(self, keys: Sequence[int]) -> BaseFileLock:
-        """For the process that computes these, so that a sweep's workers share the work."""
+        """A lock for the process that computes these rows, so that workers share the work."""
         store_folder(CACHE, "features")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -128,7 +128,7 @@ class Piece:
 
 
 class Stem:
-    """Of the classifier `spec`. `digests` has the digest of the weights of each run it needs."""
+    """The frozen backbone of `spec`. `digests` has the weights' digest of each run it needs."""
 
     def __init__(
         self,
@@ -172,7 +172,7 @@ class Stem:
         return replace(images, array=piece.rows().numpy(), rows=rows, pixels=None)
 
     def pieces(self, data: Benchmark, G: Transformation | None) -> dict[str, list[Piece]]:
-        """By domain. Only the run's own domains pass through G."""
+        """The images to compute, by domain. Only the run's own domains pass through G."""
         pieces = {}
         for name in data.domains:
             # Trial 0's order depends on the pixels alone, so every trial has the same draws.

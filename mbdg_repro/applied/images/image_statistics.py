@@ -17,12 +17,12 @@ MEASURES = {
     "sharpness": f"at {SIDE} pixels, the step between neighbours, in percent of the contrast",
     "size": "the side of a square with as many pixels as the file has",
 }
-Looks = dict[str, tuple[float, ...]]
+Statistics = dict[str, tuple[float, ...]]
 """For each measure: its lower quartile, its median and its upper quartile over the images."""
 
 
 @truncated_images(allowed=True)
-def looks_of(files: Iterable[Path], white: White) -> Looks:
+def statistics_of(files: Iterable[Path], white: White) -> Statistics:
     quartiles = np.quantile([_measure(file, white) for file in files], [0.25, 0.5, 0.75], axis=0)
     return dict(zip(MEASURES, map(tuple, quartiles.T.tolist()), strict=True))
 

@@ -137,7 +137,7 @@ def _items(domain: str, dataset: Any) -> Iterator[tuple[Image.Image, str]]:
 
 
 def _as_image(image: Any) -> Image.Image:
-    """From Pillow's, a tensor of (C, H, W), or an array of (H, W, C)."""
+    """An image, from Pillow's, a tensor of (C, H, W), or an array of (H, W, C)."""
     if isinstance(image, Image.Image):
         return as_rgb(image)
     values = torch.as_tensor(image).detach().cpu()

@@ -135,7 +135,7 @@ def _textures(images: Tensor) -> Tensor:
 
 
 def _confusion(features: Tensor, labels: Tensor, origins: Tensor) -> Tensor:
-    """Of ridge regression, by cross-validation with each origin on one side. Rows sum to 1."""
+    """The confusion matrix of ridge regression, cross-validated by origin. Rows sum to 1."""
     folds = origins.unique(return_inverse=True)[1] % FOLDS
     targets = F.one_hot(labels).float()
     answers = torch.empty_like(targets)

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.model_selection import GroupKFold
 from torch import Tensor, nn
 
 from mbdg_repro.applied.images.opening import Unlabelled
@@ -92,7 +91,7 @@ class Adaptation:
         return member_features(self.members, self.predictor, data, sample)
 
     def examples(self, data: Benchmark) -> Examples:
-        """Without those that the data sets aside for testing, or that the run trained on."""
+        """The labelled images, without those for testing or that the run trained on."""
         if data.families[0] != "images":
             raise InputError(f"The labelled images must be files, and {data.name} has none.")
         positions = self.predictor.class_positions(data)
@@ -137,7 +136,7 @@ class Adaptation:
         return heads, centring
 
     def logits(self, heads: Sequence[nn.Module], features: Sequence[Tensor]) -> Tensor:
-        """Without any threshold."""
+        """The ensemble's logits under these heads, without any threshold."""
         return self.ensemble.from_logits([h(own) for h, own in zip(heads, features, strict=True)])
 
     def refit(
@@ -175,6 +174,8 @@ class Adaptation:
 
     def _cross_validated(self, heads: Heads, examples: Examples, site: Sequence[Tensor]) -> Tensor:
         """Each example's logits, from a refit without it, its copies and its group."""
+        from sklearn.model_selection import GroupKFold  # It is slow to import.
+
         count = min(MOST_FOLDS, len(np.unique(examples.groups)))
         logits = torch.empty(len(examples.labels), len(self.predictor.classes))
         for kept, left_out in GroupKFold(count).split(examples.labels, groups=examples.groups):

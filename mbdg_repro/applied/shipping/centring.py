@@ -72,7 +72,7 @@ class Centring:
 
 
 def centre(logits: Sequence[Tensor], anchors: Sequence[Anchors], shares: Tensor) -> Centring:
-    """Each member's logits on the site's images, its anchors, and its weight in the ensemble."""
+    """The shift of each member's bias, from its logits at the site, its anchors and its weight."""
     count = len(logits[0])
     nothing = [torch.zeros(logits[0].shape[1]) for _ in logits]
     if count < FEWEST_IMAGES:
@@ -108,7 +108,7 @@ def _shifts(logits: Sequence[Tensor], anchors: Sequence[Anchors], shares: Tensor
 
 
 def _kurtoses(logits: Sequence[Tensor]) -> Tensor:
-    """Of each member's log-odds of two classes."""
+    """The kurtosis of each member's log-odds of two classes."""
     odds = torch.stack([own[:, 1] - own[:, 0] for own in logits])
     squares = (odds - odds.mean(dim=1, keepdim=True)).square()
     return squares.square().mean(dim=1) / squares.mean(dim=1).square()

@@ -26,7 +26,7 @@ ENSEMBLE, THRESHOLDED, ADAPTED = "ensemble", "thresholded", "adapted"
 
 
 class CombinedRun(Run):
-    """Its own weights are only its members' heads. The rest stays in their runs."""
+    """A run whose own weights are its members' heads. The rest stays in their runs."""
 
     @property
     def members(self) -> list[Run]:
@@ -60,7 +60,7 @@ class CombinedRun(Run):
         return replace(predictor, threshold=threshold, sought=sought)
 
     def transformation(self, device: str = "cpu") -> Transformation:
-        """That of the first member which has one."""
+        """The G of the first member that has one."""
         members = self.members
         with_g = [member for member in members if member.record.spec.name_of_g]
         return (with_g or members)[0].transformation(device)
@@ -113,7 +113,7 @@ def combined_spec(
 
 
 def heads_of(spec: RunSpec, members: Sequence[Run]) -> dict[str, Tensor]:
-    """As the members were trained."""
+    """The members' heads, as they were trained."""
     return Ensemble(spec, [member.model() for member in members]).heads.state_dict()
 
 
@@ -152,7 +152,7 @@ def _digest_of(members: Sequence[Run]) -> str:
 
 
 def gather(runs: Iterable[Run]) -> None:
-    """Each of them, and those of the runs it needs that lie beside it."""
+    """Copy runs into the store, with those that they need and that lie beside them."""
     for run in runs:
         for spec in run.record.spec.prerequisites:
             beside = RunFolder(run.path.parent / spec.key)

@@ -62,7 +62,7 @@ class WithProbabilities(nn.Module):
 
 
 def export(run: Run, selection: str | None, path: Path) -> None:
-    """As ONNX if `path` ends in .onnx, and otherwise for `torch.export.load`."""
+    """Write the classifier as ONNX if `path` ends in .onnx, or else for `torch.export.load`."""
     predictor = run.predictor("cpu", selection)
     how = predictor.preprocessing
     module = predictor.network
@@ -166,7 +166,7 @@ def _require_onnx(module: str) -> None:
 
 
 def open_exported(path: Path) -> tuple[Predictor, str]:
-    """It runs on the CPU. The second value is the name of the run that it came from."""
+    """An exported classifier, on the CPU, and the name of the run that it came from."""
     as_onnx = path.suffix.lower() == ONNX
     if as_onnx:
         _require_onnx("onnxruntime")

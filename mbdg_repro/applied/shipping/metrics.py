@@ -28,7 +28,7 @@ COLUMNS = [
 
 
 def positive_class(classes: Sequence[str], asked: str | None = None) -> int | None:
-    """Of two classes: the one that is looked for. Only the user can say which."""
+    """The position of the class that is looked for, of two. Only the user can say which."""
     if asked is None:
         return None
     if len(classes) != 2:
@@ -44,7 +44,7 @@ def all_scores(
     positive: int | None = None,
     groups: Array | None = None,
 ) -> dict[str, Any]:
-    """Those of the confusion matrix, and more. A score that the images cannot give is NaN.
+    """Every score, with its interval. A score that the images cannot give is NaN.
 
     With `groups`, each interval is widened to cover that of resampling whole groups. The AUROC's
     is always.
@@ -94,7 +94,7 @@ def effective_images(labels: Array, groups: Array, balanced: bool = True) -> flo
 
 
 def _auroc(areas: Array, labels: Array, groups: Array) -> dict[str, float]:
-    """From each class's area against the rest. Their intervals are added in squares."""
+    """The mean of each class's area against the rest. Their intervals are added in squares."""
     known = np.flatnonzero(~np.isnan(areas))
     if not len(known):
         return dict.fromkeys(["auroc", "auroc_low", "auroc_high"], np.nan)

@@ -90,7 +90,7 @@ def ensemble_shares(means: NDArray[Any]) -> NDArray[Any]:
 def choose_threshold(
     log_odds: Array, is_positive: Array, domains: Array, sensitivity: float | None = None
 ) -> float:
-    """For the best balanced accuracy, or else the highest that reaches `sensitivity`.
+    """The threshold with the best balanced accuracy, or the highest that reaches `sensitivity`.
 
     Each domain counts the same, however many images it has.
     """

@@ -46,7 +46,7 @@ def evaluate(run: Run, predictor: Predictor, data: Benchmark, positive: str | No
 
 
 def unseen_by(run: Run, data: Benchmark) -> list[Part]:
-    """Of the run's own data, or of any other. There, its training images are known by sight.
+    """The parts of `data` that the run never trained on. Other data is checked by fingerprints.
 
     The labelled images that it was adapted on are left out too.
     """
@@ -103,7 +103,7 @@ def _site_of(domain: str, data: Benchmark) -> str:
 
 
 def own_parts(domains: Iterable[Domain], held_out: Sequence[str]) -> list[Part]:
-    """Of a run's own data: what training scored."""
+    """The parts of a run's own data that training scored."""
     parts = []
     for domain in domains:
         scored = {"train": "held out"} if domain.name in held_out else {"validation": "validation"}
@@ -115,7 +115,7 @@ def own_parts(domains: Iterable[Domain], held_out: Sequence[str]) -> list[Part]:
 
 
 def unseen_parts(data: Benchmark, pixels: int, traces: Mapping[str, Tensor] | None) -> list[Part]:
-    """Of any other data: all but what `traces` of the training images rule out."""
+    """The parts of any other data, without what `traces` of the training images rule out."""
     parts = []
     for name in data.domains:
         domain = data.domain(name, 0, pixels)
@@ -184,7 +184,7 @@ def describe_missed(scores: pd.DataFrame) -> list[str]:
 
 
 def scores_table(scores: pd.DataFrame) -> Table:
-    """Of what `score_parts` gives."""
+    """A table of what `score_parts` gives."""
     cells = pd.DataFrame({"part": scores["part"], "images": scores["images"].map("{:,}".format)})
     for name, ends in INTERVALS.items():
         if name in scores:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mbdg_repro.applied.images.image_statistics import looks_of
+from mbdg_repro.applied.images.image_statistics import statistics_of
 from mbdg_repro.applied.shipping.centring import Anchors
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.seeding import stream
@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 REMEDY = "Repeat the command that made the run, which writes that list and takes no step."
 
 
-def remember(run: Run, data: ImageBenchmark, device: str, afresh: bool) -> None:
-    """After training. Unless `afresh`, only what is missing or damaged is written."""
+def describe_training_images(run: Run, data: ImageBenchmark, device: str, afresh: bool) -> None:
+    """Store their fingerprints and statistics. Unless `afresh`, only what is lacking is written."""
     folder = RunFolder(run.path)
     store_folder(PRIVATE)
     trained = {domain.name: domain.train for domain in data.sources_for(run.record.spec)}
@@ -49,7 +49,7 @@ def _site(run: Run, data: ImageBenchmark, trained: dict[str, Split], device: str
     anchors = Anchors.of(logits, _labels_of(samples))
     return {
         "looks": {
-            name: looks_of(data.some_files(name, per_domain), data.white) for name in trained
+            name: statistics_of(data.some_files(name, per_domain), data.white) for name in trained
         },
         "classes": _labels_of(list(trained.values())).bincount(minlength=len(data.classes)),
         "means": anchors.means,
@@ -70,7 +70,7 @@ def _labels_of(splits: Sequence[Split]) -> Tensor:
 
 
 def traces_of(folder: RunFolder, images: str) -> dict[str, Tensor] | None:
-    """None, with a warning, for a run that was copied without them. Damaged ones are an error.
+    """The stored fingerprints, or None and a warning if the run was copied without them.
 
     Args:
         images: what they are of, such as "training images".
@@ -93,7 +93,7 @@ def traces_of(folder: RunFolder, images: str) -> dict[str, Tensor] | None:
 
 
 def training_traces(run: Run, data: Benchmark) -> dict[str, Tensor] | None:
-    """If `data` is the run's own, its split is rebuilt, and no stored list is needed."""
+    """Fingerprints of the training images. If `data` is the run's own, its split gives them."""
     spec = run.members[0].record.spec
     if data.fingerprint != spec.fingerprint:
         return traces_of(run.training_folder(), "training images")

@@ -29,7 +29,7 @@ class AugMix(Algorithm, name="augmix", title="AugMix"):
 
     def loss(self, batch: Batch) -> Terms:
         views = self.augment(batch.images.repeat(2, 1, 1, 1)).chunk(2)
-        logits = torch.stack(self.through(self.classifier, batch.images, *views))
+        logits = torch.stack(self.forward_each(self.classifier, batch.images, *views))
         risk = F.cross_entropy(logits[0], batch.labels)
         consistency = jensen_shannon(logits).mean()
         loss = risk + self.hyperparameters.weight * consistency

@@ -188,7 +188,7 @@ class Algorithm(nn.Module):
         return device_of(self)
 
     def make_constraint(self, count: int | None = None) -> Constraint:
-        """From the hyperparameters of `Constrained`. An algorithm trains in one process."""
+        """A constraint with the hyperparameters of `Constrained`, for one process."""
         settings = self.hyperparameters
         values = (settings.margin, settings.dual_step, settings.multiplier)
         return Constraint(*values, count, self.spec.steps, synchronise=False)
@@ -203,7 +203,7 @@ class Algorithm(nn.Module):
         share = (of_penalty / (of_risk + of_penalty)).nan_to_num()
         self.probed |= {"gradient_share": share, **others}
 
-    def through(self, network: nn.Module, *batches: Tensor) -> list[Tensor]:
+    def forward_each(self, network: nn.Module, *batches: Tensor) -> list[Tensor]:
         """The output of `network` for each of several batches of one size."""
         if self.joint_passes:
             return list(network(torch.cat(batches)).chunk(len(batches)))

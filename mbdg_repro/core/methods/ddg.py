@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..networks.ddg import Generator
-from ..networks.ddg_released import ReleasedGenerator
 from ..tensors import at_least_float32, send
 
 
@@ -20,9 +19,7 @@ def derangement(batch: Tensor) -> Tensor:
     return send(order.roll(1)[order.argsort()], batch)
 
 
-def rebuilding_errors(
-    generator: Generator | ReleasedGenerator, x: Tensor, s: Tensor, v: Tensor
-) -> Tensor:
+def rebuilding_errors(generator: Generator, x: Tensor, s: Tensor, v: Tensor) -> Tensor:
     """D(s, v) − x."""
     return at_least_float32(generator.decode(s, v)) - x
 

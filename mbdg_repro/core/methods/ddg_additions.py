@@ -42,7 +42,7 @@ def generator_loss(distance: Tensor, terms: Terms, settings: JointSettings, step
 
 
 def penalties(code: Tensor, errors: Tensor, labels: Tensor, generator: Generator) -> Terms:
-    """They train v and D alone. Norms are summed over channels, and averaged over a map's places.
+    """Our penalties on v and D. Norms are summed over channels, and averaged over a map's places.
 
     variation    ‖v(x)‖²
     class_mean   ‖the mean of v over x's class‖², so that v tells little about the class

@@ -4,15 +4,17 @@ x⁺ is another training image of x's class. What we add is in ddg_additions.py,
 through `additions.`.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..batch import Batch
 from ..errors import InputError
-from ..networks.ddg import AdaINGenerator, ConcatGenerator, Generator
-from ..networks.layers import centre
-from ..networks.munit import Discriminator, gradient_penalty, least_squares
+from ..networks.ddg import ConcatGenerator, Generator
+from ..networks.ddg_released import MapGenerator, ReleasedDiscriminator, Units
 from ..settings import GENERATOR, WITHOUT_ADDITIONS, Setup, choice
 from . import ddg_additions as additions
 from .base import Algorithm, Needs, Task, Terms
@@ -49,7 +51,7 @@ class DDG(Algorithm, name="ddg", title="DDG"):
         settings = self.hyperparameters
         x = batch.images
         partners = [batch.partners] if self.needs_partners and batch.partners is not None else []
-        s, *s_of_partners = self.through(self.classifier.featurizer, x, *partners)
+        s, *s_of_partners = self.forward_each(self.classifier.featurizer, x, *partners)
         code = self.generator.encode(x)
         v = code + additions.noise_for(code, self.generator, settings)
         others = derangement(x)
@@ -86,9 +88,9 @@ class DDG(Algorithm, name="ddg", title="DDG"):
         )
 
     def swap_terms(self, batch: Batch, s: Tensor, v: Tensor, others: Tensor) -> Terms:
-        """For the AdaIN decoder of the paper's appendix. x̃* is the swap with x's variation.
+        """The losses on swaps, for the AdaIN decoder. x̃* is the swap with x's variation.
 
-        adversarial  (Dis(x*) − 1)²     cycle  |D(s(x*), v(x̃*)) − x|
+        adversarial  2 (Dis(x*) − 1)²     cycle  |D(s(x*), v(x̃*)) − x|
         """
         settings = self.hyperparameters
         generator = self.generator
@@ -102,14 +104,10 @@ class DDG(Algorithm, name="ddg", title="DDG"):
             terms |= additions.class_term(self.classifier.head(reread), batch.labels)
             terms["cycle"] = F.l1_loss(cycled, batch.images)
         if settings.adversarial_weight:
-            real = centre(batch.images).requires_grad_()
-            real_scores = self.discriminator(real)
-            swap_scores = self.discriminator(centre(swaps))
-            terms["adversarial"] = least_squares(swap_scores, 1)
-            terms["discriminator"] = (
-                least_squares(real_scores, 1)
-                + least_squares(swap_scores, 0)
-                + settings.gradient_penalty * gradient_penalty(real_scores, real)
+            real, generated = self.units(batch.images), self.units(swaps)
+            terms["adversarial"] = self.discriminator.generator_loss(generated)
+            terms["discriminator"] = self.discriminator.loss(
+                real, generated, settings.gradient_penalty
             )
         return terms
 
@@ -123,8 +121,22 @@ class DDG(Algorithm, name="ddg", title="DDG"):
         """D(s(a), v(b)) for each pair of images a and b."""
         if self.task.make_generator is not None:
             raise InputError(f"This {self.title} decodes features, so it draws no images.")
+        if not hasattr(self, "generator"):
+            raise InputError("Only the classifier of this earlier AdaIN run opens. Train it again.")
         variation = self.generator.encode(variation_donors)
-        return self.generator.decode(self.semantics(semantic_donors), variation)
+        return self.generator.decode(self.semantics(semantic_donors), variation).clamp(0, 1)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any
+    ) -> Any:
+        """An earlier run with another AdaIN decoder or discriminator opens without those."""
+        dropped = ["generator"] if "generator.places" in state_dict else []
+        if hasattr(self, "units") and "units.mean" not in state_dict:
+            dropped += ["discriminator", "units"]
+        for name in dropped:
+            delattr(self, name)
+        kept = {key: value for key, value in state_dict.items() if key.split(".")[0] not in dropped}
+        return super().load_state_dict(kept, *arguments, **options)
 
     def __init__(self, spec: Setup, task: Task) -> None:
         super().__init__(spec, task)
@@ -140,31 +152,30 @@ class DDG(Algorithm, name="ddg", title="DDG"):
     def _add_generator(self) -> None:
         settings = self.hyperparameters
         channels = self.task.channels
-        shape = (channels, self.spec.pixels)
+        pixels = self.spec.pixels
         features = self.classifier.head.in_features
-        sizes = (
-            shape,
-            features,
-            settings.decoder_width,
-            settings.downsamplings,
-            settings.variation_size,
-        )
+        sizes = (settings.decoder_width, settings.downsamplings)
         self.generator: Generator
         if self.task.make_generator is not None:
             self.generator = self.task.make_generator(features, settings.variation_size)
         elif settings.decoder == "concat":
-            self.generator = ConcatGenerator(
-                *sizes, settings.upsamplings, settings.warp, settings.tint
-            )
+            options = (settings.variation_size, settings.upsamplings, settings.warp, settings.tint)
+            self.generator = ConcatGenerator((channels, pixels), features, *sizes, *options)
         else:
-            self.generator = AdaINGenerator(*sizes, settings.residual_blocks)
+            blocks = settings.residual_blocks
+            self.generator = MapGenerator(channels, pixels, *sizes, blocks, features)
         self.add_optimizer("generator", self.generator.parameters(), settings.decoder_rate)
         if settings.adversarial_weight:
-            depth = (settings.discriminator_layers, settings.discriminator_scales)
-            self.discriminator = Discriminator(channels, settings.decoder_width, *depth)
-            parameters = self.discriminator.parameters()
+            self.units = Units(channels)
+            self.discriminator = ReleasedDiscriminator(
+                channels,
+                2 * settings.decoder_width,
+                settings.discriminator_layers,
+                settings.residual_blocks,
+                settings.discriminator_scales,
+            )
             self.add_optimizer(
-                "discriminator", parameters, settings.decoder_rate, betas=(0.5, 0.999)
+                "discriminator", self.discriminator.parameters(), settings.decoder_rate
             )
 
     @classmethod

@@ -19,7 +19,6 @@ from ..networks.ddg_released import (
     ReleasedGenerator,
     VectorGenerator,
 )
-from ..networks.munit import least_squares
 from ..settings import Setup
 from .base import Algorithm, Task, Terms
 from .ddg import derangement
@@ -64,15 +63,18 @@ class FirstStage(Algorithm, name="ddg-first-stage", title="DDG's first stage"):
         settings = self.hyperparameters
         x = batch.images
         D = self.generator.decode
+        units = self.generator.units
         s = self.semantics(x)
         v = self.generator.encode(x)
         others = derangement(x)  # x̃ is x[others].
         swaps = D(s[others], v)
 
-        discriminator = self.discriminator_loss(x, swaps.detach())
+        discriminator = self.discriminator.loss(
+            units(x), units(swaps.detach()), settings.gradient_penalty
+        )
         self.descend("discriminator", discriminator, batch.step)
 
-        adversarial = 2 * least_squares(self.discriminator(self.generator.units(swaps)), 1)
+        adversarial = self.discriminator.generator_loss(units(swaps))
         image = F.l1_loss(D(s, v), x)
         cycled = D(self.semantics(swaps)[others.argsort()], self.variation_of_swaps(swaps))
         cycle = F.l1_loss(cycled, x)
@@ -81,17 +83,6 @@ class FirstStage(Algorithm, name="ddg-first-stage", title="DDG's first stage"):
         self.descend("generator", loss, batch.step)
         terms = {"adversarial": adversarial, "image": image, "cycle": cycle, "loss": loss}
         return {"discriminator": discriminator} | terms
-
-    def discriminator_loss(self, images: Tensor, swaps: Tensor) -> Tensor:
-        """Least squares, and for each scale the squared slope of its summed scores at x."""
-        real = self.generator.units(images).requires_grad_()
-        real_scores = self.discriminator(real)
-        swap_scores = self.discriminator(self.generator.units(swaps))
-        loss = least_squares(real_scores, 1) + least_squares(swap_scores, 0)
-        for scores in real_scores:
-            (slope,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
-            loss = loss + self.hyperparameters.gradient_penalty * slope.square().sum() / len(real)
-        return loss
 
     def variation_of_swaps(self, swaps: Tensor) -> Tensor:
         """A coin decides whether the cycle trains this pass of v, or what made the swaps."""

@@ -128,7 +128,7 @@ class DDGObjective(Objective):
 
     @torch.compiler.disable
     def _in_range(self, images: Tensor) -> Tensor:
-        """In [0, 1], and in the generator's precision."""
+        """The images in [0, 1], and in the generator's precision."""
         x = self.normalisation.undo(images)
         if x.shape[1:] != self.shape:
             raise InputError(

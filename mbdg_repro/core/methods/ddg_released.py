@@ -35,7 +35,9 @@ class PairedERM(Algorithm, name="erm-paired", title="ERM (DDG's control)"):
         """ℓ(x) + ℓ(x⁺), and s(x⁺)."""
         assert batch.partners is not None
         head = self.classifier.head
-        own, of_partners = self.through(self.classifier.featurizer, batch.images, batch.partners)
+        own, of_partners = self.forward_each(
+            self.classifier.featurizer, batch.images, batch.partners
+        )
         risk = F.cross_entropy(head(own), batch.labels)
         return risk + F.cross_entropy(head(of_partners), batch.labels), of_partners
 
@@ -121,7 +123,7 @@ class ReleasedAugmentedSettings(ReleasedSettings):
 
 
 class ReleasedDDGAug(ReleasedDDG, name="ddg-aug-released", title="DDG-Aug (as released)"):
-    """It also trains on swaps x* = D(s(x̃), v(x)), which a frozen copy of the first stage makes."""
+    """DDG that also trains on swaps x* = D(s(x̃), v(x)), from a frozen copy of the first stage."""
 
     Hyperparameters = ReleasedAugmentedSettings
     search = {**ReleasedDDG.search, "swap_weight": choice(0.1, 0.2, 0.5, 1.0)}

@@ -5,7 +5,6 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ..errors import InputError
-from ..networks.munit import Discriminator
 from .base import Constrained
 
 AGAINST_LEAKS = {
@@ -16,8 +15,8 @@ AGAINST_LEAKS = {
     "blurred_weight": 3.0,
 }
 """Our additions that the partner reading has by default. The printed one starts without them."""
-WITH_ADAIN = {"adversarial_weight": 0.01, "cycle_weight": 0.1}
-"""The defaults of the AdaIN decoder. They are zero for the simple autoencoder."""
+WITH_ADAIN = {"adversarial_weight": 2.0, "cycle_weight": 4.0}
+"""The authors' weights, as multiples of their reconstruction's. The simple autoencoder has none."""
 
 
 class JointSettings(Constrained):
@@ -32,9 +31,9 @@ class JointSettings(Constrained):
     upsamplings: NonNegativeInt = 2
     """For concat. The AdaIN decoder has as many as there are downsamplings."""
     residual_blocks: PositiveInt = 4
-    """For adain."""
+    """For adain, and for the discriminator."""
     variation_size: PositiveInt = 8
-    """The length of v for concat, and its channels for adain."""
+    """The length of v, for concat."""
     adversarial_weight: NonNegativeFloat = 0.0
     cycle_weight: NonNegativeFloat = 0.0
     gradient_penalty: NonNegativeFloat = 0.01
@@ -78,10 +77,9 @@ class JointSettings(Constrained):
         halvings = self.downsamplings
         if self.decoder == "concat":
             halvings = max(halvings, self.upsamplings)
-        smallest = 2**halvings + 1
         if self.adversarial_weight:
-            depth = (self.discriminator_layers, self.discriminator_scales)
-            smallest = max(smallest, Discriminator.smallest_input(*depth))
+            halvings = max(halvings, self.discriminator_layers + self.discriminator_scales - 1)
+        smallest = 2**halvings + 1
         if pixels < smallest:
             raise InputError(
                 f"This generator needs at least {smallest} pixels, not {pixels}. Raise pixels, or "

@@ -27,7 +27,7 @@ from .objective import Distance, Loss, Objective, require_fit_for_kl
 def risk_and_distances(
     labels: Tensor, logits: Tensor, transformed_logits: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Of Algorithm 1: ℓ(x), and each image's KL(f(x) ‖ f(x̃))."""
+    """Algorithm 1's risk ℓ(x), and each image's KL(f(x) ‖ f(x̃))."""
     return F.cross_entropy(logits, labels), prediction_distance(logits, transformed_logits)
 
 
@@ -117,7 +117,7 @@ class MBDG(Algorithm, name="mbdg", title="MBDG"):
 
     def update(self, batch: Batch) -> Terms:
         batch, transformed = self.draw(batch)  # x̃ = G(x, e)
-        logits = self.through(self.classifier, batch.images, transformed)
+        logits = self.forward_each(self.classifier, batch.images, transformed)
         risk, distances = risk_and_distances(batch.labels, *logits)
         distance = self.average(distances)
         penalty = self.constraint.penalty(distance)
@@ -142,7 +142,7 @@ class MBDG(Algorithm, name="mbdg", title="MBDG"):
             return shuffled, G(shuffled.images, G.codes_towards(shuffled, batch))
 
     def average(self, distances: Tensor) -> Tensor:
-        """Over the batch, or for per-domain constraints over each block of it."""
+        """The mean distance of the batch, or for per-domain constraints of each block of it."""
         return distances.mean() if self.pooled else self.by_domain(distances).mean(dim=1)
 
     def logged(self, risk: Tensor, distance: Tensor, loss: Tensor) -> Terms:
@@ -162,7 +162,7 @@ class MBDGDA(MBDG, name="mbdg-da", title="MBDG-DA"):
     def update(self, batch: Batch) -> Terms:
         batch, transformed = self.draw(batch)
         another = self.transformation.sample(batch.images)
-        logits = self.through(self.classifier, batch.images, transformed, another)
+        logits = self.forward_each(self.classifier, batch.images, transformed, another)
         risk = summed_risk(batch.labels, *logits)
         distance = self.average(prediction_distance(logits[0], logits[1]))
         penalty = self.constraint.penalty(distance)
@@ -182,10 +182,10 @@ class ModelBased(Algorithm):
 
     def loss(self, batch: Batch) -> Terms:
         copies = [self.transformation.sample(batch.images) for _ in range(self.draws)]
-        return self.terms(batch.labels, *self.through(self.classifier, batch.images, *copies))
+        return self.terms(batch.labels, *self.forward_each(self.classifier, batch.images, *copies))
 
     def terms(self, labels: Tensor, *logits: Tensor) -> Terms:
-        """From the logits of x, and then those of each copy."""
+        """The step's terms, from the logits of x and then those of each copy."""
         raise NotImplementedError(f"{self.title} must write `terms`.")
 
 

@@ -162,7 +162,7 @@ class MUNIT(Algorithm, name="munit", title="MUNIT"):
         return {"discriminator": discriminator, **terms, "loss": loss}
 
     def chosen(self, images: Tensor) -> Tensor:
-        """Those of a batch that a step trains on."""
+        """The images of a batch that a step trains on."""
         if not self.hyperparameters.as_released:
             return images
         positions = torch.randperm(len(images))[: self.spec.batch_size]

@@ -25,7 +25,7 @@ class Featurizer(nn.Module):
     size: int
     channels_last = False
     in_bfloat16 = False
-    """Nothing else is. So logits, losses and multipliers stay in float32."""
+    """Run this module under bfloat16 autocast. Logits, losses and multipliers stay in float32."""
 
     def features(self, images: Tensor) -> Tensor:
         raise NotImplementedError
@@ -125,7 +125,7 @@ def probe_images(channels: int, pixels: int | tuple[int, int]) -> Tensor:
 
 
 def frozen_copy(network: nn.Module) -> nn.Module:
-    """In evaluation mode, and without gradients."""
+    """A copy of the network in evaluation mode, and without gradients."""
     # Weight norm and spectral norm keep a computed weight, which torch refuses to copy.
     computed = {
         id(value): value.detach().clone()

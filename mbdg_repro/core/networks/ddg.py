@@ -1,4 +1,4 @@
-"""DDG's two generators. Each is a variation encoder v and a decoder D(s, v).
+"""DDG's simple autoencoder. The authors' generators are in ddg_released.py.
 
 The semantics s are the classifier's features, so they are given, not computed here.
 """
@@ -11,14 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..tensors import at_least_float32
-from .layers import (
-    AdaptiveResidualBlock,
-    ResidualBlock,
-    centre,
-    convolution,
-    layer_norm,
-    perceptron,
-)
+from .layers import centre, convolution, layer_norm, perceptron
 
 SLOPE = 0.2
 HIDDEN = 256
@@ -30,32 +23,20 @@ Shape = tuple[int, int | tuple[int, int]]
 
 
 class Generator(nn.Module, ABC):
-    """Images are in [0, 1] on both sides."""
+    """A variation encoder v and a decoder D(s, v). Images are in [0, 1] on both sides."""
 
-    encoder: nn.Module
     limits = (0.0, 1.0)
-    """Of what it decodes."""
+    """The range that a swap is clipped to."""
     pose_size = 0
     """How many of a variation's first entries move the image. The rest are its appearance."""
 
-    def __init__(self, shape: Shape, width: int) -> None:
-        super().__init__()
-        self.channels, pixels = shape
-        self.size = (pixels, pixels) if isinstance(pixels, int) else pixels
-        self.width = width
-        self.offset = nn.Parameter(torch.zeros(self.channels, 1, 1))
-
+    @abstractmethod
     def encode(self, images: Tensor) -> Tensor:
         """(N, C, H, W) → the variation of each image."""
-        return self.encoder(centre(images))
 
+    @abstractmethod
     def decode(self, semantics: Tensor, variation: Tensor) -> Tensor:
         """(N, features) and N variations → (N, C, H, W)."""
-        logits = self.paint(semantics, variation[:, self.pose_size :])
-        if self.pose_size:
-            pose = at_least_float32(variation[:, :POSE])
-            logits = warp(logits.to(pose.dtype), affine_map(pose)).to(logits.dtype)
-        return (logits + self.offset).sigmoid()
 
     def detail(self, images: Tensor, semantics: Tensor, new_variation: Tensor) -> Tensor:
         """What decoding loses of each image, moved to the pose of `new_variation`."""
@@ -65,35 +46,8 @@ class Generator(nn.Module, ABC):
             return lost
         return warp(lost, affine_map(-variation[:, :POSE]) @ affine_map(new_variation[:, :POSE]))
 
-    @abstractmethod
-    def paint(self, semantics: Tensor, appearance: Tensor) -> Tensor:
-        """The image before it is moved, as logits."""
-
-    @torch.no_grad()
     def start_at_mean_colour(self, images: Tensor) -> None:
-        """Without this, the first updates on dark images saturate the sigmoid."""
-        self.offset.copy_(images.mean(dim=(0, 2, 3)).logit(eps=0.025).view_as(self.offset))
-
-    def _level(self, level: int) -> tuple[int, int, int]:
-        """The channels, height and width of the maps after `level` halvings."""
-        down, across = (math.ceil(side / 2**level) for side in self.size)
-        return self.width << min(max(level - 1, 0), 3), down, across
-
-    def _shrinking(self, times: int) -> list[nn.Module]:
-        layers: list[nn.Module] = []
-        for level in range(times):
-            inputs = self._level(level)[0] if level else self.channels
-            layers += [nn.Conv2d(inputs, self._level(level + 1)[0], 3, 2, 1), nn.LeakyReLU(SLOPE)]
-        return layers
-
-    def _enlarging(self, times: int) -> list[nn.Module]:
-        layers: list[nn.Module] = []
-        for level in reversed(range(times)):
-            inputs = self._level(level + 1)[0]
-            outputs, down, across = self._level(level)
-            layers += [nn.Upsample((down, across)), convolution(inputs, outputs, 3)]
-            layers += [layer_norm(outputs), nn.LeakyReLU(SLOPE)]
-        return [*layers, convolution(self.width, self.channels, 3)]
+        """Set the decoder's output before the first step, if it needs that."""
 
 
 class ConcatGenerator(Generator):
@@ -115,7 +69,11 @@ class ConcatGenerator(Generator):
         warps: bool = False,
         tints: bool = False,
     ) -> None:
-        super().__init__(shape, width)
+        super().__init__()
+        self.channels, pixels = shape
+        self.size = (pixels, pixels) if isinstance(pixels, int) else pixels
+        self.width = width
+        self.offset = nn.Parameter(torch.zeros(self.channels, 1, 1))
         self.pose_size = POSE if warps else 0
         encoded = self._level(downsamplings)
         self.encoder = nn.Sequential(
@@ -132,51 +90,50 @@ class ConcatGenerator(Generator):
         self.tint = nn.Parameter(2 * torch.eye(self.channels)) if tints else None
 
     def encode(self, images: Tensor) -> Tensor:
-        code = super().encode(images)
+        code = self.encoder(centre(images))
         if self.tint is None:
             return code
         return torch.cat([code, centre(images).mean(dim=(2, 3)) @ self.tint], dim=1)
 
+    def decode(self, semantics: Tensor, variation: Tensor) -> Tensor:
+        logits = self.paint(semantics, variation[:, self.pose_size :])
+        if self.pose_size:
+            pose = at_least_float32(variation[:, :POSE])
+            logits = warp(logits.to(pose.dtype), affine_map(pose)).to(logits.dtype)
+        return (logits + self.offset).sigmoid()
+
+    @torch.no_grad()
+    def start_at_mean_colour(self, images: Tensor) -> None:
+        """Start at the mean colour, or early updates on dark images saturate the sigmoid."""
+        self.offset.copy_(images.mean(dim=(0, 2, 3)).logit(eps=0.025).view_as(self.offset))
+
     def paint(self, semantics: Tensor, appearance: Tensor) -> Tensor:
+        """The image before it is moved, as logits."""
         if self.tint is None:
             return self.decoder(torch.cat([semantics, appearance], dim=1))
         rest, tint = appearance.tensor_split([-self.channels], dim=1)
         return self.decoder(torch.cat([semantics, rest], dim=1)) + tint[:, :, None, None]
 
+    def _level(self, level: int) -> tuple[int, int, int]:
+        """The channels, height and width of the maps after `level` halvings."""
+        down, across = (math.ceil(side / 2**level) for side in self.size)
+        return self.width << min(max(level - 1, 0), 3), down, across
 
-class AdaINGenerator(Generator):
-    """v is a map. It passes through residual blocks, and an MLP of s sets each block's AdaIN."""
+    def _shrinking(self, times: int) -> list[nn.Module]:
+        layers: list[nn.Module] = []
+        for level in range(times):
+            inputs = self._level(level)[0] if level else self.channels
+            layers += [nn.Conv2d(inputs, self._level(level + 1)[0], 3, 2, 1), nn.LeakyReLU(SLOPE)]
+        return layers
 
-    def __init__(
-        self,
-        shape: Shape,
-        features: int,
-        width: int,
-        downsamplings: int,
-        variation_size: int,
-        blocks: int,
-    ) -> None:
-        super().__init__(shape, width)
-        depth, down, across = self._level(downsamplings)
-        self.encoder = nn.Sequential(
-            *self._shrinking(downsamplings),
-            *(ResidualBlock(depth) for _ in range(blocks)),
-            nn.Conv2d(depth, variation_size, 1),
-        )
-        self.widen = nn.Conv2d(variation_size, depth, 1)
-        # AdaIN scales whole channels, so s can only place a shape if channels differ by place.
-        self.places = nn.Parameter(torch.randn(depth, down, across))
-        self.statistics = nn.ModuleList(
-            perceptron(features, HIDDEN, 4 * depth) for _ in range(blocks)
-        )
-        self.blocks = nn.ModuleList(AdaptiveResidualBlock(depth) for _ in range(blocks))
-        self.enlarge = nn.Sequential(*self._enlarging(downsamplings))
-
-    def paint(self, semantics: Tensor, appearance: Tensor) -> Tensor:
-        maps = self.widen(appearance) + self.places
-        for block, statistics in zip(self.blocks, self.statistics, strict=True):
-            maps = block(maps, statistics(semantics))
-        return self.enlarge(maps)
+    def _enlarging(self, times: int) -> list[nn.Module]:
+        layers: list[nn.Module] = []
+        for level in reversed(range(times)):
+            inputs = self._level(level + 1)[0]
+            outputs, down, across = self._level(level)
+            layers += [nn.Upsample((down, across)), convolution(inputs, outputs, 3)]
+            layers += [layer_norm(outputs), nn.LeakyReLU(SLOPE)]
+        return [*layers, convolution(self.width, self.channels, 3)]
 
 
 def affine_map(pose: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .ddg import SLOPE
+from .ddg import SLOPE, Generator
 from .layers import (
     adaptive_instance_norm,
     convolution,
@@ -19,7 +19,7 @@ from .layers import (
     instance_norm,
     layer_norm,
 )
-from .munit import at_each_scale
+from .munit import at_each_scale, least_squares
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
@@ -55,7 +55,7 @@ class Residual(nn.Sequential):
         return maps + super().forward(maps)
 
 
-class ReleasedGenerator(nn.Module):
+class ReleasedGenerator(Generator):
     """The variation encoder v, which sees an image in grey, and the decoder D(s, v)."""
 
     def __init__(
@@ -172,6 +172,19 @@ class ReleasedDiscriminator(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         """A map of scores for each scale, finest first."""
         return at_each_scale(self.scales, images)
+
+    def loss(self, real: Tensor, swaps: Tensor, gradient_penalty: float) -> Tensor:
+        """Least squares, and for each scale the squared slope of its summed scores at `real`."""
+        real = real.requires_grad_().view_as(real)  # FlopCounterMode cannot follow a leaf.
+        real_scores = self(real)
+        loss = least_squares(real_scores, 1) + least_squares(self(swaps), 0)
+        for scores in real_scores:
+            (slope,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
+            loss = loss + gradient_penalty * slope.square().sum() / len(real)
+        return loss
+
+    def generator_loss(self, swaps: Tensor) -> Tensor:
+        return 2 * least_squares(self(swaps), 1)
 
 
 def _layer(

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 def centre(images: Tensor) -> Tensor:
-    """From [0, 1] to [−1, 1], the range of a tanh."""
+    """Map [0, 1] to [−1, 1], the range of a tanh."""
     return 2 * images - 1
 
 
@@ -20,12 +20,12 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.C
 
 
 def instance_norm(channels: int) -> nn.GroupNorm:
-    """Each channel of each image to zero mean and unit variance."""
+    """Normalise each channel of each image to zero mean and unit variance."""
     return nn.GroupNorm(channels, channels, affine=False)
 
 
 def layer_norm(channels: int) -> nn.GroupNorm:
-    """Each image over its channels and pixels, with a gain drawn from U(0, 1).
+    """Normalise each image over its channels and pixels, with a gain drawn from U(0, 1).
 
     The ε is added to the variance. Added to the standard deviation, as MUNIT does, it leaves the
     square root with no finite gradient on a blank image.

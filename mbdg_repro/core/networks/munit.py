@@ -158,13 +158,6 @@ def least_squares(scores: list[Tensor], target: float) -> Tensor:
     return torch.stack([(score - target).square().mean() for score in scores]).sum()
 
 
-def gradient_penalty(scores: list[Tensor], images: Tensor) -> Tensor:
-    """The squared norm of the scores' gradient at each image, averaged (Mescheder et al., 2018)."""
-    total = torch.stack([score.flatten(1).mean(dim=1).sum() for score in scores]).sum()
-    (gradient,) = torch.autograd.grad(total, images, create_graph=True)
-    return gradient.square().flatten(1).sum(dim=1).mean()
-
-
 def _patch_network(channels: int, width: int, layers: int) -> nn.Sequential:
     stack: list[nn.Module] = []
     for outputs in (width << level for level in range(layers)):

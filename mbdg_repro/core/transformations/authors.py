@@ -18,7 +18,7 @@ from .base import Transformation
 
 
 class StandardisingNorm(nn.GroupNorm):
-    """Their layer norm. It divides by the unbiased standard deviation plus ε."""
+    """The authors' layer norm. It divides by the unbiased standard deviation plus ε."""
 
     def forward(self, maps: Tensor) -> Tensor:
         deviation, mean = torch.std_mean(maps, dim=(1, 2, 3), keepdim=True)
@@ -27,12 +27,13 @@ class StandardisingNorm(nn.GroupNorm):
 
 
 class AuthorsG(Transformation):
-    """From side A to side B, at the images' own size.
+    """The authors' G, from side A to side B, at the images' own size.
 
     As in their code, images go in as they are, and the tanh's output is the new image. They
     leave its negative values, which we clip. Their digits get a third channel of zeros.
     """
 
+    saved_as = "authors"
     seen = None
 
     def __init__(self, width: int, halvings: int, blocks: int, style: int, hidden: int) -> None:
@@ -82,7 +83,7 @@ def read_authors_checkpoint(path: Path) -> AuthorsG:
 
 
 def _weights(side: Mapping[str, Tensor], layers: str, kinds: str = "weight|bias") -> list[Tensor]:
-    """In the order of their layers."""
+    """The weights of the matching layers, in the layers' order."""
     names = [name for name in side if re.fullmatch(rf"{layers}\.({kinds})", name)]
     return [side[name].clone() for name in names]
 

@@ -13,6 +13,7 @@ from ..batch import Batch
 from ..errors import InputError
 from ..seeding import seeded
 from ..tensors import at_least_float32, require_images, send, without_autocast
+from . import saving
 
 EXACT_IN_FLOAT32 = 2**24
 
@@ -25,6 +26,8 @@ class Transformation(nn.Module, ABC):
 
     seen: tuple[str, ...] | None = ()
     """The domains whose images G was learned from, or None if nobody knows."""
+    saved_as: str
+    """The name of a built-in kind in a file, which may never change."""
     origin = ""
     """A name for those very images, if the caller that learned G had one."""
 
@@ -73,14 +76,22 @@ class Transformation(nn.Module, ABC):
         return self.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
-        """It stays as it is when a module that holds it changes its mode."""
+        """G stays frozen when a module that holds it changes its mode."""
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, which `load_transformation` reads."""
-        from .files import save  # That file knows every subclass.
+        saving.save(self, Path(path).expanduser())
 
-        save(self, Path(path).expanduser())
+    def description(self) -> dict[str, Any]:
+        """What its file holds besides the weights."""
+        kind = vars(type(self)).get("saved_as")
+        if kind is None:
+            raise InputError(
+                "This G is code of your own, which a file cannot hold. Register it under a name in "
+                "a plug-in, or hand its function to fit."
+            )
+        return {"kind": kind, "sizes": self.sizes(), "seen": self.seen, "origin": self.origin}
 
     def sizes(self) -> dict[str, Any]:
         """All that `from_sizes` needs to build it again, but for its weights."""
@@ -129,3 +140,7 @@ class Chain(Transformation):
 
     def with_drawn(self, images: Tensor, codes: Tensor) -> Tensor:
         return self(images, codes)
+
+    def description(self) -> dict[str, Any]:
+        links = [link.description() for link in self.links]
+        return {"kind": "chain", "links": links, "seen": self.seen}

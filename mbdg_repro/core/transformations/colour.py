@@ -49,6 +49,7 @@ class ColourShift(Transformation):
     the training domains.
     """
 
+    saved_as = "colour"
     mean: Tensor
     deviation: Tensor
 
@@ -95,6 +96,8 @@ class HueTurn(Transformation):
 
     A colour that would leave the range is made paler, since clamping would change that mean.
     """
+
+    saved_as = "hue"
 
     def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         rgb = to_rgb(images)

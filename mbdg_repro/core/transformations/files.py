@@ -1,20 +1,15 @@
-"""A G as one safetensors file, with its sizes and the domains that it saw."""
+"""Loading a G by its name, from a file that `save` wrote, or from the MBDG authors' checkpoint."""
 
-import hashlib
 import json
 import os
-import uuid
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from safetensors import safe_open
-from torch import Tensor
 
-from ..errors import InputError, RunError
+from ..errors import InputError
 from ..seeding import seeded
 from .authors import AuthorsG, read_authors_checkpoint
 from .base import Chain, Transformation
@@ -24,25 +19,23 @@ from .known import Recolouring, Rotation
 from .learned import Restyling
 from .optics import Blur, Zoom
 from .registry import links_of, make_transformation, require_strength
+from .saving import SUFFIX, VERSION, checksum
 from .style import Style
 
-SUFFIX = ".safetensors"
 OF_THE_AUTHORS = (".pt", ".pth")
-VERSION = 1
-KINDS: dict[str, type[Transformation]] = {
-    "authors": AuthorsG,
-    "blur": Blur,
-    "chain": Chain,
-    "colour": ColourShift,
-    "hue": HueTurn,
-    "learned": Restyling,
-    "recipe": Batched,
-    "recolouring": Recolouring,
-    "rotation": Rotation,
-    "style": Style,
-    "zoom": Zoom,
-}
-"""Files hold these names, so none may change."""
+SAVED = (
+    AuthorsG,
+    Batched,
+    Blur,
+    ColourShift,
+    HueTurn,
+    Recolouring,
+    Restyling,
+    Rotation,
+    Style,
+    Zoom,
+)
+KINDS = {kind.saved_as: kind for kind in SAVED}
 
 
 def load_transformation(name: str | os.PathLike[str], strength: float = 1.0) -> Transformation:
@@ -70,22 +63,6 @@ def is_a_path(name: object) -> bool:
     return isinstance(name, os.PathLike)
 
 
-def save(G: Transformation, path: Path) -> None:
-    if path.suffix.lower() != SUFFIX:
-        raise InputError(f"A G is saved as safetensors. Give a name that ends in {SUFFIX}.")
-    about = {"format": VERSION, "sha256": checksum(G), "G": _description(G)}
-    content = safetensors.torch.save(_weights(G), {"transformation": json.dumps(about)})
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content)
-        partial.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
-        raise RunError(f"Cannot write {path}: {error.strerror}.") from error
-
-
 def read(path: Path) -> Transformation:
     if not path.is_file():
         raise InputError(f"There is no file {path}. Give the path of a saved G, or a G's name.")
@@ -103,13 +80,6 @@ def read(path: Path) -> Transformation:
         ) from error
 
 
-def checksum(G: Transformation) -> str:
-    """Of all that its file holds."""
-    sha = hashlib.sha256(json.dumps(_description(G), sort_keys=True).encode())
-    sha.update(safetensors.torch.save(_weights(G)))
-    return sha.hexdigest()
-
-
 def _read_ours(path: Path) -> Transformation:
     with safe_open(path, "pt") as file:
         about = json.loads(file.metadata()["transformation"])
@@ -120,25 +90,6 @@ def _read_ours(path: Path) -> Transformation:
     if checksum(G) != about["sha256"]:
         raise ValueError("its checksum differs")
     return G
-
-
-def _weights(G: Transformation) -> dict[str, Tensor]:
-    weights = G.state_dict().items()
-    return {
-        name: tensor.to("cpu", torch.float32, copy=True).contiguous() for name, tensor in weights
-    }
-
-
-def _description(G: Transformation) -> dict[str, Any]:
-    kind = next((name for name, ours in KINDS.items() if type(G) is ours), None)
-    if kind is None:
-        raise InputError(
-            "This G is code of your own, which a file cannot hold. Register it under a name in a "
-            "plug-in, or hand its function to fit."
-        )
-    if isinstance(G, Chain):
-        return {"kind": kind, "links": [_description(link) for link in G.links], "seen": G.seen}
-    return {"kind": kind, "sizes": G.sizes(), "seen": G.seen, "origin": G.origin}
 
 
 def _built(description: Mapping[str, Any]) -> Transformation:

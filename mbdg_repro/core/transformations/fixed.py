@@ -37,12 +37,14 @@ class Amounts(Random):
         return max(0, 1 + self.amount(-spread, spread))
 
     def perhaps(self, *step: float) -> list[op.Step]:
-        """For an operation with no amount. A strength under 1 is its probability."""
+        """Choose an operation that has no amount. A strength under 1 is its probability."""
         return [step if self.strength >= 1 or self.random() < self.strength else (op.NOTHING,)]
 
 
 class Batched(Seeded):
-    """Each image draws its steps on the host, and the device takes them for the whole batch."""
+    """A fixed G. Each image draws its steps on the host, and the device takes them together."""
+
+    saved_as = "recipe"
 
     def __init__(self, name: str, strength: float = 1.0) -> None:
         self.name = name

@@ -75,7 +75,7 @@ class BatchFunction(OwnTransformation):
 
 
 def _is_of_torchvision(function: ImageFunction) -> bool:
-    """Its transforms take a batch for the frames of one video."""
+    """Whether it is a torchvision transform, which takes a batch for the frames of one video."""
     parts = function.modules() if isinstance(function, nn.Module) else [function]
     return any(type(part).__module__.startswith("torchvision.transforms") for part in parts)
 

@@ -16,6 +16,8 @@ from .registry import register_transformation
 class Recolouring(Transformation):
     """Puts the digit in channel e ∈ {0, 1}."""
 
+    saved_as = "recolouring"
+
     def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         return images.amax(dim=1, keepdim=True) * F.one_hot(codes, 2)[:, :, None, None]
 
@@ -33,6 +35,7 @@ class Rotation(Transformation):
     whole circle would ask for the same prediction on a 6 and a 9.
     """
 
+    saved_as = "rotation"
     LIMIT = 75.0
 
     def __init__(self, source_angles: Sequence[float] = ()) -> None:

@@ -31,6 +31,7 @@ class Restyling(Transformation):
     large images.
     """
 
+    saved_as = "learned"
     scaling = Scaling()
     checks: GeneratorChecks | None = None
     """What `learn_transformation` measured."""

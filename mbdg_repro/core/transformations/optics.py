@@ -28,6 +28,7 @@ MOST_ZOOM = 1.3
 class Blur(Transformation):
     """A Gaussian blur of e times the widest, with e uniform in [0, 1]."""
 
+    saved_as = "blur"
     strength: float = 1.0
 
     def forward(self, images: Tensor, codes: Tensor) -> Tensor:
@@ -70,6 +71,8 @@ def _kernels(shares: Tensor, side: int, widest: float) -> tuple[Tensor, Tensor]:
 @register_transformation("zoom", does="zooms in or out about the centre")
 class Zoom(Transformation):
     """Zooms about the centre by `MOST_ZOOM` to the power of −e, with e uniform in ±1."""
+
+    saved_as = "zoom"
 
     def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         factors = MOST_ZOOM ** send(codes, images)[:, None, None]

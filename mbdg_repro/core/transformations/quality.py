@@ -62,7 +62,7 @@ def _distinct(images: Tensor) -> Tensor:
 
 
 def _share_with_content(images: Tensor, outputs: Tensor) -> float:
-    """Of the outputs: those that are not blank, and are more like their source than the next."""
+    """The share of outputs that are not blank, and are more like their source than the next."""
     sources = _shapes(images)
     shapes = _shapes(outputs)
     is_visible = shapes.norm(dim=1) >= BLANK * sources.norm(dim=1)

@@ -95,6 +95,8 @@ MANNERS = (textured, flattened, inked, outlined, tinted)
 class Style(Seeded):
     """A code, divided by the number of manners, leaves its manner. It also seeds the amounts."""
 
+    saved_as = "style"
+
     @torch.no_grad()
     def forward(self, images: Tensor, codes: Tensor) -> Tensor:
         redrawn = to_rgb(images).clone()

@@ -103,7 +103,7 @@ def weights_revision(spec: RunSpec) -> str | None:
 
 
 def own_features(spec: RunSpec, networks: nn.Module) -> list[float] | None:
-    """Some that the user's own module gives for fixed images, if the run has such a module."""
+    """Some features that the user's own backbone gives for fixed images, if the run has one."""
     backbones = [module for module in networks.modules() if isinstance(module, Backbone)]
     if not (backbones and spec.backbone.startswith(OWN)):
         return None
@@ -114,14 +114,14 @@ def own_features(spec: RunSpec, networks: nn.Module) -> list[float] | None:
 
 
 def load_pretrained(networks: nn.Module) -> None:
-    """Into every backbone by name that `networks` holds."""
+    """Load the pretrained weights of every backbone by name that `networks` holds."""
     for module in networks.modules():
         if isinstance(module, Pretrained):
             module.load_pretrained()
 
 
 def centre_of(images: Tensor, share: float) -> Tensor:
-    """Of square images."""
+    """The central crop of square images."""
     side = max(1, round(images.shape[2] * share))
     start = (images.shape[2] - side) // 2
     return images[:, :, start : start + side, start : start + side]

@@ -149,7 +149,7 @@ def weights_on_disk(name: str) -> Path | None:
 
 
 def create(name: str, pretrained: bool, pixels: int | None, **options: Any) -> Any:
-    """Without its head. A model of one fixed size, such as a ViT, is built for `pixels`."""
+    """A timm model without its head. One of a fixed size, such as a ViT, is built for `pixels`."""
     import timm  # It takes a second to import, and the digit benchmarks do without it.
 
     usual = timm.get_pretrained_cfg(name)
@@ -182,7 +182,7 @@ def require_timm_model(name: str) -> None:
 
 @cache
 def require_stages(name: str, frozen: int, dropped: int) -> None:
-    """Only a built model knows its stages. Building one leaves the caller's draws as they were."""
+    """Refuse more stages than the model has. Building it leaves the caller's draws as they were."""
     if frozen or dropped:
         with torch.random.fork_rng(devices=[]):
             TimmNetwork(name, frozen_stages=frozen, dropped_stages=dropped)

@@ -18,7 +18,7 @@ from mbdg_repro.experiments.datasets.benchmark import Domain, Split
 class Sources:
     """The training splits of the source domains. Nothing else reaches an algorithm.
 
-    An image is known by its position in the splits laid end to end, and then in those of any twins.
+    An image is known by its position in the splits laid end to end. Redrawn splits come last.
     It reaches the device as bytes, and is made into floats and augmented there.
     """
 
@@ -33,14 +33,14 @@ class Sources:
         self.splits = {domain.name: domain.train for domain in domains}
         self.trial = trial
         self.augment = augment
-        twins = _twins_of(domains) if partners == "fixed" else []
-        self.parts = [*self.splits.values(), *twins]
+        redrawn = _redrawn_splits(domains) if partners == "fixed" else []
+        self.parts = [*self.splits.values(), *redrawn]
         sizes = torch.tensor([len(split) for split in self.parts])
         self.offsets = sizes.cumsum(0) - sizes
         self.labels = torch.cat([split.labels for split in self.parts])
         self.rows = torch.cat([split.rows for split in self.parts])
         self.classmates = Classmates(self.labels) if partners is True else None
-        self.fixed_partners = self._fix_partners(twins) if partners == "fixed" else None
+        self.fixed_partners = self._fix_partners(redrawn) if partners == "fixed" else None
         self.balanced = {n: Classmates(s.labels) for n, s in self.splits.items() if balance_classes}
         self.first = domains[0].train
         self.resident = torch.empty(0)
@@ -79,7 +79,7 @@ class Sources:
         return Batch(stored, self.labels[originals], domains, step)
 
     def finish(self, stored: Batch, device: torch.device) -> Batch:
-        """From what `read` gave. It draws from the global generators."""
+        """A batch, from what `read` gave. It draws from the global generators."""
         batch = stored.to(device)
         count = len(stored.labels)
         images = self.first.from_bytes(batch.images)
@@ -89,9 +89,9 @@ class Sources:
         partners = images[count:] if len(images) > count else None
         return replace(batch, images=images[:count], partners=partners)
 
-    def _fix_partners(self, twins: Sequence[Split]) -> Tensor:
+    def _fix_partners(self, redrawn: Sequence[Split]) -> Tensor:
         """For each position in the splits, that of its partner."""
-        if twins:
+        if redrawn:
             return torch.arange(len(self.labels) // 2, len(self.labels))
         partners = []
         for offset, (name, split) in zip(self.offsets, self.splits.items(), strict=True):
@@ -114,14 +114,14 @@ class Sources:
         return stored
 
 
-def _twins_of(domains: Sequence[Domain]) -> list[Split]:
+def _redrawn_splits(domains: Sequence[Domain]) -> list[Split]:
     """Each training split, with every image redrawn as another of these domains would have it."""
-    twins = []
+    redrawn = []
     for domain in domains:
         others = [other.name for other in domains if other is not domain]
         if domain.redraw is not None and others:
-            twins.append(replace(domain.train, array=domain.redraw(others)))
-    return twins
+            redrawn.append(replace(domain.train, array=domain.redraw(others)))
+    return redrawn
 
 
 class Classmates:
@@ -153,7 +153,7 @@ class Classmates:
 def feed(
     sources: Sources, steps: range, size: int, device: torch.device, prefetch: bool
 ) -> Generator[Batch, None, None]:
-    """With `prefetch`, a thread reads the next batch while a step trains."""
+    """The batches of these steps. With `prefetch`, a thread reads the next while one trains."""
     if not prefetch:
         yield from (sources.batch(step, size, device) for step in steps)
         return

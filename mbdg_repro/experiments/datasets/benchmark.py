@@ -40,7 +40,7 @@ class Split:
 
     @classmethod
     def joined(cls, splits: Sequence["Split"]) -> "Split":
-        """Of splits that share their array."""
+        """One split, from several that share their array."""
         rows = torch.cat([split.rows for split in splits])
         labels = torch.cat([split.labels for split in splits])
         return cls(splits[0].array, rows, labels, splits[0].pixels)
@@ -79,7 +79,7 @@ class Domain:
     repeats: Mapping[str, int] = field(default_factory=dict)
     """By part: how many images were taken out, since a run knows them or their group."""
     redraw: Callable[[Sequence[str]], NDArray[Any]] | None = None
-    """If images have twins: its array, with each image as one of the named domains has it."""
+    """For rotated digits: its array, with each image as one of the named domains has it."""
 
     @property
     def parts(self) -> dict[str, Split]:
@@ -133,10 +133,6 @@ class Benchmark(ABC):
     def prepare(self, pixels: int) -> None:  # noqa: B027
         """Say which size is coming, so that one pass over the files serves the fingerprint too."""
 
-    def decoded_bytes(self, pixels: int) -> int:
-        """The room that its images take in the cache, at that size."""
-        return 0
-
     def identical(self, held_out: Sequence[str]) -> int:
         """How many images of those domains have the same pixels as one of a source domain."""
         return 0
@@ -154,21 +150,16 @@ class Benchmark(ABC):
         split = (spec.trial, spec.pixels, spec.validation_share)
         return [self.domain(name, *split) for name in self.sources(spec.held_out)]
 
-    def sizes(self, name: str, pixels: int, share: float) -> tuple[int, int]:
-        """A domain's numbers of training and of validation images."""
-        domain = self.domain(name, 0, pixels, share)
-        return len(domain.train), len(domain.validation)
-
     def with_white(self, white: int | Literal["own"]) -> "Benchmark":
         """The same files, with that value as white. Only the user's own have over 8 bits."""
         return self
 
     def numbers(self, split: Split) -> list[int]:
-        """One for each image, from its pixels. Only image files have them."""
+        """A digest of each image's pixels. Only image files have them."""
         raise NotImplementedError
 
     def groups(self, split: Split) -> NDArray[np.int64] | None:
-        """If the data has groups, such as patients: their `units`."""
+        """Each image's `units`, if the data has groups such as patients."""
         return None
 
     def units(self, split: Split) -> NDArray[np.int64]:
@@ -176,7 +167,7 @@ class Benchmark(ABC):
         return split.rows.numpy()
 
     def traces(self, split: Split) -> dict[str, Tensor]:
-        """That by which these images are known again in other data. Digits have none."""
+        """Fingerprints by which these images are recognised in other data. Digits have none."""
         return {}
 
     def repeats(self, split: Split, traces: Mapping[str, Tensor]) -> Tensor:

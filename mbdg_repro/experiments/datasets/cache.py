@@ -119,7 +119,7 @@ class ImageCache:
         return self.folder / f"{pixels}.rgb"
 
     def _has(self, pixels: int) -> bool:
-        """Its checksum is compared once, when it is first opened."""
+        """Whether that size is cached. Its checksum is compared once, when it is first opened."""
         file = self._file(pixels)
         if not os.access(file, os.F_OK) or file.stat().st_size != len(self.paths) * 3 * pixels**2:
             return False

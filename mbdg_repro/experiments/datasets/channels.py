@@ -41,7 +41,7 @@ def is_translucent(image: Image.Image) -> bool:
 
 
 def why_unreadable(path: Path) -> str | None:
-    """Of a TIFF that Pillow does not open, if its tags can be read."""
+    """The reason that Pillow does not open a TIFF, if its tags can be read."""
     try:
         with path.open("rb") as file:
             header = file.read(8)

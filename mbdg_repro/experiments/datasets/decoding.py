@@ -98,7 +98,7 @@ class Decoded:
 
 @contextmanager
 def open_image(path: Path) -> Iterator[Image.Image]:
-    """Only its header is read."""
+    """Open an image, and read only its header."""
     Image.init()
     formats = [name for name in FORMATS if name in Image.OPEN]
     # Given a path, Pillow maps the file, and scrambles a TIFF that is stored on its side.

@@ -127,7 +127,7 @@ class ImageBenchmark(Benchmark):
 
     @cached_property
     def cautions(self) -> list[str]:  # type: ignore[override]
-        """They name no file, since a run's record repeats them."""
+        """Warnings about the files. They name none, since a run's record repeats them."""
         which = "which `mbdg-repro inspect` lists"
         return [describe_note(note, len(paths), which) for note, paths in self.noted.items()]
 
@@ -140,9 +140,6 @@ class ImageBenchmark(Benchmark):
 
     def prepare(self, pixels: int) -> None:
         self._array(pixels)
-
-    def decoded_bytes(self, pixels: int) -> int:
-        return 3 * len(self.table.rows) * min(pixels, self._native_pixels or pixels) ** 2
 
     def some_files(self, domain: str, count: int) -> list[Path]:
         """`count` of the domain's, or all if it has fewer."""
@@ -190,7 +187,7 @@ def describe_files(reasons: Mapping[str, str]) -> str:
 
 
 class PublishedImages(ImageBenchmark):
-    """As in DomainBed, truncated files are read, and colour profiles are ignored.
+    """A named benchmark. As in DomainBed, it reads truncated files and ignores colour profiles.
 
     Copies fall where the split puts them.
 

@@ -34,17 +34,12 @@ class Outline(Benchmark):
     """Images of each domain."""
     class_count: int
     channels: int = 3
-    native_pixels: int | None = None
 
     def __post_init__(self) -> None:
         self.fingerprint = FINGERPRINTS.get(self.name, "outline")
         self.domains = tuple(self.counts)
         self.classes = tuple(map(str, range(self.class_count)))
         self.official_held_out = (TEST,) if TEST in self.counts else ()
-
-    def decoded_bytes(self, pixels: int) -> int:
-        side = min(pixels, self.native_pixels or pixels)
-        return 3 * sum(self.counts.values()) * side**2 if self.families[0] == "images" else 0
 
     def domain(self, name: str, trial: int, pixels: int, share: float = VALIDATION_SHARE) -> Domain:
         blank = np.zeros((1, self.channels, pixels, pixels), np.uint8)
@@ -66,13 +61,12 @@ OUTLINES = {
         _of_digits("rotated-mnist", RotatedMNIST),
         Outline("pacs", ("images", "pacs"), OFFICIAL_COUNTS["pacs"], 7),
         Outline("vlcs", ("images", "vlcs"), OFFICIAL_COUNTS["vlcs"], 5),
-        Outline("camelyon17", ("images", "camelyon17"), PATCHES, 2, native_pixels=96),
+        Outline("camelyon17", ("images", "camelyon17"), PATCHES, 2),
         Outline(
             "camelyon17-wilds",
             ("images", "wilds", "camelyon17-wilds"),
             {WILDS_ROLES.get(name, name): count for name, count in PATCHES.items()},
             class_count=2,
-            native_pixels=96,
         ),
         Outline(
             "fmow-wilds",

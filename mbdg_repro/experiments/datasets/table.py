@@ -106,7 +106,7 @@ def correspond(first: pd.Series, second: pd.Series) -> bool:
 
 
 def plain_spelling(name: str) -> str:
-    """Without case, letter width, a final full stop, or separators beside a letter."""
+    """A name without case, letter width, a final full stop, or separators beside a letter."""
     plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
     plain = re.sub(r"(?<=[^\W\d_])[-_ ]+(?=[^\W_])|(?<=\d)[-_ ]+(?=[^\W\d_])", "", plain)
     return re.sub(r"^(-?\d+)\.0+$", r"\1", plain)  # As a spreadsheet writes a whole number.
@@ -131,7 +131,7 @@ class Found:
 
 
 def find_files(folder: Path) -> Found:
-    """In order. Links are followed, but not in circles."""
+    """The files below a folder, in order. Links are followed, but not in circles."""
     found = Found()
     _walk(folder, (), (), found)
     return found

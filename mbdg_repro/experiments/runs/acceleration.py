@@ -14,22 +14,21 @@ from mbdg_repro.core.methods import ALGORITHMS, Algorithm
 from mbdg_repro.core.networks.classifiers import Backbone, ConvNet, Featurizer
 from mbdg_repro.core.settings import Settings
 from mbdg_repro.core.tensors import CPU
-from mbdg_repro.core.transformations.registry import OWN
 from mbdg_repro.experiments.backbones.by_name import kind_of
-from mbdg_repro.experiments.datasets.benchmark import Benchmark
-from mbdg_repro.experiments.devices import USABLE_SHARE, Card, has_bfloat16
+from mbdg_repro.experiments.devices import has_bfloat16
 from mbdg_repro.experiments.failures import is_out_of_memory
 from mbdg_repro.experiments.runs.convolutions import use_faster_convolutions, use_winograd
 from mbdg_repro.experiments.runs.passes import mixes_images, replacing
-from mbdg_repro.experiments.runs.rehearsal import SPLITS, count
 from mbdg_repro.experiments.spec import RunSpec
 
+SPLITS = (32, 8, 2)
+"""The numbers of images in a pass that are tried, after a whole step ran out of memory."""
 WIDE_MUNIT = 64
 WIDE_FOR_WINOGRAD = 64
 PIXELS_FOR_WINOGRAD = (64, 112, 144, 224, 448)
 STEPS_THAT_REPAY_COMPILING = 1000
 RESIDENT_SHARE = 0.1
-"""Of a card's free memory: the most that a run's training images may take."""
+"""Of a GPU's free memory: the most that a run's training images may take."""
 WIDE = 32
 """Below this width, channels-last slows a ConvNet on a CPU."""
 log = logging.getLogger(__name__)
@@ -50,12 +49,7 @@ class Acceleration(Settings):
     bfloat16_generators: bool = False
     """Of those that are frozen."""
     split: int = 0
-    """The most images in one pass through a network, if a whole step does not fit the card."""
-
-    def with_split(self, size: int) -> "Acceleration":
-        """Compiled passes keep their activations, so a split run has none."""
-        uncompiled = {"compiled": False, "cuda_graphs": False} if size else {}
-        return self.model_copy(update={"split": size, **uncompiled})
+    """The most images in one pass through a network, if a whole step does not fit the GPU."""
 
     @property
     def names(self) -> list[str]:
@@ -121,7 +115,7 @@ def accelerate(algorithm: Algorithm, how: Acceleration) -> None:
 
 @contextmanager
 def as_shipped(algorithm: Algorithm) -> Iterator[None]:
-    """Without bfloat16, so that a score is that of the model which users open and export."""
+    """Turn bfloat16 off, so that a score is that of the model which users open and export."""
     fast = [m for m in algorithm.modules() if isinstance(m, Featurizer) and m.in_bfloat16]
     for featurizer in fast:
         featurizer.in_bfloat16 = False
@@ -186,24 +180,6 @@ def speed_up(featurizer: Featurizer, channels_last: bool, bfloat16: bool) -> Non
         featurizer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def fitted_to_the_card(
-    how: Acceleration, spec: RunSpec, data: Benchmark, device: torch.device
-) -> Acceleration:
-    """By a count of the step's tensors. The user's own code is not counted, and starts whole."""
-    if device.type != "cuda" or OWN in spec.backbone or OWN in (spec.name_of_g or ""):
-        return how
-    card = Card.of(device)
-    counts = count(spec, data, card)
-    if counts.peak_bytes > card.room:
-        log.warning(
-            "%s needs about %.1f GB of the card, which has %.1f GB free.",
-            *(spec.key, counts.peak_bytes / USABLE_SHARE / 1e9, card.free_bytes / 1e9),
-        )
-    spares_room = counts.peak_bytes + RESIDENT_SHARE * card.free_bytes <= card.room
-    resident = how.resident and spares_room
-    return how.with_split(counts.split).model_copy(update={"resident": resident})
-
-
 def after_failure(how: Acceleration, error: Exception, device: torch.device) -> Acceleration | None:
     """Other paths on which the same run may succeed, if there are any."""
     if isinstance(error, InputError | RunError):
@@ -212,8 +188,10 @@ def after_failure(how: Acceleration, error: Exception, device: torch.device) -> 
         smaller = [size for size in SPLITS if size < (how.split or math.inf)]
         if device == CPU or not smaller:
             return None
-        log.warning("The card ran out of memory. Going on with %d images a pass.", smaller[0])
-        return how.with_split(smaller[0]).model_copy(update={"resident": False, "prefetch": True})
+        log.warning("The GPU ran out of memory. Going on with %d images a pass.", smaller[0])
+        # Compiled passes keep their activations, so a split run has none.
+        off = dict.fromkeys(["compiled", "cuda_graphs", "resident"], False)
+        return how.model_copy(update=off | {"split": smaller[0], "prefetch": True})
     if not how.compiled:
         return None
     # Compiling can fail in any pass, with any kind of error.

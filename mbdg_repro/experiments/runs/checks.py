@@ -34,7 +34,7 @@ def check_settings(data: Benchmark, spec: RunSpec, prefix: str) -> None:
 
 
 def check_algorithm(spec: RunSpec) -> None:
-    """Once the runs that it needs are known."""
+    """Check the algorithm's settings, once the runs that it needs are known."""
     inputs_of(spec).check_algorithm()
     if spec.hyperparameters.get("constraint") == "per-domain" and not can_aim(spec):
         raise InputError(

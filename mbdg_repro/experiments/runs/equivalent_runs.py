@@ -11,24 +11,30 @@ from mbdg_repro.experiments.store.record import Record
 from mbdg_repro.experiments.system import home_folder
 
 
-def twin_of(spec: RunSpec) -> RunSpec | None:
+def equivalent_of(spec: RunSpec) -> RunSpec | None:
     if not any((home_folder() / RUNS).glob(f"{spec.algorithm}-*")):
         return None
     # Sharing a generator among trials changes nothing in trial 0, or without a generator.
     sharing = {spec.shared_generator, *([] if spec.trial and spec.needs else [False, True])}
     for profile, shared in product(PROFILES, sorted(sharing)):
-        twin = _at(profile, spec).model_copy(update={"shared_generator": shared})
-        if twin.key != spec.key and _record_of(twin) and _builds_on_the_same(spec, twin):
-            return twin
+        equivalent = _at(profile, spec).model_copy(update={"shared_generator": shared})
+        if (
+            equivalent.key != spec.key
+            and _record_of(equivalent)
+            and _builds_on_the_same(spec, equivalent)
+        ):
+            return equivalent
     return None
 
 
-def adopt_twin(spec: RunSpec) -> Record | None:
-    """Copy the twin under this run's name, with the runs that it needs. Both keep their names."""
-    twin = twin_of(spec)
-    if twin is None:
+def adopt_equivalent(spec: RunSpec) -> Record | None:
+    """Copy the equivalent run under this one's name, with the runs that it needs."""
+    equivalent = equivalent_of(spec)
+    if equivalent is None:
         return None
-    for own, other in zip((*spec.prerequisites, spec), (*twin.prerequisites, twin), strict=True):
+    for own, other in zip(
+        (*spec.prerequisites, spec), (*equivalent.prerequisites, equivalent), strict=True
+    ):
         source = RunFolder.of(other.key)
         record = source.read_record()
         if record is None or checkpoints.verified_weights(source, record) is None:
@@ -45,9 +51,9 @@ def _at(profile: str, spec: RunSpec) -> RunSpec:
     return spec.model_copy(update={"profile": profile, "needs": needs, "stored_as": None})
 
 
-def _builds_on_the_same(spec: RunSpec, twin: RunSpec) -> bool:
-    """A card does not repeat its rounding, so two generators of one kind may differ."""
-    for pair in zip(spec.prerequisites, twin.prerequisites, strict=True):
+def _builds_on_the_same(spec: RunSpec, equivalent: RunSpec) -> bool:
+    """A GPU does not repeat its rounding, so two generators of one kind may differ."""
+    for pair in zip(spec.prerequisites, equivalent.prerequisites, strict=True):
         ours, theirs = map(_record_of, pair)
         if theirs is None or (ours and ours.weights_sha256 != theirs.weights_sha256):
             return False

@@ -24,7 +24,7 @@ from mbdg_repro.experiments.devices import choose_device
 from mbdg_repro.experiments.runs.loop import Callback
 from mbdg_repro.experiments.runs.plan import complete, supported
 from mbdg_repro.experiments.runs.run import Run
-from mbdg_repro.experiments.runs.trainer import Trainer, require_a_card_for
+from mbdg_repro.experiments.runs.trainer import Trainer, require_a_gpu_for
 from mbdg_repro.experiments.source_code import (
     Dependencies,
     file_of,
@@ -82,7 +82,7 @@ def fit(
     if "transformation" in objects:
         names["transformation"] = _name_transformation(function, data.channels, spec.pixels, place)
     spec = complete(spec, data, names)
-    require_a_card_for([spec], device)
+    require_a_gpu_for([spec], device)
     run = Trainer(data, place, progress, module, function).train(spec, callback)
     warn_of([run.record])
     return run
@@ -99,7 +99,7 @@ def _named_backbone(backbone: object, channels: int, pixels: int) -> tuple[nn.Mo
 
 
 def _name_transformation(function: Any, channels: int, pixels: int, device: torch.device) -> str:
-    """By what it does on the CPU, so that the name holds on any machine, if it can run there."""
+    """Name a G by what it does on the CPU, if it runs there, so that the name holds anywhere."""
     if not callable(function):
         raise InputError(f"transformation must be a name or a function, not {function!r}.")
     images = probe_images(channels, pixels).repeat(PROBE_DRAWS // 2, 1, 1, 1)
@@ -110,7 +110,7 @@ def _name_transformation(function: Any, channels: int, pixels: int, device: torc
 
     try:
         return _name(function, behaviour(CPU))
-    except RuntimeError:  # It may hold tensors on the card.
+    except RuntimeError:  # It may hold tensors on the GPU.
         return _name(function, behaviour(device))
 
 

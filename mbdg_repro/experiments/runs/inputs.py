@@ -1,6 +1,6 @@
 """What a run's networks read: its domains, its G and its featurizer, which must fit each other."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -81,11 +81,11 @@ class Inputs:
     def domains(
         self, data: Benchmark, G: Transformation | None
     ) -> tuple[list[Domain], Transformation | None]:
-        """Those that a classifier trains on and is scored on, and the G that fits them."""
+        """The domains that a classifier trains on and is scored on, and the G that fits them."""
         return data.domains_for(self.spec), G
 
     def about(self, networks: nn.Module) -> dict[str, Any]:
-        """For the run's record."""
+        """The fields that the run's record has about its backbone."""
         features = own_features(self.spec, networks)
         return {"weights_revision": weights_revision(self.spec), "own_features": features}
 
@@ -101,18 +101,6 @@ class Inputs:
         self, predictor: Predictor, data: Benchmark, images: Split, beside: Finder
     ) -> Tensor:
         return predictor.outputs(images)
-
-    # Counting the cost.
-
-    def rehearse(
-        self, image: Tensor, G: Transformation | None
-    ) -> tuple[Tensor, Transformation | None, Featurizer | None]:
-        """On the meta device: what stands for an image and for G, and what computes that."""
-        return image, G, None
-
-    def to_compute(self, sizes: Mapping[str, int], sources: Sequence[str]) -> dict[Any, int]:
-        """What is computed once for all runs: by a name for each part, its number of images."""
-        return {}
 
 
 def inputs_of(spec: RunSpec) -> Inputs:

@@ -119,7 +119,7 @@ class Loop:
 
     @contextmanager
     def on_its_paths(self) -> Iterator[None]:
-        """Those of `acceleration` that replace a network's methods while it trains."""
+        """Take the faster paths that replace a network's methods while it trains."""
         algorithm = self.algorithm
         how = self.acceleration
         frozen = frozen_generators(algorithm) if how.bfloat16_generators else []
@@ -254,7 +254,7 @@ def restore(algorithm: Algorithm, state: Mapping[str, Any]) -> None:
 
 
 def replay(history: History, callback: Callback | None) -> None:
-    """So that a callback meets every logged step, even of a run that is resumed or reused."""
+    """Call the callback with every logged step of a run that is resumed or reused."""
     for position, step in enumerate(history.curves.get("step", [])):
         if callback is not None:
             callback(int(step), history.measured(position))

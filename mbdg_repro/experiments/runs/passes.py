@@ -20,7 +20,7 @@ from mbdg_repro.core.methods.base import Algorithm
 from mbdg_repro.core.networks import munit
 from mbdg_repro.core.networks.classifiers import Backbone, ConvNet
 from mbdg_repro.core.networks.ddg import Generator
-from mbdg_repro.core.networks.ddg_released import ReleasedDiscriminator, ReleasedGenerator
+from mbdg_repro.core.networks.ddg_released import ReleasedDiscriminator
 
 Method = Callable[..., Any]
 Pass = tuple[nn.Module, str]
@@ -41,7 +41,7 @@ def passes_of(networks: nn.Module) -> list[Pass]:
             found.append((module.network, "forward"))
         elif isinstance(module, ConvNet):
             found.append((module, "features"))
-        elif isinstance(module, Generator | ReleasedGenerator):
+        elif isinstance(module, Generator):
             found += [(module, "encode"), (module, "decode")]
         elif isinstance(module, OF_GENERATORS):
             found.append((module, "forward"))
@@ -54,7 +54,7 @@ def all_passes(algorithm: Algorithm) -> list[Pass]:
 
 
 def frozen_generators(algorithm: Algorithm) -> list[Pass]:
-    """But for one that warps, whose matrices need every digit."""
+    """The passes of frozen generators, except those that warp, which need float32."""
     scored = set(algorithm.deployed.modules()) if algorithm.classifies else set()
     return [
         (network, name)
@@ -69,7 +69,7 @@ def frozen_generators(algorithm: Algorithm) -> list[Pass]:
 def in_bfloat16(
     passes: Sequence[Pass], lowering: Callable[[], AbstractContextManager[Any]]
 ) -> Iterator[None]:
-    """Their results are float32 again. `lowering` gives the device's autocast."""
+    """Run these passes under the autocast that `lowering` gives, with results in float32."""
 
     def lowered(method: Method, *inputs: Tensor) -> Any:
         with lowering():
@@ -121,7 +121,7 @@ def mixes_images(network: nn.Module) -> bool:
 
 
 def _draws(network: nn.Module) -> bool:
-    """As dropout and timm's stochastic depth do. Smaller passes would get other numbers."""
+    """Whether it draws random numbers, as dropout does. Smaller passes would get other ones."""
     layers = network.modules()
     return any(getattr(layer, "p", 0) or getattr(layer, "drop_prob", 0) for layer in layers)
 

@@ -21,7 +21,6 @@ from mbdg_repro.experiments.runs.settings import OF_GENERATOR, inherited, resolv
 from mbdg_repro.experiments.runs.transformations import learning, roles_of_g
 from mbdg_repro.experiments.spec import VALIDATION_GENERATOR, RunSpec
 from mbdg_repro.experiments.store.folder import open_record
-from mbdg_repro.experiments.store.formats import with_earlier_name
 from mbdg_repro.experiments.system import PathLike
 
 UPRIGHT = ("pacs", "vlcs")
@@ -155,7 +154,7 @@ def complete(spec: RunSpec, data: Benchmark, own_names: Mapping[str, str]) -> Ru
     check_algorithm(spec)
     if ALGORITHMS[spec.algorithm].classifies:  # A G needs no labels, and is not scored.
         data.require_fit(spec)
-    return with_earlier_name(spec, data.domains, data.sources(spec.held_out))
+    return spec
 
 
 def held_out_of(data: Benchmark, hold_out: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -109,7 +109,7 @@ class Predictor:
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:
-        """On the CPU, and computed without TF32."""
+        """The logits on the CPU, computed without TF32."""
         with in_precision("float32"):
             return self.network(images.to(self.device)).cpu()
 
@@ -151,7 +151,7 @@ class Predictor:
 
 
 class Predicting(nn.Module):
-    """For an algorithm with a `predict` of its own, so that an export answers as it does."""
+    """An algorithm's own `predict` as a module, so that an export answers as it does."""
 
     def __init__(self, algorithm: Algorithm) -> None:
         super().__init__()

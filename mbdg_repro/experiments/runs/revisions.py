@@ -1,7 +1,7 @@
 """How often each part of training has changed its results, so that no stale run is reused.
 
 A run's revision is part of its name. Raising one part renames only the runs that use it.
-tests/test_behaviour.py fails if a result changes and its revision does not.
+tests/experiments/test_revisions.py fails if a result changes and its revision does not.
 """
 
 from mbdg_repro.core.errors import InputError
@@ -18,6 +18,7 @@ CHANGES = {
     "backbone/hub": 1,
     "backbone/facebook/dinov2-small": -1,  # That change left this one as it was.
     "restored detail": 1,
+    "DDG's GAN": 1,
 }
 """By the names of `parts_of`. A part that is not here has never changed."""
 
@@ -32,8 +33,16 @@ def parts_of(spec: RunSpec, data: Benchmark) -> set[str]:
         f"backbone/{spec.backbone}",
         *(f"G/{link}" for link in links_of(spec.name_of_g)),
         *(["stored features"] if spec.stored_features else []),
+        *(["DDG's GAN"] if _has_ddgs_gan(spec) else []),
         *(["restored detail"] if _restores_detail(spec) else []),
     }
+
+
+def _has_ddgs_gan(spec: RunSpec) -> bool:
+    """Whether it is a DDG that trains jointly, with the AdaIN decoder or a discriminator."""
+    settings = spec.hyperparameters
+    has_either = settings.get("decoder") == "adain" or bool(settings.get("adversarial_weight"))
+    return "reading" in settings and has_either
 
 
 def _restores_detail(spec: RunSpec) -> bool:
@@ -51,7 +60,7 @@ def revision_of(spec: RunSpec, data: Benchmark) -> int:
 
 
 def require_current(spec: RunSpec, data: Benchmark) -> None:
-    """Before training, so that a name never holds what other code would have given."""
+    """Refuse to train a stale spec, so that a name never holds what other code would give."""
     if spec.revision != revision_of(spec, data):
         raise InputError(
             f"{spec.key} was planned by a release that trains otherwise. Plan it again."

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 
 import pandas as pd
 from torch import Tensor, nn
@@ -16,8 +17,8 @@ from mbdg_repro.core.networks.classifiers import Featurizer
 from mbdg_repro.core.seeding import seeded
 from mbdg_repro.core.settings import validate
 from mbdg_repro.core.transformations import Transformation
-from mbdg_repro.core.transformations.files import SUFFIX
 from mbdg_repro.core.transformations.function import ImageFunction, on_device
+from mbdg_repro.core.transformations.saving import SUFFIX
 from mbdg_repro.experiments.backbones.by_name import featurizer_for, own_features
 from mbdg_repro.experiments.datasets import Benchmark, Split
 from mbdg_repro.experiments.datasets.catalog import opened
@@ -120,11 +121,9 @@ class Run:
         run's own.
         """
 
-        from mbdg_repro.applied.shipping.files import predict_files
-
         paths = [images] if isinstance(images, str | os.PathLike) else images
         predictor = self._reading(white).predictor(device, selection)
-        rows = predict_files(predictor, paths, skip_unreadable)
+        rows = shipping().predict_files(predictor, paths, skip_unreadable)
         return rows if probabilities else rows[["path", "label", "probability"]]
 
     def evaluate(
@@ -135,7 +134,7 @@ class Run:
         selection: str | None = None,
         positive: str | None = None,
     ) -> pd.DataFrame:
-        """Its scores in each domain, on images that it never trained on.
+        """The run's scores in each domain, on images that it never trained on.
 
         Of two classes, `positive` is the one whose recall is called the sensitivity.
 
@@ -144,9 +143,7 @@ class Run:
         columns such as `accuracy_low`, `balanced_high` and `auroc_low`. `recall` and `confusion`
         are by class. `left_out` counts the images that the run knows.
         """
-        from mbdg_repro.applied.shipping.scores import evaluate
-
-        return evaluate(self, self.predictor(device, selection), opened(data), positive)
+        return shipping().evaluate(self, self.predictor(device, selection), opened(data), positive)
 
     def adapt(
         self,
@@ -158,9 +155,7 @@ class Run:
         white: White = None,
     ) -> "Run":
         """A new run for the site of the images in `folder`. This one stays as it is."""
-        from mbdg_repro.applied.shipping.adapt import adapt
-
-        return adapt(self._reading(white), folder, labelled, skip_unreadable, device)
+        return shipping().adapt_run(self._reading(white), folder, labelled, skip_unreadable, device)
 
     def _reading(self, white: White) -> "Run":
         """This run, for images whose white is another than its training images'."""
@@ -168,7 +163,7 @@ class Run:
         return replace(self, record=self.record.model_copy(update={"white": checked}))
 
     def outputs(self, predictor: Predictor, data: Benchmark, images: Split) -> Tensor:
-        """Those of `predictor`, whose network is ours."""
+        """The outputs of `predictor`, whose network is this run's."""
         return inputs_of(self.record.spec).outputs(predictor, data, images, self._beside)
 
     def export(self, path: PathLike, *, selection: str | None = None) -> None:
@@ -177,9 +172,7 @@ class Run:
         if file.suffix.lower() == SUFFIX:
             return self.transformation().save(file)
 
-        from mbdg_repro.applied.shipping.export import export
-
-        export(self, selection, file)
+        shipping().export_run(self, selection, file)
 
     def predictor(self, device: str = "cpu", selection: str | None = None) -> Predictor:
         model = self.model(device, selection=selection)
@@ -201,7 +194,7 @@ class Run:
         return weights
 
     def featurizer(self) -> Featurizer:
-        """Of a run that only keeps a backbone's weights."""
+        """The network of a run that only keeps a backbone's weights."""
         record = self.record
         with seeded("initial weights"):
             network = featurizer_for(
@@ -235,6 +228,13 @@ class Run:
         )
 
 
+def shipping() -> ModuleType:
+    """What uses a finished run is in neither paper, and is imported when it is first called."""
+    from mbdg_repro.applied import shipping
+
+    return shipping
+
+
 def _nearly_equal(found: list[float], expected: list[float]) -> bool:
     """Other hardware rounds differently."""
     return math.dist(found, expected) <= 0.01 * math.hypot(*expected) + 1e-6
@@ -243,9 +243,7 @@ def _nearly_equal(found: list[float], expected: list[float]) -> bool:
 def run_at(record: Record, path: Path, backbone: nn.Module | None = None) -> Run:
     if not record.spec.members:
         return Run(record, path, backbone)
-    from mbdg_repro.applied.shipping.combined import CombinedRun
-
-    return CombinedRun(record, path, backbone)
+    return shipping().CombinedRun(record, path, backbone)
 
 
 def open_run(run: str | Path, *, backbone: nn.Module | None = None) -> Run:

@@ -8,9 +8,10 @@ from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.networks.classifiers import probe_images
 from mbdg_repro.core.seeding import seeded
 from mbdg_repro.core.transformations.base import Transformation
-from mbdg_repro.core.transformations.files import checksum, is_a_path, load_transformation
+from mbdg_repro.core.transformations.files import is_a_path, load_transformation
 from mbdg_repro.core.transformations.learned import Restyling
 from mbdg_repro.core.transformations.registry import FILE
+from mbdg_repro.core.transformations.saving import checksum
 from mbdg_repro.experiments.datasets.benchmark import Benchmark
 from mbdg_repro.experiments.datasets.table import tidy
 from mbdg_repro.experiments.spec import RunSpec
@@ -25,7 +26,7 @@ def is_saved(G: object) -> bool:
 
 
 def name_and_file(G: Transformation | PathLike) -> tuple[str, str]:
-    """It is named by what it holds. An object is saved first, so that any worker can read it."""
+    """A G's name, from its content, and its file. An object is saved, for workers to read."""
     if not isinstance(G, Transformation):
         file = Path(G).expanduser().resolve()
         return _name_of(file), str(file)
@@ -35,7 +36,7 @@ def name_and_file(G: Transformation | PathLike) -> tuple[str, str]:
 
 
 def saved_g(spec: RunSpec, folder: RunFolder) -> Transformation:
-    """From the run's own copy, or from where it was when the run was planned."""
+    """The run's G, from its own copy or from where it was when the run was planned."""
     return load_transformation(_file_of(spec, folder))
 
 
@@ -83,12 +84,12 @@ def may_know_the_target(spec: RunSpec, data: Benchmark) -> bool:
 
 
 def origin_of(spec: RunSpec) -> str:
-    """Of the G that this run learns."""
+    """A name for the very images that this run learns its G from."""
     return f"{spec.fingerprint}, trial {spec.trial}"
 
 
 def _is_clear(link: Transformation, spec: RunSpec, data: Benchmark) -> bool:
-    """In other data, the same names may stand for other images."""
+    """Whether G cannot have seen the target. In other data, a name may mean other images."""
     if not link.origin:
         return set(map(tidy, link.seen or ())) <= set(data.domains)
     if not link.origin.startswith(data.fingerprint):

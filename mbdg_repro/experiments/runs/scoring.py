@@ -219,7 +219,7 @@ def step_by(selection: str, record: Record, path: Path) -> int:
 
 
 def kept_weights(record: Record, path: Path, step: int) -> dict[str, Tensor]:
-    """Of the deployed module, at an earlier step than the last."""
+    """The deployed module's weights at an earlier step than the last."""
     again = f"Remove the run with `mbdg-repro runs remove {record.spec.key}`, and train it again"
     if step not in record.kept:
         raise InputError(

@@ -57,7 +57,7 @@ def share_of(
     settings: Mapping[str, Any],
     learns_a_generator: Callable[[dict[str, Any]], bool],
 ) -> dict[str, Any]:
-    """Of settings that were given to several algorithms: those that this one has."""
+    """The settings that this algorithm has, of those that were given to several."""
     names = setting_names(ALGORITHMS[algorithm], "validate_under" in settings)
     own = {name: value for name, value in settings.items() if name in names}
     nested = {name: value for name, value in settings.items() if name.startswith(OF_GENERATOR)}
@@ -97,7 +97,7 @@ def _spec_fields(algorithm: type[Algorithm]) -> list[str]:
 
 
 def _sections(algorithm: type[Algorithm]) -> list[str]:
-    """Of a profile, from general to specific."""
+    """The algorithm's sections of a profile, from general to specific."""
     lineage = [base.name for base in reversed(algorithm.__mro__) if "name" in vars(base)]  # type: ignore[attr-defined]
     return ["classifier", *lineage] if algorithm.classifies else lineage
 

@@ -25,16 +25,16 @@ from mbdg_repro.experiments.backbones.by_name import (
 from mbdg_repro.experiments.datasets import Benchmark, Domain, Sources
 from mbdg_repro.experiments.datasets.catalog import opened
 from mbdg_repro.experiments.datasets.images import ImageBenchmark
-from mbdg_repro.experiments.devices import choose_device, require_a_card
+from mbdg_repro.experiments.devices import choose_device, require_a_gpu
 from mbdg_repro.experiments.failures import explaining_interrupts, explaining_memory
 from mbdg_repro.experiments.plugins import load_as_planned
 from mbdg_repro.experiments.profiles import is_full_size
-from mbdg_repro.experiments.runs.acceleration import after_failure, fitted_to_the_card
-from mbdg_repro.experiments.runs.equivalent_runs import adopt_twin, twin_of
+from mbdg_repro.experiments.runs.acceleration import after_failure
+from mbdg_repro.experiments.runs.equivalent_runs import adopt_equivalent, equivalent_of
 from mbdg_repro.experiments.runs.inputs import Inputs, inputs_of
 from mbdg_repro.experiments.runs.loop import Callback, Loop, environment_of, replay
 from mbdg_repro.experiments.runs.revisions import require_current
-from mbdg_repro.experiments.runs.run import Run
+from mbdg_repro.experiments.runs.run import Run, shipping
 from mbdg_repro.experiments.runs.saved_g import keep_a_copy
 from mbdg_repro.experiments.runs.scoring import Scorer
 from mbdg_repro.experiments.runs.transformations import checks_of, roles_of_g, transformation_of
@@ -66,7 +66,7 @@ def train(
         progress: whether to show progress bars.
         callback: called with each logged step and a dictionary of what was measured there.
     """
-    require_a_card_for([spec], device)
+    require_a_gpu_for([spec], device)
     run = Trainer(opened(data), choose_device(device), progress).train(spec, callback)
     warn_of([run.record])
     return run
@@ -94,11 +94,11 @@ class Trainer:
         if record is None:
             load_as_planned(spec)
             require_current(spec, data)
-            record = adopt_twin(spec)
+            record = adopt_equivalent(spec)
         if record is None:
             with explaining_memory(), explaining_interrupts():
                 record = self._make(spec, folder, callback)
-            self._free_the_card()  # Other processes may be waiting for its memory.
+            self._free_the_gpu()  # Other processes may be waiting for its memory.
         else:
             replay(record, callback)
             self._mend(spec, record, folder)
@@ -115,9 +115,8 @@ class Trainer:
 
     def _after_training(self, record: Record, folder: RunFolder, afresh: bool) -> None:
         if record.evaluations and isinstance(self.data, ImageBenchmark):
-            from mbdg_repro.applied.shipping.training_images import remember
-
-            remember(Run(record, folder.path, self.backbone), self.data, str(self.device), afresh)
+            run = Run(record, folder.path, self.backbone)
+            shipping().describe_training_images(run, self.data, str(self.device), afresh)
 
     def _make(self, spec: RunSpec, folder: RunFolder, callback: Callback | None) -> Record:
         if not spec.learns:
@@ -126,7 +125,6 @@ class Trainer:
         inputs = inputs_of(spec)
         inputs.open(self.train, self.device, self.progress)
         loop = self._ready(inputs)
-        loop.acceleration = fitted_to_the_card(loop.acceleration, spec, self.data, self.device)
         with folder.locked():
             while True:
                 try:
@@ -137,11 +135,11 @@ class Trainer:
                         raise
                 # The step that failed may be half taken, so a new model resumes from a checkpoint.
                 del loop
-                self._free_the_card()
+                self._free_the_gpu()
                 loop = self._ready(inputs)
                 loop.acceleration = how
 
-    def _free_the_card(self) -> None:
+    def _free_the_gpu(self) -> None:
         if self.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
@@ -241,17 +239,17 @@ class Trainer:
         return record
 
 
-def require_a_card_for(specs: Iterable[RunSpec], device: str) -> None:
-    """For those that have to be trained."""
+def require_a_gpu_for(specs: Iterable[RunSpec], device: str) -> None:
+    """Require a GPU if any of these runs has the papers' size and must be trained."""
     for spec in specs:
         if is_full_size(spec.profile) and not (
-            RunFolder.of(spec.key).read_record() or twin_of(spec)
+            RunFolder.of(spec.key).read_record() or equivalent_of(spec)
         ):
-            return require_a_card(spec.profile, device)
+            return require_a_gpu(spec.profile, device)
 
 
 def as_asked(record: Record, spec: RunSpec, data: Benchmark) -> Record:
-    """With what its key leaves out, and what an earlier release did not count."""
+    """The record with what its key leaves out, and what an earlier release did not count."""
     identical = data.identical(spec.held_out) if record.evaluations else 0
     return record.model_copy(update={"spec": spec, "identical": identical})
 

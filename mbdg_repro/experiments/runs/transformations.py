@@ -91,7 +91,7 @@ def transformation_of(
 def checks_of(
     G: Transformation | None, spec: RunSpec, data: Benchmark, device: torch.device
 ) -> GeneratorChecks | None:
-    """Of the learned network in G, if it has one. A fixed G need not change any colour."""
+    """The checks of the learned network in G, if it has one. A fixed G is not checked."""
     learned = [link for link in G.modules() if isinstance(link, Restyling | AuthorsG)] if G else []
     if not learned:
         return None

@@ -45,7 +45,7 @@ def store_folder(name: str, entry: str = "") -> Path:
 
 
 def _close(home: Path) -> None:
-    """Once, in a new store or in one from before format 3. So what is shared later stays so."""
+    """Close a new store, or one from before format 3, once. What is shared later stays so."""
     home.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
     allowed = stat.S_IRWXU | stat.S_ISGID
     if home.stat().st_mode & OF_A_GROUP == OF_A_GROUP:

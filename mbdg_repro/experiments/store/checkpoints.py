@@ -95,7 +95,7 @@ class Saver:
         self.pending = self.thread.submit(self._write, step, copied)
 
     def wait(self) -> None:
-        """Until the last checkpoint is on the disk. If writing it failed, that is raised here."""
+        """Wait until the last checkpoint is on the disk. If writing it failed, that is raised."""
         if self.pending is not None:
             self.pending.result()
 

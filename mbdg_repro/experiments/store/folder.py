@@ -82,7 +82,7 @@ class RunFolder:
         )
 
     def read_record(self) -> Record | None:
-        """None if the run is unfinished or its record is damaged."""
+        """The run's record, or None if the run is unfinished or its record is damaged."""
         stored = read_stored(self.record_file)
         if stored is None:
             return None
@@ -135,7 +135,7 @@ class RunFolder:
             return {}
 
     def _migrate(self, record: Record, stored: bytes) -> None:
-        """Only in the user's own store. A record that names no file is left as it is."""
+        """Rewrite an older record that names files, if it is in the user's own store."""
         if not self.is_in_the_store:
             return
         self.move_private_files()
@@ -148,7 +148,7 @@ class RunFolder:
         return self.path.resolve().parent == (home_folder() / RUNS).resolve()
 
     def move_private_files(self) -> None:
-        """Out of the folder of a run from before format 3."""
+        """Move the private files out of the folder of a run from before format 3."""
         for name in (IMAGES, LOG, ERROR):
             if (self.path / name).exists():
                 store_folder(PRIVATE, self.path.name)
@@ -177,7 +177,7 @@ class RunFolder:
             return False
 
     def state(self) -> str:
-        """Of a run that has not finished."""
+        """The state of a run that has not finished."""
         if self.is_locked():
             return "running"
         return "begun" if self.checkpoint_files() else "to do"

@@ -6,13 +6,11 @@ that a classifier needed. In both, a record named files, and what is now private
 """
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from mbdg_repro.core.errors import InputError
 from mbdg_repro.core.settings import GENERATOR
-from mbdg_repro.experiments.spec import BACKBONE, VALIDATION_GENERATOR, RunSpec
-from mbdg_repro.experiments.system import home_folder
+from mbdg_repro.experiments.spec import VALIDATION_GENERATOR, RunSpec
 
 FORMAT = 3
 """The version of every stored file. docs/store.md describes it."""
@@ -56,31 +54,6 @@ def migrate_spec(fields: dict[str, Any], version: int) -> dict[str, Any]:
     if len(needs) == len(spec["needs"]):
         return spec
     return spec | {"needs": needs, "stored_as": _unchecked(spec).key}
-
-
-def with_earlier_name(spec: RunSpec, domains: Sequence[str], sources: Sequence[str]) -> RunSpec:
-    """`spec`, under the name that it had in format 1 if the store holds a run of that name."""
-    if not spec.stored_features:
-        return spec
-    shared: dict[str, Any] = {"held_out": (), "trial": 0, "steps": 1, "batch_size": 16}
-    shared |= spec.model_dump(include={"revision", "dataset", "fingerprint", "profile", "pixels"})
-    shared |= {"algorithm": FEATURES, "precision": spec.precision}
-    shared["needs"] = {BACKBONE: spec.needs[BACKBONE]}
-    under_g = shared | {"transformation": spec.name_of_g, "strength": spec.strength}
-    generator = spec.generator or spec.needs.get(VALIDATION_GENERATOR)
-    if generator is not None:
-        under_g["needs"] = shared["needs"] | {GENERATOR: generator}
-        under_g["held_out"] = generator.held_out
-    needs = dict(spec.needs)
-    for domain in domains:
-        for draw in range(1 + spec.stored_draws * (domain in sources)):
-            fields = (under_g if draw else shared) | {
-                "hyperparameters": dict(domain=domain, draw=draw)
-            }
-            needs[f"draw {draw} of {domain}"] = RunSpec.model_construct(**fields)
-    name = spec.model_copy(update={"needs": needs}).key
-    is_stored = (home_folder() / "runs" / name).is_dir()
-    return spec.model_copy(update={"stored_as": name}) if is_stored else spec
 
 
 def _with_one_form_of_needs(fields: dict[str, Any]) -> dict[str, Any]:

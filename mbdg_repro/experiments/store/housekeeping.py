@@ -96,7 +96,7 @@ def remove_runs(runs: PathLike | Iterable[PathLike]) -> None:
 
 
 def _read(folder: RunFolder) -> tuple[str, Record | Progress | None]:
-    """One run that cannot be opened must not hide the others."""
+    """A run's status and record. One run that cannot be opened must not hide the others."""
     try:
         return _status_of(folder)
     except LaterFormatError:

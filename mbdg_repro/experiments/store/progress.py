@@ -22,7 +22,7 @@ def write_progress(folder: RunFolder, spec: RunSpec, history: History) -> None:
 
 
 def note_as_begun(folder: RunFolder, spec: RunSpec) -> None:
-    """So that a table knows what it lacks, should the run fail before its first checkpoint."""
+    """Store the spec, so that a table knows what it lacks if the run fails at its start."""
     if not (folder.progress_file.exists() or folder.checkpoint_files() or folder.read_record()):
         write_progress(folder, spec, History())
 

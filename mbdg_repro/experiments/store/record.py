@@ -195,7 +195,7 @@ class Record(History):
         }
 
     def sealed(self) -> bytes:
-        """Its JSON, whose first key is a checksum of the text that follows."""
+        """The record's JSON, whose first key is a checksum of the text that follows."""
         rest = self.model_dump_json().removeprefix("{")
         return f"{_seal_of(rest)}{rest}".encode()
 

@@ -32,7 +32,7 @@ class Job(BaseModel):
 
     @classmethod
     def of(cls, spec: RunSpec, origin: Origin, device: str) -> "Job":
-        """One thread unless the user says otherwise, so that every executor gives the same bits."""
+        """A job with one thread unless the user says otherwise, so that every executor agrees."""
         environment = {
             "MBDG_HOME": str(home_folder()),
             "MBDG_DATA": str(data_folder()),
@@ -42,7 +42,7 @@ class Job(BaseModel):
 
 
 def is_finished(spec: RunSpec) -> bool:
-    """By its record. Reading the weights of thousands of runs would take too long."""
+    """Whether it has a record. Reading the weights of thousands of runs would take too long."""
     return RunFolder.of(spec.key).read_record() is not None
 
 
@@ -97,7 +97,7 @@ def _load(origin: str) -> Benchmark:
 
 @contextmanager
 def _logged_to(folder: RunFolder) -> Iterator[None]:
-    """At the level of descriptors, which catches what C libraries print too."""
+    """Send all output to the run's log, by descriptor, which catches C libraries too."""
     saved = {number: os.dup(number) for number in (1, 2)}
     with folder.log_file.open("ab") as file:
         for number in saved:

@@ -17,15 +17,14 @@ from mbdg_repro.experiments.datasets.catalog import opened
 from mbdg_repro.experiments.devices import choose_device
 from mbdg_repro.experiments.failures import explaining_interrupts
 from mbdg_repro.experiments.runs.inputs import inputs_of
-from mbdg_repro.experiments.runs.trainer import as_asked, require_a_card_for
+from mbdg_repro.experiments.runs.trainer import as_asked, require_a_gpu_for
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.folder import RunFolder, require_writable_store
 from mbdg_repro.experiments.store.record import Record
-from mbdg_repro.experiments.sweeps.estimate import Cost, Estimator
+from mbdg_repro.experiments.sweeps.estimate import Estimator
 from mbdg_repro.experiments.sweeps.grid import Grid, plan_grid
 from mbdg_repro.experiments.sweeps.jobs import unfinished
 from mbdg_repro.experiments.sweeps.local import run_locally, slots
-from mbdg_repro.experiments.sweeps.pace import Pace, pace_for
 from mbdg_repro.experiments.sweeps.slurm import Cluster, SlurmOptions, check_options
 from mbdg_repro.experiments.system import PathLike
 from mbdg_repro.experiments.tables.accuracy import tabulate
@@ -87,7 +86,7 @@ def sweep(
         executor: "local" or "slurm".
         workers: the most runs at once.
         slurm: long options of sbatch, such as {"partition": "gpu", "gpus": 1, "time": 120}.
-        dry_run: train nothing, and estimate the time of each missing run.
+        dry_run: train nothing, and estimate roughly the time of each missing run.
     """
     data = opened(data)
     hold_out = () if hold_out is None else hold_out
@@ -95,9 +94,8 @@ def sweep(
     size = {"draws": draws, "trials": trials, "first_trial": first_trial}
     grid = plan_grid(data, algorithms, selection, hold_out, profile, size, settings or {})
     if dry_run:
-        costs, pace = execution.estimate(grid.classifiers, data, profile)
-        seconds = {run: cost.seconds for run, cost in costs.items()}
-        return replace(_collect(grid, data, [], seconds), pace=str(pace))
+        seconds, pace = execution.estimate(grid.classifiers, data, profile)
+        return replace(_collect(grid, data, [], seconds), pace=pace)
     result = _collect(grid, data, execution.make(grid.classifiers, data, progress), {})
     warn_of(result.records)
     return result
@@ -151,22 +149,23 @@ class Execution(Settings):
 
     @property
     def device_here(self) -> str:
-        """With Slurm, `device` is the jobs'. This process may be on a node without a card."""
+        """The device of this process. With Slurm, `device` is the jobs' alone."""
         return self.device if self.executor == "local" else "auto"
 
     def estimate(
         self, specs: Sequence[RunSpec], data: Benchmark, profile: str
-    ) -> tuple[dict[str, Cost], Pace]:
-        """The cost of each run that `make` would train, by name, and the pace behind that."""
-        pace = pace_for(profile, choose_device(self.device_here))
-        return Estimator(pace).costs(unfinished(specs), data), pace
+    ) -> tuple[dict[str, float], str]:
+        """The rough seconds of each run that `make` would train, by name, and at what speed."""
+        estimator = Estimator(profile, choose_device(self.device_here))
+        seconds = {run.key: estimator.cost(run, data).seconds for run in unfinished(specs)}
+        return seconds, estimator.pace
 
     def make(self, specs: Sequence[RunSpec], data: Benchmark, progress: bool) -> list[Failure]:
         """Train what is missing of `specs` and their generators. A failed run spares the others."""
         missing = unfinished(specs)
         failures = []
         on_slurm = self.executor == "slurm"
-        require_a_card_for([] if on_slurm else missing, self.device)
+        require_a_gpu_for([] if on_slurm else missing, self.device)
         cluster = Cluster(data.origin, self.device, self.options) if on_slurm else None
         devices = [] if cluster else slots(missing, self.device, self.workers)
         if missing:

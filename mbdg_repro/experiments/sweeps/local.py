@@ -8,7 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 
 from mbdg_repro.experiments.datasets.benchmark import Origin
-from mbdg_repro.experiments.devices import choose_device, usable_cards
+from mbdg_repro.experiments.devices import choose_device, usable_gpus
 from mbdg_repro.experiments.spec import RunSpec
 from mbdg_repro.experiments.store.folder import RunFolder
 from mbdg_repro.experiments.sweeps.jobs import Job, error_of, forget_error, is_finished
@@ -26,7 +26,7 @@ def slots(specs: Sequence[RunSpec], device: str, workers: int | None) -> list[st
     first = choose_device(device)
     devices = [str(first)]
     if first.type == "cuda" and ":" not in device:
-        devices = usable_cards()
+        devices = usable_gpus()
     if workers is None:
         workers = capacity()
         if first.type != "cpu":
@@ -59,7 +59,7 @@ class Worker:
             self.process.stdin.flush()
 
     def wait(self) -> int | None:
-        """Until the job is over. Returns the exit code if the process died."""
+        """Wait until the job is over. Returns the exit code if the process died."""
         process = self.process
         assert process is not None and process.stdout is not None
         return None if process.stdout.readline().endswith(b"\n") else process.wait()

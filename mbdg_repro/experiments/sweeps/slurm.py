@@ -4,7 +4,7 @@ A job's state is read from `squeue` and from the store. `sacct`, which submitit 
 missing from many clusters.
 
 An array runs up to 256 jobs at once. A job has 240 minutes by default, and the run's threads with
-two more for a card. One that vanishes is submitted again, twice at most. If the site allows fewer
+two more for a GPU. One that vanishes is submitted again, twice at most. If the site allows fewer
 jobs than `most_jobs`, smaller arrays are submitted.
 """
 
@@ -55,7 +55,7 @@ Ticket = tuple[str, str]
 
 
 class SlurmOptions(Settings):
-    """Any other name is passed on as a long option of sbatch."""
+    """The options of a sweep's jobs. Any other name is passed on as a long option of sbatch."""
 
     model_config = ConfigDict(extra="allow")
     time: int = Field(default=240, ge=3)
@@ -64,7 +64,7 @@ class SlurmOptions(Settings):
     most_jobs: PositiveInt = 500
     """Pending or running at once. The rest are submitted as those end."""
     cpus_per_task: PositiveInt | None = None
-    """By default, a run's threads, and for a run on a card `HELPERS` more."""
+    """By default, a run's threads, and for a run on a GPU `HELPERS` more."""
 
 
 def check_options(options: Mapping[str, Any]) -> SlurmOptions:
@@ -150,7 +150,7 @@ class Cluster:
         )
 
     def _submit(self, specs: Sequence[RunSpec]) -> None:
-        """As many as there is room for. A run that an earlier launch has queued is followed."""
+        """Submit as many as there is room for. A run that an earlier launch queued is followed."""
         if not specs:
             return
         store_folder(SLURM)

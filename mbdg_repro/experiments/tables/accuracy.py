@@ -1,7 +1,6 @@
 """Results tables: a row for each method, and a column for each held-out domain."""
 
 import logging
-import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from mbdg_repro.core.errors import InputError
 from mbdg_repro.experiments.spec import OOD_VALIDATION
 from mbdg_repro.experiments.store.folder import KEY
 from mbdg_repro.experiments.tables.labels import Row, one_row_called, rows_called
-from mbdg_repro.experiments.tables.published import published_row, row_number
+from mbdg_repro.experiments.tables.published import row_number, with_published
 from mbdg_repro.experiments.tables.selection import Experiment, Outcome, Rule, Runs, select
 from mbdg_repro.experiments.tables.tables import (
     Cell,
@@ -36,7 +35,7 @@ Grid = dict[int, dict[int, dict[frozenset[str], Outcome]]]
 
 
 def row_of(outcomes: Sequence[Outcome], rule: Rule, targets: Sequence[str]) -> list[Cell]:
-    """For the runs of one method. Every trial and draw among them is expected for every target."""
+    """The cells of one method's runs. Every trial and draw is expected for every target."""
     grid = _grid(outcomes)
     domains = outcomes[0].domains
     cells = []
@@ -171,7 +170,9 @@ def tabulate(
     )
     notes = [_note(method.label, cell) for method in shown for cell in by_row[method]]
     of_g = [note for method in shown for note in _failed_generators(method.label, methods[method])]
-    table = _as_table(pd.DataFrame(numbers), caption, [*filter(None, notes), *of_g])
+    as_published = [method.label for method in shown if method.as_published]
+    frame = with_published(pd.DataFrame(numbers), rule.name, as_published)
+    table = _as_table(frame, caption, [*filter(None, notes), *of_g])
     table = replace(table, label=f"{experiment.dataset} {experiment.profile} {rule.name}")
     if reference is None:
         return table
@@ -207,32 +208,25 @@ def rows_among(outcomes: Sequence[Outcome], rule: Rule) -> dict[Row, list[Outcom
 def _numbers(
     experiment: Experiment, rule: Rule, method: Row, cells: Sequence[Cell]
 ) -> list[dict[str, Any]]:
-    source, printed = published_row(experiment.dataset, rule.name, method.algorithm)
-    rows = []
-    for cell in cells:
-        theirs = printed.get(cell.name) if method.as_published else None
-        rows.append(
-            {
-                "dataset": experiment.dataset,
-                "algorithm": method.algorithm,
-                "domain": cell.name,
-                "mean": cell.mean,
-                "stderr": cell.stderr,
-                "n": len(cell.accuracies),
-                "kind": cell.kind,
-                "label": method.label,
-                "selection": rule.name,
-                "sees_target": rule.name == "oracle",
-                "profile": experiment.profile,
-                "fingerprint": experiment.fingerprint,
-                "published": theirs[0] if theirs else math.nan,
-                "published_stderr": theirs[1] if theirs else math.nan,
-                "published_in": source if theirs else "",
-                "runs": " ".join(cell.runs),
-                "missing": "; ".join(cell.missing),
-            }
-        )
-    return rows
+    return [
+        {
+            "dataset": experiment.dataset,
+            "algorithm": method.algorithm,
+            "domain": cell.name,
+            "mean": cell.mean,
+            "stderr": cell.stderr,
+            "n": len(cell.accuracies),
+            "kind": cell.kind,
+            "label": method.label,
+            "selection": rule.name,
+            "sees_target": rule.name == "oracle",
+            "profile": experiment.profile,
+            "fingerprint": experiment.fingerprint,
+            "runs": " ".join(cell.runs),
+            "missing": "; ".join(cell.missing),
+        }
+        for cell in cells
+    ]
 
 
 def _as_table(numbers: pd.DataFrame, caption: str, notes: Sequence[str]) -> Table:
@@ -252,7 +246,7 @@ def _as_table(numbers: pd.DataFrame, caption: str, notes: Sequence[str]) -> Tabl
 
 
 def _failed_generators(label: str, runs: Sequence[Outcome]) -> list[str]:
-    """Their runs stay in the means. Leaving them out would flatter the method."""
+    """Notes on runs whose G failed. They stay in the means, which would otherwise flatter."""
     failed = [run for run in runs if run.g_failure]
     notes = [
         f"{label}, {' and '.join(sorted(run.held_out))}, trial {run.trial}: {run.g_failure}"

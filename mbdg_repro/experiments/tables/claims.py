@@ -48,7 +48,7 @@ class Effect:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Of the smallest true lead over any rival. Under three trials bound nothing.
+        """The interval of the smallest true lead over any rival. It needs three trials.
 
         That lead is over a number only if every lead is, so the low end needs no correction. One
         lucky rival among many pulls the high end down, so they share its error rate (Bonferroni).
@@ -64,14 +64,14 @@ class Effect:
         return float(lows.min()), float(highs.min())
 
     def __sub__(self, other: "Effect") -> "Effect":
-        """Within each trial that has both."""
+        """The difference within each trial that has both."""
         values = (self.values - other.values).dropna()
         runs = list(dict.fromkeys([*self.runs, *other.runs]))
         scale = "; ".join(dict.fromkeys([self.scale, other.scale]))
         return Effect(values, runs, scale, self.acted and other.acted)
 
     def over(self, rivals: Mapping[str, "Effect"]) -> "Effect":
-        """Its lead over the best of them. If some have three trials, the others count as absent."""
+        """The lead over the best rival. If some have three trials, the others count as absent."""
         leads = {name: self - rival for name, rival in rivals.items()}
         enough = min(FEWEST_TRIALS, max(len(lead.values) for lead in leads.values()))
         leads = {name: lead for name, lead in leads.items() if len(lead.values) >= enough}
@@ -100,7 +100,7 @@ def verdict(ours: Effect, needed: float = 0.0, published: float = math.nan) -> s
 
 
 def with_differences(table: Table, rows: Mapping[Row, Sequence[Cell]], baseline: Row) -> Table:
-    """Of the mean over the baseline's domains, within each trial in which both rows have all."""
+    """The table with each row's lead over the baseline, averaged over the baseline's domains."""
     domains = [cell.name for cell in rows[baseline] if cell.kind == "domain" and cell.accuracies]
     reference = _mean_over(domains, rows[baseline])
     column = f"difference from {baseline.label}"

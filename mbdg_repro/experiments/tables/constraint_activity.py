@@ -18,7 +18,7 @@ def is_constrained(record: Record) -> bool:
 
 
 def binding_share(record: Record) -> float:
-    """Of the logged steps: those with a multiplier over 0, and a distance at its margin or over."""
+    """The share of logged steps with a multiplier over 0 and a distance at its margin or over."""
     settings = record.spec.hyperparameters
     is_a_fixed_weight = not settings.get("dual_step")
     margin = 0 if is_a_fixed_weight else float(settings.get("margin") or 0)

@@ -127,7 +127,7 @@ def _outcome(name: str, steps: dict[int, dict[str, Any]]) -> Outcome:
 
 
 def told_apart(outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
-    """With each run in a place of its own, in a row whose runs have the same settings."""
+    """The runs, each in a place of its own, in a row whose runs have the same settings."""
     methods: dict[Row, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
         methods[outcome.method].append(outcome)
@@ -177,7 +177,7 @@ def _labelled(run: Outcome, values: Mapping[str, str], names: Sequence[str]) -> 
 
 
 def _by_arguments(outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
-    """With a row for each value of a fork's own arguments."""
+    """The runs, with a row for each value of a fork's own arguments."""
     values: dict[str, set[str | None]] = {name: set() for o in outcomes for name in o.arguments}
     for name, found in values.items():
         found.update(outcome.arguments.get(name) for outcome in outcomes)

@@ -37,7 +37,7 @@ class Row:
 
     @classmethod
     def of(cls, algorithm: str, G: str | None = None) -> "Row":
-        """With its default settings, and that G."""
+        """The row of an algorithm with its default settings, and that G."""
         notes = () if G is None else (_about_g(G),)
         return cls(algorithm, title_of(algorithm), notes, as_published=G in (None, "learned"))
 
@@ -52,7 +52,7 @@ class Row:
 
 
 def title_of(algorithm: str) -> str:
-    """It loads torch, which a record with a title of its own spares a table."""
+    """An algorithm's title. This loads torch, which a record with its own title avoids."""
     from mbdg_repro.core.methods import ALGORITHMS
 
     return ALGORITHMS[algorithm].title if algorithm in ALGORITHMS else algorithm
@@ -66,7 +66,7 @@ def has_our_additions(spec: RunSpec) -> bool:
     )
 
 
-def has_our_start(spec: RunSpec) -> bool:
+def has_our_initialisation(spec: RunSpec) -> bool:
     """Whether it trains with a G that started colour-blind, which MUNIT does not."""
     settings = spec.generator.hyperparameters if spec.generator else {}
     return bool(settings.get("colour_blind_start"))
@@ -94,7 +94,8 @@ def row_for(spec: RunSpec, title: str = "") -> Row:
         tuple(settings),
         ", ".join([size, *(f"{kind} code {digest}" for kind, digest in spec.code.items())]),
         spec.transformation in (None, "learned")
-        and not (ours or has_our_start(spec) or spec.stored_features),
+        and spec.hyperparameters.get("reading") != "partner"
+        and not (ours or has_our_initialisation(spec) or spec.stored_features),
     )
 
 
@@ -113,8 +114,8 @@ def _about_g(name: str) -> str:
 def _notes(spec: RunSpec) -> list[str]:
     settings = spec.hyperparameters
     notes = [] if spec.transformation is None else [_about_g(spec.transformation)]
-    if has_our_start(spec):
-        notes.append("our start")
+    if has_our_initialisation(spec):
+        notes.append("our initialisation")
     if spec.g_may_know_the_target:
         notes.append("G may have seen the held-out domain")
     if settings.get("constraint") == "per-domain":
@@ -139,7 +140,7 @@ def _notes(spec: RunSpec) -> list[str]:
 
 
 def rows_called(names: Sequence[str], rows: Collection[Row]) -> list[Row]:
-    """In the order of `names`. A label gives its own row, and an algorithm all of its rows."""
+    """The rows in the order of `names`. A label gives its own row, and an algorithm all of its."""
     found = []
     for name in names:
         labelled = [row for row in rows if row.label == name]

@@ -139,7 +139,7 @@ def _experiments(
 
 
 def read_outcomes(folder: Path, damaged: list[str] | None = None) -> list[Outcome]:
-    """Of a run store, a notebook's records or DomainBed's output, with the runs that failed.
+    """The runs of a store, a notebook's records or DomainBed's output, with those that failed.
 
     Args:
         damaged: gains the name of each run or file that cannot be read.
@@ -172,7 +172,7 @@ def read_outcomes(folder: Path, damaged: list[str] | None = None) -> list[Outcom
 
 
 def _lacking(specs: Sequence[RunSpec], finished: Sequence[Outcome]) -> list[Outcome]:
-    """Of the classifiers that began and did not finish, and whose table has other runs."""
+    """The classifiers that began and did not finish, and whose table has other runs."""
     if not specs:
         return []
     from mbdg_repro.core.methods import ALGORITHMS  # It loads torch.

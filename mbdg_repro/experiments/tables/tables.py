@@ -63,14 +63,14 @@ def counted(count: int, noun: str) -> str:
 
 
 def trials_among(counts: Iterable[int]) -> str:
-    """For a caption, from the number of trials in each cell: "3 trials" or "1 to 3 trials"."""
+    """A caption's "3 trials" or "1 to 3 trials", from the number of trials in each cell."""
     found = [count for count in counts if count] or [0]
     fewest = f"{min(found)} to " if min(found) < max(found) else ""
     return fewest + counted(max(found), "trial")
 
 
 def earlier_code(commits: Iterable[str | None]) -> str:
-    """For the end of a caption, from each run's `superseded`."""
+    """The end of a caption that names the commits in the runs' `superseded`."""
     marks = list(commits)
     named = sorted(set(filter(None, marks)))
     if not named:

@@ -118,7 +118,7 @@ def change_between(real: Tensor, restyled: Tensor) -> Change:
 
 
 def change_by(generator: Run, data: Benchmark, pixels: int | None = None) -> Change:
-    """On validation images of a domain that G has seen. `pixels` defaults to G's own size."""
+    """How much G changes validation images of a domain it has seen, by default at its own size."""
     spec = generator.record.spec
     transformation = generator.transformation()
     domain = data.domain(next(iter(generator.record.seen)), spec.trial, pixels or spec.pixels)

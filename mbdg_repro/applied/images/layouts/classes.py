@@ -94,7 +94,7 @@ def _without_unlabelled(table: ImageTable) -> ImageTable:
 
 
 def _lists_several(label: str, names: Iterable[str]) -> bool:
-    """By a bar, or by parts that are classes too. "tench, Tinca tinca" is one class."""
+    """Whether a label has a bar, or parts that are classes. "tench, Tinca tinca" is one class."""
     parts = [part.strip("[]'\" ") for part in BETWEEN_LABELS.split(label)]
     if len(list(filter(None, parts))) < 2:
         return False

@@ -126,7 +126,7 @@ def _splits(cells: pd.Series, header: str, file: Path) -> pd.Series:
 
 
 def _marked_labels(columns: pd.DataFrame, file: Path) -> pd.Series:
-    """From a column of 0 and 1 for each class. A row of zeros has no label."""
+    """The labels, from a column of 0 and 1 for each class. A row of zeros has no label."""
     if columns.shape[1] < 2:
         raise InputError(
             f"{file} has neither a label column, nor a column for each class that holds only 0 "

@@ -53,7 +53,7 @@ def split_named(name: str) -> str:
 
 
 def is_only_a_split(name: str) -> bool:
-    """As test_2 is, and test tube is not."""
+    """Whether a name says nothing but a split, as test_2 does and test tube does not."""
     match = SPLIT.fullmatch(name)
     return match is not None and not (match[3] or "").strip("-_. 0123456789")
 
@@ -86,7 +86,7 @@ class Splits:
 
 
 def find_splits(files: Sequence[Parts], strict: bool = True) -> Splits:
-    """By their names, and by their neighbours': a train among buses and cars is a class.
+    """The folders that are splits. A folder called train among buses and cars is a class.
 
     Where folders name the classes, a doubt is an error. Without `strict`, something else does.
     """
@@ -142,7 +142,7 @@ def find_masks(root: Path, files: Sequence[Parts]) -> set[Parts]:
 
 
 def _named_after_their_images(files: Sequence[Parts]) -> set[Parts]:
-    """As 7_mask.png is, beside 7.png."""
+    """The masks that are named after an image, as 7_mask.png is beside 7.png."""
     stems = {parts: parts[-1].rpartition(".")[0] for parts in files}
     present = {(parts[:-1], stem) for parts, stem in stems.items()}
     masks = set()

@@ -64,7 +64,7 @@ class Levels:
 def list_folder(
     folder: Path, found: Found, layout: str | None = None, has_domains: bool = False
 ) -> ImageTable:
-    """By `layout`, such as "domain/*/class", or else by the depths and names of the folders."""
+    """The table of a folder's images, by `layout` or else by the folders' depths and names."""
     if not found.images:
         unread = "".join(f" {p}: {why}." for p, why in list(found.passed_over.items())[:1])
         raise InputError(f"{folder} holds no images.{unread} {LAYOUT}")
@@ -92,7 +92,7 @@ def list_folder(
 
 
 def _not_of_a_class(folder: Path, files: Sequence[Parts]) -> dict[Parts, str]:
-    """Each with the reason."""
+    """The files that belong to no class, each with the reason."""
     reasons = dict.fromkeys(find_masks(folder, files), "a mask, and no image of a class")
     folders = {parts[:-1] for parts in files}
     unlabelled = {names for names in folders if any(map(UNLABELLED.fullmatch, names))}
@@ -222,7 +222,7 @@ def _lines_up(folders: Sequence[Parts], place: int) -> bool:
 
 
 def _numbered(folders: Sequence[Parts], place: int) -> bool:
-    """As batches, sessions and years are."""
+    """Whether the names are numbered, as batches, sessions and years are."""
     return all(re.search(r"\d", names[place]) for names in folders)
 
 

@@ -105,7 +105,7 @@ def _require_cells(rows: pd.DataFrame, file: Path) -> None:
 def _domains_in_paths(
     paths: list[tuple[str, ...]], labels: pd.Series, splits: Splits
 ) -> list[str] | None:
-    """If the paths are DOMAIN/CLASS/IMAGE, with any splits and any shared folders on top."""
+    """The domains, if the paths are DOMAIN/CLASS/IMAGE under any splits and shared folders."""
     folders = pd.DataFrame([splits.without(parts)[:-1] for parts in paths])
     varying = [folders[level] for level in folders if folders[level].nunique() > 1]
     if len(varying) < 2 or folders.isna().any(axis=None):
@@ -142,7 +142,7 @@ def _found_files(paths: pd.Series, file: Path, start: Path) -> list[str]:
 
 
 def _files_meant(path: str, by_name: Mapping[str, list[str]]) -> list[str]:
-    """Those in the folder that `path` names, or else in such a folder further down."""
+    """The files of that name in the folder that `path` names, or else in one further down."""
     folder, name = posixpath.split(tidy(posixpath.normpath(path)))
     places = {file: tidy(posixpath.dirname(file)) for file in by_name.get(name, [])}
     here = [file for file, place in places.items() if place == folder]
@@ -212,7 +212,7 @@ def _count_in(folder: Path, paths: Sequence[str]) -> int:
 
 
 def _any_below(folder: Path, paths: Sequence[str]) -> bool:
-    """By the files' names, with or without their suffixes."""
+    """Whether any listed file is below the folder, with or without its suffix."""
     names = {tidy(parts[-1]) for parts in find_files(folder).images}
     names |= {name.rpartition(".")[0] for name in names}
     return any(tidy(path.rpartition("/")[2]) in names for path in paths)

@@ -18,7 +18,7 @@ from mbdg_repro.experiments.datasets.table import ONLY_DOMAIN, Found, ImageTable
 
 
 def list_metadata(folder: Path, found: Found, columns: Mapping[str, str]) -> ImageTable | None:
-    """Without a domain column, the folder of each metadata file names its domain."""
+    """The table from metadata files. Without a column for it, their folders name the domains."""
     frames = []
     lacking = None
     splits = find_splits([(*parts[:-1], "images", parts[-1]) for parts in found.metadata])

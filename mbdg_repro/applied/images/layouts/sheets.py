@@ -32,7 +32,7 @@ PATH_AND_LABEL = re.compile(r"(.+?\.\w+)(?:\t+([^\t]+)| +(\S+))")
 
 
 class NoHeaderError(InputError):
-    """It names no path and label, so it may be some other table."""
+    """The file names no path and label, so it may be some other table."""
 
 
 def read_manifest(file: Path, columns: Mapping[str, str]) -> Entries:
@@ -79,7 +79,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _is_header(header: list[str], row: list[str], file: Path, columns: Mapping[str, str]) -> bool:
-    """In place of a label, it may have a column of 0 and 1 for each class, as `row` then shows."""
+    """Whether a line is a header. It may have a column for each class, as `row` then shows."""
     found = find_columns(header, file, columns)
     named = {role for role, name in columns.items() if name}
     has_labels = "label" in found or sum(cell.strip().lower() in BITS for cell in row) > 1
@@ -131,7 +131,7 @@ def _delimited(
 
 
 def _is_a_row(cells: list[str], at: int, width: int, usual_path: str) -> bool:
-    """As opposed to a further line of a note. Paths with no suffix leave only the cells' count."""
+    """Whether a line is a row, and not more of a note. Without suffixes, cells are counted."""
     if len(cells) > max(at, 1) and is_image_name(cells[at].strip('" \r\n')):
         return True
     return len(cells) >= width and not is_image_name(usual_path)

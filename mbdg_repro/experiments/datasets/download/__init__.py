@@ -56,7 +56,7 @@ def download(name: str, archive: Path | None = None, url: str | None = None) -> 
 
 @contextmanager
 def _workspace(source: Source) -> Iterator[Path]:
-    """Beside the destination, so that the last step is a rename. It survives for a resume."""
+    """A folder beside the destination, so that the last step is a rename. A resume reuses it."""
     workspace = data_folder() / ".downloads" / source.folder
     try:
         workspace.mkdir(parents=True, exist_ok=True)

@@ -168,7 +168,7 @@ def _receive_patiently(remote: Remote, partial: Path, version: Path, show: bool)
 
 
 def _receive(remote: Remote, partial: Path, version: Path, show: bool) -> None:
-    """It resumes only if the host's version of the file, or our checksum, shows it unchanged."""
+    """Download to `partial`. It resumes only if a version or a checksum vouches for the file."""
     known = version.read_text() if version.is_file() else ""
     can_resume = partial.is_file() and bool(known or remote.checksum)
     have = partial.stat().st_size if can_resume else 0
