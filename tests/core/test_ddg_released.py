@@ -16,12 +16,15 @@ from helpers import (
 
 import mbdg_repro
 from mbdg_repro import InputError
+from mbdg_repro.core.batch import Batch
 from mbdg_repro.core.methods import ddg_first_stage, ddg_released
+from mbdg_repro.core.methods.base import Task, build_algorithm
 from mbdg_repro.core.networks.ddg_released import (
     MapGenerator,
     ReleasedDiscriminator,
     VectorGenerator,
 )
+from mbdg_repro.core.networks.munit import Autoencoder
 from mbdg_repro.experiments.datasets import Sources
 from mbdg_repro.experiments.datasets.outlines import OUTLINES
 
@@ -192,3 +195,66 @@ def test_a_first_stage_that_does_not_fit_is_refused(rotated):
         small(rotated, "ddg-released", generator__width=16)
     with pytest.raises(InputError, match="at least 17 pixels"):
         small(rotated, "ddg-released", generator__downsamplings=4)
+
+
+def at_the_authors_size(data, algorithm):
+    spec = mbdg_repro.plan(data, algorithm, "0", profile="paper", trial=100)
+    task = Task(1, data.classes, data.sources(("0",)))
+    learner = build_algorithm(algorithm, spec, task).double().train()
+    frozen = getattr(learner, "first_stage", learner)
+    frozen.generator.enlarge[-1].bias.data += 0.7  # Then no swap is clipped, which only we do.
+    return learner
+
+
+def strokes(step):
+    """Four images with a partner each. The authors' second batch is these, with pairs exchanged."""
+    images = torch.zeros(2, 4, 1, 28, 28, dtype=torch.float64)
+    for number, image in enumerate(images.view(8, 28, 28)):
+        left = 3 + 2 * number + step
+        image[4 + number : 24, left : left + 4] = torch.linspace(0.2, 1, 20 - number)[:, None]
+    labels = torch.arange(4) + step
+    return Batch(images[0], labels, torch.zeros(4), step, images[1])
+
+
+OF_THE_AUTHORS = {
+    "ddg-first-stage": {
+        "discriminator": [1.999998, 1.999412, 1.998827],
+        "adversarial": [3.998757, 3.997560, 3.996358],
+        "image": [0.463092, 0.451333, 0.439155],
+        "cycle": [0.465258, 0.452392, 0.438940],
+    },
+    "ddg-aug-released": {
+        "risk": [6.136523, 5.772242, 5.077866],
+        "distance": [0.267523, 0.253072, 0.232404],
+        "multiplier": [0.502425, 0.504706, 0.506780],
+        "loss": [6.258373, 5.887351, 5.182974],
+    },
+}
+"""What their code gave from our weights, with our layer norm. Sums over two batches are halved."""
+
+
+@pytest.mark.parametrize("algorithm", OF_THE_AUTHORS)
+def test_each_stage_has_the_losses_of_the_authors_code(rotated, algorithm, monkeypatch):
+    for module in (ddg_first_stage, ddg_released):
+        monkeypatch.setattr(module, "derangement", lambda _: torch.tensor([1, 0, 3, 2]))
+    monkeypatch.setattr(ddg_first_stage.FirstStage, "cycle_weight", lambda *_: 2.0)
+    learner = at_the_authors_size(rotated, algorithm)
+    monkeypatch.setattr(torch, "rand", lambda _: torch.zeros(()))  # The cycle's coin.
+    steps = [learner.update(strokes(step)) for step in range(3)]
+    for name, expected in OF_THE_AUTHORS[algorithm].items():
+        assert [terms[name].item() for terms in steps] == pytest.approx(expected, abs=2e-6)
+
+
+@pytest.mark.parametrize("kind", ["ddg", "munit"])
+def test_a_blank_image_leaves_a_generators_gradient_small(kind):
+    """A crop of a sketch can be all white."""
+    torch.manual_seed(0)
+    images = torch.stack([torch.ones(3, 32, 32), torch.rand(3, 32, 32)])
+    if kind == "ddg":
+        generator = MapGenerator(3, 32, 8, 3, 4, 16)
+        rebuilt = generator.decode(torch.randn(2, 16), generator.encode(images))
+    else:
+        generator = Autoencoder(3, 8, 2, 4, 2, 3)
+        rebuilt = generator.decode(*generator.encode(images))
+    (rebuilt - torch.rand_like(images)).abs().mean().backward()
+    assert max(weights.grad.abs().max() for weights in generator.parameters()) < 100

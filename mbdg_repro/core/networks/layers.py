@@ -19,9 +19,24 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.C
     return nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, padding_mode="reflect")
 
 
-def instance_norm(channels: int) -> nn.GroupNorm:
-    """Normalise each channel of each image to zero mean and unit variance."""
-    return nn.GroupNorm(channels, channels, affine=False)
+def normalised(maps: Tensor) -> Tensor:
+    """Each channel of each image at zero mean and unit variance. A constant channel is 0.
+
+    Such a channel passes no gradient back. Otherwise each norm multiplies the gradient by 1/√ε,
+    and one blank image overflows it, although the weights' true gradient is 0.
+    """
+    values = maps.detach().flatten(2)
+    varies = values.amax(dim=2) > values.amin(dim=2)
+    return F.group_norm(maps, maps.shape[1]) * varies[:, :, None, None]
+
+
+class InstanceNorm(nn.Module):
+    def forward(self, maps: Tensor) -> Tensor:
+        return normalised(maps)
+
+
+def instance_norm(channels: int) -> InstanceNorm:
+    return InstanceNorm()
 
 
 def layer_norm(channels: int) -> nn.GroupNorm:
@@ -37,7 +52,7 @@ def layer_norm(channels: int) -> nn.GroupNorm:
 
 def adaptive_instance_norm(maps: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """AdaIN: give each channel of (N, C, H, W) the spread and mean in the two (N, C)."""
-    return F.group_norm(maps, maps.shape[1]) * scale[:, :, None, None] + shift[:, :, None, None]
+    return normalised(maps) * scale[:, :, None, None] + shift[:, :, None, None]
 
 
 def perceptron(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
