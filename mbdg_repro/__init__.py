@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from mbdg_repro.experiments.sweeps.launch import sweep as sweep
     from mbdg_repro.experiments.tables.reading import table as table
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 
 # The imports above are the one list of the exports. Type checkers read it, and so does this.

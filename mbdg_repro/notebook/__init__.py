@@ -11,6 +11,8 @@ _NAMES = {
     "applied.assess.candidates": ["plan_candidates"],
     "core.augmentation": ["augmix", "domainbed_augmentation"],
     "core.batch": ["Batch"],
+    "core.detail": ["with_detail"],
+    "core.tensors": ["resize"],
     "experiments.datasets.catalog": ["OFFICIAL_COUNTS"],
     "applied.images.inspection": ["inspect"],
     "experiments.datasets.wilds": ["HOSPITALS", "TEST"],

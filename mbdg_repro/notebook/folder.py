@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,11 +18,16 @@ from mbdg_repro.experiments.system import write_atomically
 from mbdg_repro.experiments.tables.tables import Table
 
 Images = dict[str, NDArray[np.uint8]]
+WITHIN_A_NUMBER = r"(?<=\d) (±|to) (?=[+-]?\d+\.)"
+UNBROKEN = "\N{NO-BREAK SPACE}\\1\N{NO-BREAK SPACE}"
 
 
 class ResultsFolder:
-    def __init__(self, path: Path) -> None:
+    """`heading` is Markdown that stands over each table, so that a linked table explains itself."""
+
+    def __init__(self, path: Path, heading: str = "") -> None:
         self.path = path
+        self.heading = heading
         self.records = path / "records"
 
     def write_runs(self, name: str, records: Sequence[Record]) -> None:
@@ -74,15 +80,17 @@ class ResultsFolder:
             require_known_format(int(archive["format"]), path)
             return {key: archive[key] for key in archive.files if key != "format"}
 
-    def write_figure(self, name: str, figure: Figure) -> None:
+    def write_figure(self, name: str, figure: Figure, caption: str) -> None:
         # Without a date, drawing the same figure again changes no byte.
-        for suffix, metadata in {"png": {"Software": None}, "pdf": {"CreationDate": None}}.items():
+        kinds = {"png": {"Software": None, "Description": caption}, "pdf": {"CreationDate": None}}
+        for suffix, metadata in kinds.items():
             buffer = io.BytesIO()
             figure.savefig(buffer, format=suffix, metadata=metadata, bbox_inches="tight")
             write_atomically(self.path / f"{name}.{suffix}", buffer.getbuffer())
 
     def write_table(self, name: str, table: Table) -> None:
-        forms = {"csv": table.to_csv(), "md": table.to_markdown(), "tex": table.to_latex()}
+        markdown = re.sub(WITHIN_A_NUMBER, UNBROKEN, table.to_markdown())
+        forms = {"csv": table.to_csv(), "md": self.heading + markdown, "tex": table.to_latex()}
         for suffix, text in forms.items():
             write_atomically(self.path / f"{name}.{suffix}", text.encode())
 

@@ -139,7 +139,7 @@ def last_steps(records: Sequence[Record], whose: str) -> Table:
             "data": f"{record.spec.dataset}, {record.spec.profile} profile",
             "steps": record.spec.steps,
             "accuracy": record.target_accuracy,
-            "loss": at_the_end(record, "loss") if "loss" in record.curves else None,
+            "loss": _training_loss(record),
         }
         for record in shown
     )
@@ -148,8 +148,16 @@ def last_steps(records: Sequence[Record], whose: str) -> Table:
     cells = numbers.set_index("label")
     cells["accuracy"] = [estimate(100 * accuracy, np.nan) for accuracy in cells["accuracy"]]
     cells["loss"] = cells["loss"].map("{:.4g}".format, na_action="ignore")
-    caption = f"{whose}. Held-out accuracy (%) and training loss at the last step."
+    caption = (
+        f"{whose}. Held-out accuracy (%) and training loss at the last step. A classifier's loss "
+        "is its cross-entropy, without any penalty."
+    )
     return Table(cells, numbers, caption)
+
+
+def _training_loss(record: Record) -> float | None:
+    term = "risk" if "risk" in record.curves else "loss"
+    return at_the_end(record, term) if term in record.curves else None
 
 
 def endings(records: Sequence[Record]) -> pd.DataFrame:

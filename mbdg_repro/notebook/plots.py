@@ -140,7 +140,8 @@ def add_key_to_published(figure: Figure) -> None:
     """Add a key to the published values, if any of the figure's `bars` have diamonds."""
     diamonds = [line for ax in figure.axes for line in ax.lines if line.get_marker() == "D"]
     if diamonds:
-        text = "published, at full size (the bars are ours)"
+        has_bars = any(np.isfinite(bar.get_width()) for ax in figure.axes for bar in ax.patches)  # type: ignore[attr-defined]
+        text = "published, at full size" + " (the bars are ours)" * has_bars
         figure.legend(diamonds[:1], [text], loc="outside upper right", frameon=False)
 
 

@@ -49,6 +49,7 @@ class Page:
         plt.show()
         recorded = self._to_compare(f"{name}.png")
         if recorded is not None:
+            display(Markdown("**The recorded figure, for comparison:**"))
             display(Image(recorded.read_bytes(), width=int(figure.get_figwidth() * figure.dpi)))
 
     def explore(
@@ -81,13 +82,14 @@ class Page:
             self._destination.write_table(name, replace(table, label=label))
         recorded = self._to_compare(f"{name}.md")
         if recorded is not None:
-            display(Markdown(recorded.read_text(encoding="utf-8")))
+            _, start, rest = recorded.read_text(encoding="utf-8").partition(f"{RECORDED}. ")
+            display(Markdown(start + rest))
         return table
 
     def _finish(self, name: str | None, figure: Figure, caption: str) -> None:
         figure.supxlabel(plain(self._labelled(caption)), fontsize="small", color="0.3", wrap=True)
         if name is not None and self._destination is not None:
-            self._destination.write_figure(name, figure)
+            self._destination.write_figure(name, figure, self._labelled(caption))
 
     def _labelled(self, caption: str) -> str:
         return f"{self._whose}. {caption}" if self._whose else caption

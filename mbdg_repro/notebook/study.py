@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import nbformat
 import pandas as pd
 import torch
 from IPython.core.getipython import get_ipython
@@ -83,10 +84,11 @@ class Study(Runner, Page):
 
         output = parameters.output
         root = Path(output).expanduser() if output else default_figures(parameters.profile)
-        folder = None if root is None else ResultsFolder(root / name / _subfolder(changed))
+        heading = _heading_of(notebook)
+        folder = ResultsFolder(root / name / _subfolder(changed), heading) if root else None
         into_figures = root == committed_figures()
         becomes_the_record = into_figures and not changed and not self.is_smoke
-        destination = ResultsFolder(staging_folder(name)) if becomes_the_record else folder
+        destination = ResultsFolder(staging_folder(name), heading) if becomes_the_record else folder
         destination = None if parameters.dry_run else destination
         Page.__init__(self, destination)
         self._records_to = None if self.is_smoke else destination
@@ -130,7 +132,7 @@ class Study(Runner, Page):
         self.yours.kept["runs", name] = records
         if self._records_to is not None:
             self._records_to.write_runs(name, records)
-        self.show_yours(records)
+        self.show_yours(records, name)
 
     def keep_frame(self, name: str, frame: pd.DataFrame) -> None:
         if self._records_to is not None:
@@ -181,7 +183,7 @@ class Study(Runner, Page):
             images[run.record.spec.key] = function(run)
         self.keep_images(name, **{spec.key: images[spec.key] for spec in specs})
 
-    def show_yours(self, records: Sequence[Record]) -> None:
+    def show_yours(self, records: Sequence[Record], name: str = "classifiers") -> None:
         """Show the runs' last step beside the recorded runs'. A mere check is folded away."""
         if not records or self.yours.is_recorded:
             return
@@ -197,10 +199,20 @@ class Study(Runner, Page):
         if self.is_smoke:
             yours = replace(yours, notes=[TOO_SHORT])
         algorithms = {record.spec.algorithm for record in records}
-        recorded = [r for r in self._recorded_runs.all_runs() if r.spec.algorithm in algorithms]
+        recorded = [
+            r for r in self._recorded_runs.runs_if_any(name) if r.spec.algorithm in algorithms
+        ]
         display(yours)
         if recorded:
             display(last_steps(recorded, RECORDED))
+
+
+def _heading_of(notebook: Path) -> str:
+    title = nbformat.read(notebook, 4).cells[0].source.splitlines()[0]
+    return (
+        f"{title}\n\nThis table is from [{notebook.stem}](../../notebooks/{notebook.name}), and "
+        "[terms.md](../../docs/terms.md) defines its words.\n\n"
+    )
 
 
 def _show_figures_inline() -> None:

@@ -30,6 +30,25 @@ def scores(**methods):
     return Scores(pd.DataFrame(rows, columns=NOTEBOOK.COLUMNS))
 
 
+def judged(*parts, **options):
+    return NOTEBOOK.judge(NOTEBOOK.Claim("Table 1", "A claim", *parts, **options))
+
+
+def test_a_claim_that_a_measure_is_lower_shows_the_plain_difference():
+    table = scores(low=[(t, "a", 1 + t) for t in range(3)], high=[(t, "a", 9) for t in range(3)])
+    row = judged(table, "low", ["high"], ["a"], sign=-1)
+    assert (row["verdict"], row["ours"]) == ("reproduced", -7) and row["low"] < -7 < row["high"]
+    assert judged(table, "high", ["low"], ["a"], sign=-1)["verdict"] == "not reproduced"
+
+
+def test_a_claim_of_two_halves_has_the_verdict_of_the_worse():
+    table = scores(new=[(t, d, value + t) for t in range(3) for d, value in [("a", 90), ("b", 1)]])
+    second = NOTEBOOK.Claim("", "", table, "new", [], ["b"], needed=50)
+    assert judged(table, "new", [], ["a"], needed=50)["verdict"] == "reproduced"
+    row = judged(table, "new", [], ["a"], needed=50, also=second)
+    assert (row["claim"], row["verdict"], row["ours"]) == ("A claim", "not reproduced", 2)
+
+
 def test_the_interval_is_students():
     # The deviation is 1, and the tables give t = 2.920 for 95% at two degrees of freedom.
     assert effect(1, 2, 3).interval == pytest.approx((2 - 2.92 / 3**0.5, 2 + 2.92 / 3**0.5), 1e-3)
@@ -64,7 +83,8 @@ def test_a_lead_is_paired_by_trial_over_the_best_rival_and_needs_every_domain():
     )
     lead = table.lead("new", ["weak", "strong"], ["a", "b"])
     assert (lead.values.to_dict(), lead.rival) == ({0: 1, 1: 3}, "strong")
-    assert table.negated().lead("new", ["weak", "strong"], ["a", "b"]).rival == "weak"
+    lower = judged(table, "new", ["weak", "strong"], ["a", "b"], sign=-1)
+    assert (lower["rival"], lower["ours"]) == ("weak", 34)
     assert verdict(table.lead("new", ["absent"], ["a"])) == "not run"
     assert verdict(table.lead("new", ["weak"], ["a", "c"])) == "not run"
 
@@ -77,7 +97,9 @@ def test_a_rival_that_was_not_run_lets_a_claim_fail_and_never_pass():
     assert verdict(table.lead("high", ["low", "absent"], ["a"])) == "inconclusive"
     behind = table.lead("low", ["high", "absent"], ["a"])
     assert verdict(behind) == "not reproduced"
-    shown = NOTEBOOK.tabulate([NOTEBOOK.claim("Table 1", "<i>low</i> wins", behind)], "")
+    table = replace(table, frame=table.frame.replace({"low": "erm", "high": "irm"}))
+    claim = NOTEBOOK.Claim("Table 1", "<i>ERM</i> wins", table, "erm", ["irm", "arm"], ["a"])
+    shown = NOTEBOOK.tabulate({"wins": claim}, "")
     assert re.search(r"&gt; wins<br><small>Table 1 · .*1 rival left out", shown._repr_html_())
 
 
@@ -103,8 +125,8 @@ def test_a_method_whose_constraint_did_not_act_is_not_tested():
         high=[(t, "a", 9 + t / 10) for t in (0, 1, 2)], low=[(t, "a", 1) for t in (0, 1, 2)]
     )
     for idle, expected in [({"high0a"}, "reproduced"), ({"high0a", "high1a"}, "not tested")]:
-        assert verdict(replace(table, idle=idle).lead("high", ["low"], ["a"])) == expected
-    with_an_idle_rival = replace(table, idle={"high0a", "high1a"})
+        assert verdict(replace(table, inactive=idle).lead("high", ["low"], ["a"])) == expected
+    with_an_idle_rival = replace(table, inactive={"high0a", "high1a"})
     assert verdict(with_an_idle_rival.lead("low", ["high"], ["a"])) == "not reproduced"
 
 
@@ -120,11 +142,11 @@ def test_a_tables_cell_knows_whether_the_constraint_of_its_runs_acted():
     mbdg = [r for r in records if r.spec.algorithm == "mbdg" and not r.spec.changed]
     slack = [r.model_copy(update={"curves": {"distance": [0], "multiplier": [1]}}) for r in mbdg]
     for runs, expected in [(mbdg, True), (slack, False)]:
-        assert accuracies(runs, LAST_STEP).of("MBDG (learned G)", ["sketch"]).acted == expected
+        assert accuracies(runs).of("mbdg", ["sketch"]).acted == expected
 
 
 def test_no_recorded_claim_is_settled_on_under_three_trials():
-    claims = pd.read_csv(ROOT / "figures/28_claims/verdicts.csv")
+    claims = pd.concat(map(pd.read_csv, ROOT.glob("figures/28_claims/*.csv")))
     settled = claims[claims["verdict"].str.endswith("reproduced")]
     assert len(settled) and settled["n"].min() >= 3
     assert (claims["verdict"] == "not run").equals(claims["n"] == 0)
@@ -132,10 +154,10 @@ def test_no_recorded_claim_is_settled_on_under_three_trials():
 
 def test_published_leads_are_those_that_the_papers_state():
     pacs = printed("MBDG", "pacs", "leave-one-domain-out")
-    rivals = sorted(set(pacs.frame["label"]) - {"MBDG (learned G)"})
+    rivals = sorted(set(pacs.frame["method"]) - {"mbdg"})
     assert len(rivals) == 14
-    assert pacs.lead("MBDG (learned G)", rivals, ["sketch"]).mean == pytest.approx(85.2 - 78.6)
-    assert printed("DDG", "pacs", "oracle").of("DDG-Aug", ["cartoon"]).mean == 86.3
+    assert pacs.lead("mbdg", rivals, ["sketch"]).mean == pytest.approx(85.2 - 78.6)
+    assert printed("DDG", "pacs", "oracle").of("ddg-aug", ["cartoon"]).mean == 86.3
 
 
 @pytest.fixture
@@ -158,8 +180,8 @@ def with_curve(colored):
 
 def test_the_last_step_reads_no_other_draw_and_no_other_checkpoint(with_curve):
     records = [with_curve(0.9, 0.2), with_curve(0.1, 0.8, draw=1)]
-    assert accuracies(records, LAST_STEP).of("ERM", ["-90%"]).mean == 20
-    assert accuracies(records, fitting_rule(records, "oracle")).of("ERM", ["-90%"]).mean == 80
+    assert accuracies(records).of("erm", ["-90%"]).mean == 20
+    assert accuracies(records, "oracle").of("erm", ["-90%"]).mean == 80
     assert fitting_rule(records[:1], "oracle") == LAST_STEP
     assert fitting_rule(records, "leave-one-domain-out") == RULES["training-domain"]
 

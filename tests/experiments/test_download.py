@@ -18,7 +18,7 @@ from PIL import Image
 import mbdg_repro
 from mbdg_repro import InputError, RunError
 from mbdg_repro.experiments.datasets import catalog
-from mbdg_repro.experiments.datasets.download import blood_cells, download, sources, transfer
+from mbdg_repro.experiments.datasets.download import download, sources, transfer
 
 VLCS = list(catalog.OFFICIAL_COUNTS["vlcs"])
 
@@ -286,9 +286,9 @@ def test_blood_cells_are_cut_from_their_sources(server, data_folder, tmp_path, m
     server.files["/lab/cells/abc/Set%201/7.bmp"] = buffer.getvalue()
     checksum = hashlib.sha256(buffer.getvalue()).hexdigest()
     boxes = {"tecom/red/1.jpg": (150, 40, 100), "tecom/blue/2.jpg": (0, 0, 120)}
-    header = list(blood_cells.listed_crops()[0])
-    monkeypatch.setattr(blood_cells, "HOST", server.url)
-    monkeypatch.setattr(blood_cells, "LIST", tmp_path / "list.csv")
+    header = list(sources.listed_crops()[0])
+    monkeypatch.setattr(sources, "HOST", server.url)
+    monkeypatch.setattr(sources, "LIST", tmp_path / "list.csv")
 
     def listed(checksum):
         where = ("lab/cells", "abc", "Set 1/7.bmp", checksum)
@@ -309,4 +309,4 @@ def test_blood_cells_are_cut_from_their_sources(server, data_folder, tmp_path, m
 def test_the_list_of_blood_cells_names_every_image(real_data):
     folder = real_data("blood-cells")
     present = {file.relative_to(folder).as_posix() for file in folder.glob("*/*/*.jpg")}
-    assert {crop["image"] for crop in blood_cells.listed_crops()} == present
+    assert {crop["image"] for crop in sources.listed_crops()} == present

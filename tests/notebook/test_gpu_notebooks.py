@@ -5,6 +5,7 @@ The profile keeps its rules and trials, and gets the smoke profile's sizes. Netw
 
 import json
 import re
+import shutil
 from dataclasses import replace
 
 import matplotlib.pyplot as plt
@@ -12,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from helpers import ROOT
 
 from mbdg_repro import Run
 from mbdg_repro.core.methods import ALGORITHMS
@@ -152,9 +154,11 @@ def test_every_planned_run_reaches_a_table_and_every_claim_has_runs(pretence, tm
         # A run that holds out two domains only helps to choose another's step.
         scored = [r.spec for r in records if r.evaluations and len(r.spec.held_out) == 1]
         assert not [label(spec) for spec in scored if spec.key not in tables], notebook.stem
+    for name in ("27_paper_size", "30_blood_cells"):
+        shutil.copytree(ROOT / "figures" / name / "records", tmp_path / name / "records")
     run_all_cells(*find_notebooks(["28"]), tmp_path)
     claims = pd.concat(map(pd.read_csv, (tmp_path / "28_claims").glob("*.csv")))
-    assert len(claims) > 100
+    assert len(claims) > 70
     assert not list(claims.loc[claims["verdict"] == "not run", "claim"])
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 from helpers import ROOT
+from PIL import Image
 
 from mbdg_repro.experiments.tables.tables import MISSING, PUBLISHED, Table
 from mbdg_repro.notebook.folder import ResultsFolder
@@ -16,12 +17,14 @@ from mbdg_repro.notebook.parameters import find_notebooks
 
 TABLES = sorted(ROOT.glob("figures/*/*.md"))
 RUN = r"[a-z-]+-[0-9a-f]{16}"
+TRIALS = r", (?:(\d+) to )?(\d+) trials?\b"
 CITED = r'\[([^\]]*)\]\(([^) ]*\.md) "row: (.*?); column: (.*?)"\)'
 
 
 def parse(markdown):
     """The caption, and the rows of text with the header first."""
-    caption, *lines = markdown.splitlines()
+    text = re.sub(r"\A# .*\n\n.*\n\n", "", markdown).replace("\N{NO-BREAK SPACE}", " ")
+    caption, *lines = text.splitlines()
     rows = [re.split(r"(?<!\\)\|", line)[1:-1] for line in lines if line.startswith("|")]
     header, _, *body = [[unescaped(cell.strip()) for cell in row] for row in rows]
     return unescaped(caption), [header, *body]
@@ -44,12 +47,32 @@ def test_a_caption_gives_the_trials_of_its_cells():
     checked = 0
     for file in TABLES:
         caption, _ = parse(file.read_text("utf-8"))
-        said = re.search(r", (?:(\d+) to )?(\d+) trials?\b", caption)
+        said = re.search(TRIALS, caption)
         counts = trials_in_cells(pd.read_csv(file.with_suffix(".csv")))
         if said and counts:
             assert (int(said[1] or said[2]), int(said[2])) == (min(counts), max(counts)), file
             checked += 1
     assert checked > 30
+
+
+def test_a_figures_caption_gives_the_trials_of_the_rows_that_it_draws():
+    checked = 0
+    for figure in (file.with_suffix(".png") for file in TABLES):
+        if figure.exists():
+            said = re.search(TRIALS, Image.open(figure).info["Description"])
+            counts = trials_in_cells(pd.read_csv(figure.with_suffix(".csv")))
+            if said and counts:
+                assert (int(said[1] or said[2]), int(said[2])) == (min(counts), max(counts)), figure
+                checked += 1
+    assert checked > 10
+
+
+def test_a_linked_table_has_a_title_its_notebook_and_unbroken_numbers():
+    for file in TABLES:
+        text = file.read_text("utf-8")
+        link = re.search(r"\]\((.*?)\)", text)[1]
+        assert text.startswith("# ") and (file.parent / link).resolve().stem == file.parent.name
+        assert not re.search(r"\d ± \d", text), file
 
 
 def assert_same_text(html, markdown):

@@ -108,11 +108,11 @@ def test_next_leads_through_both_methods_to_the_verdicts():
     assert way == ["01", "02", "03", "04", "05", "06", "28"]
 
 
-def test_the_verdict_on_colored_mnist_says_what_it_needs():
-    table = (ROOT / "figures/28_claims/mbdg_colored_mnist.md").read_text("utf-8")
-    assert "our margin and our dual step" in table
-    assert re.search(r"MBDG \(learned G, our initialisation\) beats all 14", table)
-    assert re.search(r"Unmodified, MBDG \(learned G\) beats", table)
+def test_a_verdict_says_whether_it_has_our_settings_and_needs_a_g_that_makes_the_shift():
+    claims = pd.read_csv(ROOT / "figures/28_claims/verdicts.csv", index_col="id")
+    assert claims.loc["digits", "size"].startswith("full size")
+    assert "our settings" in claims.loc["baselines", "size"]
+    assert claims.loc["sketch", "verdict"] == "not tested"
 
 
 def test_gains_are_compared_between_the_same_trials():

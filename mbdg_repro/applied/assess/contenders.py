@@ -16,12 +16,13 @@ from mbdg_repro.applied.shipping.combined import (
     ENSEMBLE,
     THRESHOLDED,
     CombinedRun,
+    can_join,
     combined_spec,
     heads_of,
     save,
+    shifts_of,
     unsaved,
 )
-from mbdg_repro.applied.shipping.ensemble import can_join, shifts_of
 from mbdg_repro.applied.shipping.metrics import all_scores, effective_images
 from mbdg_repro.applied.shipping.recommendation import choose_threshold, ensemble_shares
 from mbdg_repro.core.errors import InputError

@@ -12,7 +12,7 @@ from mbdg_repro.applied.assess import pages
 from mbdg_repro.applied.assess.pages import PROGRAM, on_data, on_run
 from mbdg_repro.applied.assess.site import Site
 from mbdg_repro.applied.images.inspection import inspect
-from mbdg_repro.applied.shipping.ensemble import can_join
+from mbdg_repro.applied.shipping.combined import can_join
 from mbdg_repro.experiments.datasets import Benchmark
 from mbdg_repro.experiments.runs.run import Run
 from mbdg_repro.experiments.system import PathLike

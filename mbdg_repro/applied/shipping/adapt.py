@@ -20,14 +20,17 @@ from mbdg_repro.applied.shipping.centring import Anchors, Centring, centre
 from mbdg_repro.applied.shipping.combined import (
     ADAPTED,
     CombinedRun,
+    Ensemble,
+    can_join,
     combined_spec,
     gather,
     member_features,
     predictor_for,
     save,
+    shares_of,
+    shifts_of,
     unsaved,
 )
-from mbdg_repro.applied.shipping.ensemble import Ensemble, can_join, shares_of, shifts_of
 from mbdg_repro.applied.shipping.metrics import all_scores
 from mbdg_repro.applied.shipping.refitting import Examples, objection, refitted, rescaled
 from mbdg_repro.applied.shipping.training_images import training_traces

@@ -97,8 +97,7 @@ class Estimator:
     def _featurizer(self, spec: RunSpec, data: Benchmark) -> tuple[Count, int, int]:
         """A forward pass, the number of features, and the bytes of the weights."""
         stages = (spec.frozen_stages, spec.dropped_stages)
-        width = spec.hyperparameters.get("width") if ALGORITHMS[spec.algorithm].classifies else None
-        width = width or 8
+        width = max(int(spec.hyperparameters.get("width") or 0) // 8 * 8, 8)  # For GroupNorm.
         kind = (spec.backbone, spec.cropped_pixels, stages, width, data.channels)
         if kind not in self._featurizers:
             sized = spec.model_copy(update={"hyperparameters": {"width": width}})

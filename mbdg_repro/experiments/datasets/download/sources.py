@@ -1,4 +1,8 @@
-"""Where each dataset is published, and how its files become the layout that `load` reads."""
+"""Where each dataset is published, and how its files become the layout that `load` reads.
+
+The blood cells are our own crops. blood_cells.csv names each source by its repository, commit,
+path and checksum, and gives the square that is cut from it.
+"""
 
 import csv
 import os
@@ -7,8 +11,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import pyarrow
+from PIL import Image
 from pyarrow.parquet import ParquetFile
 from torchvision.datasets import MNIST
 
@@ -17,7 +23,6 @@ from mbdg_repro.core.loop import progress_bar
 from mbdg_repro.experiments.datasets import wilds
 from mbdg_repro.experiments.datasets.catalog import BLOOD_CELLS, OFFICIAL_COUNTS, PUBLISHED
 from mbdg_repro.experiments.datasets.digits import read_mnist
-from mbdg_repro.experiments.datasets.download import blood_cells
 from mbdg_repro.experiments.datasets.download.transfer import (
     OTHERWISE,
     Remote,
@@ -28,6 +33,9 @@ from mbdg_repro.experiments.datasets.images import PARTIAL
 from mbdg_repro.experiments.datasets.outlines import CELLS
 from mbdg_repro.experiments.datasets.table import find_files
 
+HOST = "https://raw.githubusercontent.com"
+LIST = Path(__file__).with_name("blood_cells.csv")
+PIXELS = 112
 MNIST_MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 VLCS_ARCHIVE = (
     "https://drive.usercontent.google.com/download"
@@ -36,6 +44,35 @@ VLCS_ARCHIVE = (
 PACS_ON_HUB = ("flwrlabs/pacs", "394113073258ead631f617d2e13bb377c0715c4b")
 CAMELYON17_ON_HUB = ("wltjr1007/Camelyon17-WILDS", "d784d5344ba6c967f83f9f3d9b2f1e2a4d6eb78f")
 PACS_CLASSES = ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person")
+
+
+def listed_crops() -> list[dict[str, str]]:
+    with LIST.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def fetch_cells(folder: Path) -> list[Path]:
+    """One file for each of the `listed_crops`."""
+    crops = listed_crops()
+    files = []
+    with progress_bar("Sources", len(crops), 0, "image", show=True) as bar:
+        for crop in crops:
+            address = quote("/".join([crop["repository"], crop["commit"], crop["path"]]))
+            remote = Remote(f"{HOST}/{address}", "source", ("sha256", crop["sha256"]))
+            files.append(fetch(remote, folder, show=False))
+            bar.update()
+    return files
+
+
+def cut_out_cells(files: list[Path], folder: Path) -> None:
+    for crop, file in zip(listed_crops(), files, strict=True):
+        left, top, side = (int(crop[name]) for name in ("left", "top", "side"))
+        with Image.open(file) as source:
+            square = source.convert("RGB").crop((left, top, left + side, top + side))
+        image = square.resize((PIXELS, PIXELS), Image.Resampling.LANCZOS)
+        path = folder / crop["image"]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image.save(path, "JPEG", quality=92, subsampling=0)
 
 
 @dataclass(frozen=True)
@@ -63,7 +100,7 @@ class Source:
         if self.folder == "MNIST":
             return bool(read_mnist(folder / "raw"))
         if self.folder == BLOOD_CELLS:
-            return all((folder / crop["image"]).is_file() for crop in blood_cells.listed_crops())
+            return all((folder / crop["image"]).is_file() for crop in listed_crops())
         data = next(p for p in PUBLISHED.values() if p.folder == self.folder).read(folder, False)
         present = {"/".join(parts) for parts in find_files(folder).images}
         lost = [path for path in data.table.rows["path"] if path not in present]
@@ -144,5 +181,5 @@ SOURCES = {
     "vlcs": Source("VLCS", OFFICIAL_COUNTS["vlcs"], _fetch_vlcs),
     "camelyon17": Source("camelyon17_v1.0", ["metadata.csv"], _fetch_patches, _convert_camelyon17),
     "fmow-wilds": Source("fmow_v1.1", ["rgb_metadata.csv"], _fetch_fmow),
-    BLOOD_CELLS: Source(BLOOD_CELLS, CELLS, blood_cells.fetch_sources, blood_cells.cut_out),
+    BLOOD_CELLS: Source(BLOOD_CELLS, CELLS, fetch_cells, cut_out_cells),
 }
