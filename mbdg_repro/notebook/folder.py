@@ -18,7 +18,7 @@ from mbdg_repro.experiments.system import write_atomically
 from mbdg_repro.experiments.tables.tables import Table
 
 Images = dict[str, NDArray[np.uint8]]
-WITHIN_A_NUMBER = r"(?<=\d) (±|to) (?=[+-]?\d+\.)"
+WITHIN_A_NUMBER = r"(?<=\d) (±|to) (?=[+-]?\d+(?:\.| \||\*))"
 UNBROKEN = "\N{NO-BREAK SPACE}\\1\N{NO-BREAK SPACE}"
 
 

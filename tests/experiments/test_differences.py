@@ -18,7 +18,8 @@ COLOURED, ROTATED, SWEPT = (
 
 def last_scores(folder, algorithm, domains):
     """By trial and domain, straight from the records."""
-    records = [r for r in ResultsFolder(folder).all_runs() if r.spec.algorithm == algorithm]
+    runs = ResultsFolder(folder).read_runs("classifiers")
+    records = [record for record in runs if record.spec.algorithm == algorithm]
     alone = [r for r in records if r.spec.draw == 0 and len(r.spec.held_out) == 1]
     scores = {(r.spec.trial, *r.spec.held_out): 100 * r.target_accuracy for r in alone}
     return pd.Series(scores).unstack()[domains]

@@ -149,7 +149,9 @@ def rows_called(names: Sequence[str], rows: Collection[Row]) -> list[Row]:
 
 
 def one_row_called(name: str, rows: Collection[Row]) -> Row:
+    """Among the rows of one algorithm, the name stands for that with the usual settings."""
     found = rows_called([name], rows)
+    found = [row for row in found if not row.settings] or found
     if len(found) != 1:
         labels = "; ".join(row.label for row in found or rows)
         raise InputError(
