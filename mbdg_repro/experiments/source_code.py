@@ -82,7 +82,7 @@ class Dependencies:
 def file_of(definition: Any) -> Path | None:
     """The file of its module. A script's or a notebook's definitions have none."""
     name = definition.__name__ if inspect.ismodule(definition) else definition.__module__
-    location = getattr(sys.modules.get(name or "__main__"), "__file__", None)
+    location = getattr(sys.modules.get(name), "__file__", None)
     return Path(location).resolve() if location and name != "__main__" else None
 
 
