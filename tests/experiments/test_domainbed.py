@@ -8,9 +8,6 @@ import re
 import pytest
 
 import mbdg_repro
-from mbdg_repro.experiments.store.record import Evaluation
-from mbdg_repro.experiments.tables.labels import Row
-from mbdg_repro.experiments.tables.selection import Experiment, Outcome
 
 
 def test_a_forks_results_are_named_as_such(tmp_path, cli, caplog):
@@ -54,28 +51,6 @@ def test_domainbed_runs_in_one_file_and_a_forks_variants_stay_apart(tmp_path):
         ("ERM [mode=b]", "env0"): 80,
         ("ERM [mode=c]", "env1"): 50,
     }
-
-
-def outcome(held_out, evaluations, draw=0, trial=0, domains="abc", dataset="toy"):
-    steps = [
-        Evaluation(**{"step": step, "validation": {}, "target": {}} | scores)
-        for step, scores in enumerate(evaluations, start=1)
-    ]
-    identity = (f"{''.join(held_out)}-{trial}-{draw}", Experiment(dataset, "laptop"))
-    method = Row("erm", "ERM")
-    return Outcome(*identity, method, tuple(domains), frozenset(held_out), trial, draw, steps)
-
-
-def scores(own, a, b, after, target):
-    return {
-        "validation": {"a": a, "b": b, "c": own},
-        "transformed": {"a": after, "b": after},
-        "target": {"c": target},
-    }
-
-
-def pair(other, accuracies, draw):
-    return outcome(other + "c", [{"target": {other: x, "c": 1 - x}} for x in accuracies], draw)
 
 
 def test_a_domainbed_sweep_gives_the_cells_that_domainbed_prints(real_data, cli):

@@ -43,28 +43,27 @@ def trials_in_cells(numbers):
     return set()
 
 
-def test_a_caption_gives_the_trials_of_its_cells():
+def check_trials(captions):
+    """Check each file's caption against the CSV of its name. Returns how many could be."""
     checked = 0
-    for file in TABLES:
-        caption, _ = parse(file.read_text("utf-8"))
+    for file, caption in captions.items():
         said = re.search(TRIALS, caption)
         counts = trials_in_cells(pd.read_csv(file.with_suffix(".csv")))
         if said and counts:
             assert (int(said[1] or said[2]), int(said[2])) == (min(counts), max(counts)), file
             checked += 1
-    assert checked > 30
+    return checked
+
+
+def test_a_caption_gives_the_trials_of_its_cells():
+    captions = {file: parse(file.read_text("utf-8"))[0] for file in TABLES}
+    assert check_trials(captions) > 30
 
 
 def test_a_figures_caption_gives_the_trials_of_the_rows_that_it_draws():
-    checked = 0
-    for figure in (file.with_suffix(".png") for file in TABLES):
-        if figure.exists():
-            said = re.search(TRIALS, Image.open(figure).info["Description"])
-            counts = trials_in_cells(pd.read_csv(figure.with_suffix(".csv")))
-            if said and counts:
-                assert (int(said[1] or said[2]), int(said[2])) == (min(counts), max(counts)), figure
-                checked += 1
-    assert checked > 10
+    figures = [file.with_suffix(".png") for file in TABLES]
+    captions = {file: Image.open(file).info["Description"] for file in figures if file.exists()}
+    assert check_trials(captions) > 10
 
 
 def test_a_linked_table_has_a_title_its_notebook_and_unbroken_numbers():
